@@ -1,0 +1,30 @@
+// The processor that code is generated for. Scheduling reads this value and never the live machine.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace spotweld::cpu {
+
+enum class Isa : uint8_t {
+  Avx2,    // x86-64-v3.
+  Avx512,  // x86-64-v4.
+};
+
+struct Target {
+  Isa isa = Isa::Avx2;
+  int64_t l1_bytes = int64_t{32} << 10;  // Data cache of one core.
+  int64_t l2_bytes = int64_t{512} << 10;
+
+  int vector_bytes() const { return isa == Isa::Avx512 ? 64 : 32; }
+  int vector_registers() const { return isa == Isa::Avx512 ? 32 : 16; }
+  bool operator==(const Target&) const = default;
+};
+
+// This machine, with the instruction set `name` ("avx2" or "avx512"), or its best if `name` is empty. An unknown name,
+// or one that the machine lacks, is a Value error; a machine without AVX2 is Unsupported.
+Target host_target(std::string_view name = {});
+std::string to_string(const Target& target);
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,69 @@
+// Appends primitives to a graph and works out their types.
+//
+// It simplifies as it goes: a view of a view is one view, and an identity view or cast is its operand. An op with an
+// empty result, or one that would read an empty operand, becomes a Constant (with a Check where it must fault), so
+// later stages never loop over nothing. A call that breaks an op's contract is an Internal error.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace spotweld {
+
+class Builder {
+ public:
+  explicit Builder(Graph& graph) : graph_(&graph) {}
+
+  Graph& graph() const { return *graph_; }
+  void set_location(Location location) { location_ = std::move(location); }
+  const Location& location() const { return location_; }
+  // Copies, because the graph moves its own as it grows.
+  Shape shape(Value value) const { return graph_->type(value).shape; }
+  DType dtype(Value value) const { return graph_->type(value).dtype; }
+
+  Value constant(Scalar value, Shape shape = {});
+  Value iota(Shape shape, Expr value);
+  Value random(Shape shape, int64_t stream);
+
+  Value apply(Arith arith, std::vector<Value> operands);  // Any but Cast, Bitcast and Frexp.
+  Value cast(Value source, DType to);
+  Value bitcast(Value source, DType to);
+  std::pair<Value, Value> frexp(Value source);
+  Value check(Value value, Value ok, Fault fault);
+
+  Value view(Value source, Shape shape, Coords map);
+  Value reshape(Value source, Shape shape);
+  Value permute(Value source, const std::vector<int>& order);  // Result dimension k is source dimension order[k].
+  Value broadcast(Value source, Shape shape);                  // Aligns trailing dimensions, as NumPy does.
+  Value slice(Value source, int axis, const Expr& start, const Expr& length, const Expr& step = 1);
+  // A negative amount crops.
+  Value pad(Value source, const std::vector<Expr>& before, const std::vector<Expr>& after, Scalar fill);
+  Value concat(const std::vector<Value>& parts, int axis);
+
+  Value reduce(op::Reduction kind, Value source, std::vector<int> axes);  // Sum, Prod, Min or Max.
+  std::pair<Value, Value> arg_reduce(op::Reduction kind, Value source, std::vector<int> axes);
+  Value dot(Value a, Value b, std::vector<int> axes, std::optional<op::Tile> tile = std::nullopt);
+  std::vector<Value> scan(std::vector<Value> sources, op::Scan scan, Graph combine);
+  Value sort(Value keys, op::Sort sort);
+  Value search(Value boundaries, Value values, bool right);
+  Value gather(Value source, std::vector<Value> indices, op::Addressing from);
+  Value scatter(Value base, Value updates, std::vector<Value> indices, op::Scatter scatter);
+  Value matmul(Value a, Value b);
+  Value convolution(Value input, Value weight, op::Convolution convolution);
+
+  Value pack(Value source, Expr address);
+  Value place(Value source, std::vector<Expr> strides);
+  Value alias(Value base, Type type, Expr byte_offset);
+  void write(Value input, Value value);
+
+ private:
+  Graph* graph_;
+  Location location_;
+};
+
+// The result of a reduction over no elements. For ArgMin and ArgMax, the value.
+Scalar identity_of(op::Reduction kind, DType dtype);
+
+}  // namespace spotweld

@@ -1,0 +1,40 @@
+#include "graph/graph.h"
+
+#include <utility>
+
+namespace spotweld {
+
+std::string to_string(const Location& location) {
+  return location.file.empty() ? "an unknown line" : fmt::format("{}:{}", location.file, location.line);
+}
+
+bool has_effect(const Op& op) {
+  const auto* call = op.as<op::Call>();
+  return op.is<op::Write>() || (call != nullptr && call->effectful);
+}
+
+Value Graph::define(Type type, int op) {
+  values_.push_back({std::move(type), op});
+  return {static_cast<int>(values_.size()) - 1};
+}
+
+Value Graph::add_input(std::string name, Type type, bool constant) {
+  inputs_.push_back({define(std::move(type), -1), std::move(name), constant});
+  return inputs_.back().value;
+}
+
+const Op& Graph::add_op(op::Kind kind, std::vector<Value> operands, std::vector<Type> result_types, Location location,
+                        std::vector<Graph> regions) {
+  std::vector<Value> results;
+  results.reserve(result_types.size());
+  for (Type& type : result_types) results.push_back(define(std::move(type), static_cast<int>(ops_.size())));
+  ops_.push_back({std::move(kind), std::move(operands), std::move(results), std::move(regions), std::move(location)});
+  return ops_.back();
+}
+
+const Op* Graph::producer(Value value) const {
+  const int op = values_.at(value.id).op;
+  return op < 0 ? nullptr : &ops_[op];
+}
+
+}  // namespace spotweld

@@ -1,0 +1,217 @@
+// The kinds of op in a graph, each with its attributes and its contract.
+//
+// Primitives never broadcast or promote: a View or a Cast does that beforehand. An index map is written in the Dim
+// variables of the shape that it names, and must stay in bounds.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/elementwise.h"
+#include "index/shape.h"
+#include "support/error.h"
+
+namespace spotweld::op {
+
+// () -> a tensor that holds `value` everywhere.
+struct Constant {
+  Scalar value;
+  bool operator==(const Constant&) const = default;
+};
+
+// () -> an I64 tensor that holds `value`, an expression of its own coordinates.
+struct Iota {
+  Expr value;
+  bool operator==(const Iota&) const = default;
+};
+
+// () -> an I64 tensor of random bits, new in each call. Each draw in a graph has its own stream.
+struct Random {
+  int64_t stream = 0;
+  bool operator==(const Random&) const = default;
+};
+
+// Operands and results of one shape.
+struct Elementwise {
+  Arith arith = Arith::Add;
+  bool operator==(const Elementwise&) const = default;
+};
+
+// (value, ok) -> value. Raises `fault` if an element is used where `ok` is false.
+struct Check {
+  Fault fault;
+  bool operator==(const Check&) const = default;
+};
+
+// (source) -> result[d] = source[map(d)]. Reshapes, transposes, slices, broadcasts, flips and windows are all views.
+struct View {
+  Coords map;
+  bool operator==(const View&) const = default;
+};
+
+// (source) -> result[d] = source[d - before] where that exists, else `fill`. `before` is never negative.
+struct Pad {
+  std::vector<Expr> before;
+  Scalar fill;
+  bool operator==(const Pad&) const = default;
+};
+
+// (parts...) -> the parts joined along `axis`.
+struct Concat {
+  int axis = 0;
+  bool operator==(const Concat&) const = default;
+};
+
+enum class Reduction : uint8_t {
+  Sum,     // Integers or floats. The order is unspecified, and rounding error grows slowly with the length.
+  Prod,    // Integers or floats.
+  Min,     // Bool, integers or floats. NaN wins.
+  Max,     //
+  ArgMin,  // -> (value, I64 position in row-major order over the axes). NaN wins, and so does the first of equals.
+  ArgMax,  //
+  Dot,     // (a, b) -> the sum of their products, with fused multiply-adds.
+};
+
+// A block of a Dot's result that stays in registers: `rows` along its second-last axis, where the first operand is
+// read one element at a time, by `lanes` along its last, where the second operand is read as vectors.
+struct Tile {
+  int rows = 0;
+  int lanes = 0;
+  bool operator==(const Tile&) const = default;
+};
+
+// (source) -> the source without `axes`, which ascend. No half types.
+struct Reduce {
+  Reduction kind = Reduction::Sum;
+  std::vector<int> axes;
+  std::optional<Tile> tile = std::nullopt;
+  bool operator==(const Reduce&) const = default;
+};
+
+// (sources...) -> their inclusive running combination along `axis`, starting from `initial`. The one region takes the
+// earlier values and then the later ones, all 0-d, and holds only Constant and Elementwise ops. It must be associative.
+struct Scan {
+  int axis = 0;
+  std::vector<Scalar> initial;
+  bool operator==(const Scan&) const = default;
+};
+
+enum class Ordering : uint8_t {
+  Stable,       // Equal keys keep their order.
+  Top,          // The first `count` positions, in order, with ties as in eager's topk.
+  TopUnsorted,  // The same positions, ordered as by eager's topk(sorted=False).
+};
+
+// (keys) -> the I64 positions along `axis` that put the keys in order, in the keys' shape. NaN is the largest key and
+// the zeros are equal. No half types.
+struct Sort {
+  int axis = 0;
+  bool descending = false;
+  Ordering ordering = Ordering::Stable;
+  int64_t count = 0;
+  bool operator==(const Sort&) const = default;
+};
+
+// (boundaries [batch..., n], values [batch..., rest...]) -> for each value, the I64 place at which eager's binary
+// search inserts it: before equal boundaries, or with `right` after them. No half types.
+struct Search {
+  bool right = false;
+  bool operator==(const Search&) const = default;
+};
+
+// How Gather and Scatter find an element: for each of its dimensions, an expression of the coordinates of the index
+// operands, or nullopt for the value of the next index operand. Index operands are integers and share one shape.
+struct Addressing {
+  std::vector<std::optional<Expr>> map;
+  bool wrap = false;                          // A negative index counts from the end.
+  std::optional<Fault> fault = std::nullopt;  // Raised by an index out of range. Without one, the index is clamped.
+  bool operator==(const Addressing&) const = default;
+};
+
+// (source, indices...) -> a tensor of the indices' shape.
+struct Gather {
+  Addressing from;
+  bool operator==(const Gather&) const = default;
+};
+
+// (base, updates, indices...) -> the base with the updates applied in row-major order. `combine` is Add, Mul, Min,
+// Max, And or Or; without it an update replaces the element.
+struct Scatter {
+  Addressing to;
+  std::optional<Arith> combine = std::nullopt;
+  bool operator==(const Scatter&) const = default;
+};
+
+// (a [batch..., m, k], b [batch..., k, n]) -> [batch..., m, n] in arithmetic_type of the operands' one dtype.
+struct Matmul {
+  bool operator==(const Matmul&) const = default;
+};
+
+// (input [n, c, spatial...], weight [out, c / groups, window...]) -> [n, out, spatial...] in arithmetic_type of the
+// operands' one dtype. It pads nothing: a Pad comes first.
+struct Convolution {
+  std::vector<int64_t> stride;
+  std::vector<int64_t> dilation;
+  int64_t groups = 1;
+  bool operator==(const Convolution&) const = default;
+};
+
+// (source) -> the same tensor, kept in memory with element d at `address`(d). No two elements share an address.
+struct Pack {
+  Expr address;
+  bool operator==(const Pack&) const = default;
+};
+
+// (source) -> a new tensor of the host's, with the strides of the result's type, which do not overlap.
+struct Place {
+  bool operator==(const Place&) const = default;
+};
+
+// (host tensor) -> a view of the host's that shares its memory, `byte_offset` from its first element. It is only
+// returned or given to Calls; kernels never read it.
+struct Alias {
+  Expr byte_offset;
+  bool operator==(const Alias&) const = default;
+};
+
+// (input, value) -> (). Overwrites an input tensor. Every op sees the inputs as they were on entry.
+struct Write {
+  bool operator==(const Write&) const = default;
+};
+
+// An argument of a Call. Memory formats, layouts and devices are strings.
+struct Argument {
+  struct Operand {
+    int position = 0;
+    bool operator==(const Operand&) const = default;
+  };
+  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, std::vector<Argument>> value;
+  bool operator==(const Argument&) const = default;
+};
+
+struct NamedArgument {
+  std::string name;
+  Argument argument;
+  bool operator==(const NamedArgument&) const = default;
+};
+
+// A PyTorch operator by name, such as "aten.add.Tensor", with every argument of its schema. Its results' types carry
+// eager's strides. src/aten rewrites Calls as primitives, all but the opaque ones, which the host runs in eager on
+// operands that it holds. A Call with a region means what the region computes from the Call's operands.
+struct Call {
+  std::string name;
+  std::vector<NamedArgument> arguments;
+  std::vector<int> aliases;  // For each result, the operand whose memory it shares in eager, or -1.
+  int64_t id = 0;            // How the host knows this call.
+  bool opaque = false;
+  bool effectful = false;  // It draws random numbers or has side effects, so it keeps its order and is never dead.
+  bool operator==(const Call&) const = default;
+};
+
+using Kind = std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search,
+                          Gather, Scatter, Matmul, Convolution, Pack, Place, Alias, Write, Call>;
+
+}  // namespace spotweld::op

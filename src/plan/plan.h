@@ -1,0 +1,101 @@
+// What the runtime executes: a flat list of steps over numbered buffers.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "index/shape.h"
+#include "support/dtype.h"
+#include "support/error.h"
+
+namespace spotweld {
+
+enum class Storage : uint8_t {
+  Tensor,    // A tensor of the host's: an argument, or made by an Allocate, Alias or Opaque step.
+  Number,    // A number of the host's: an argument, or made by an Opaque step. Kernels see it as one element.
+  Object,    // Anything else of the host's. Only Opaque steps use it.
+  Seed,      // One I64, drawn from the host in each call.
+  Arena,     // An intermediate, at `offset` in the call's arena.
+  Prepared,  // A result of the prepare steps, at `offset` in memory that outlives the call.
+};
+
+struct Buffer {
+  Storage storage = Storage::Arena;
+  DType dtype = DType::F32;
+  Shape shape = {};                // Of a Tensor. For Arena and Prepared, the one number of elements.
+  std::vector<Expr> strides = {};  // Of a Tensor, in elements.
+  Expr offset = 0;                 // In bytes.
+  std::string name = {};           // Of an argument, for errors.
+};
+
+// Machine code that needs no relocation, with its constants.
+struct CodeImage {
+  std::vector<uint8_t> bytes;  // To be loaded at a multiple of kBufferAlignment.
+  int64_t entry = 0;           // The offset of the KernelFunction.
+};
+
+struct CompiledKernel {
+  std::string name;
+  CodeImage code;
+  Expr tasks = 1;   // Independent units of work. How they are shared among threads never changes a result.
+  Expr cycles = 0;  // A rough time for all tasks on one core, by which the runtime decides on threads.
+  Expr scratch_bytes = 0;
+};
+
+namespace step {
+
+struct Launch {
+  int kernel = 0;
+  std::vector<int> buffers;
+  std::vector<Fault> faults;
+};
+
+// Has the host make the tensor, uninitialised.
+struct Allocate {
+  int buffer = 0;
+};
+
+// Has the host make a view of the tensor `base`, starting `byte_offset` from its first element.
+struct Alias {
+  int buffer = 0;
+  int base = 0;
+  Expr byte_offset;
+};
+
+// Has the host run the graph's opaque Call with this id. All its buffers are the host's.
+struct Opaque {
+  int64_t id = 0;
+  std::string name;
+  std::vector<int> operands;
+  std::vector<int> results;
+};
+
+// Drops the call's reference to something of the host's that is no longer needed.
+struct Release {
+  int buffer = 0;
+};
+
+}  // namespace step
+
+using Step = std::variant<step::Launch, step::Allocate, step::Alias, step::Opaque, step::Release>;
+
+struct Plan {
+  std::vector<Buffer> buffers;
+  std::vector<int> inputs;   // One buffer for each input of the graph.
+  std::vector<int> outputs;  // One for each output. All are the host's, and one may appear twice or be an input.
+  std::vector<int> written;  // The inputs that steps overwrite.
+  std::vector<CompiledKernel> kernels;
+  std::vector<step::Launch> prepare;  // Run once. They use constant inputs, the arena and Prepared buffers.
+  std::vector<Step> steps;            // Run in each call; the first fault ends it.
+  Expr arena_bytes = 0;
+  Expr prepare_arena_bytes = 0;  // The arena that the prepare steps need, which is dropped after them.
+  Expr prepared_bytes = 0;
+};
+
+std::string to_string(const Plan& plan);
+// Throws an Internal error if a step names something that does not exist or is not alive, or a buffer leaves its arena.
+void verify(const Plan& plan);
+
+}  // namespace spotweld
