@@ -1,0 +1,78 @@
+// Walks over expressions: substitution, evaluation and linear coefficients.
+#include <unordered_map>
+
+#include "index/node.h"
+#include "support/error.h"
+
+namespace spotweld {
+namespace {
+
+class Substituter {
+ public:
+  explicit Substituter(const Substitution& replacement) : replacement_(replacement) {}
+
+  Expr apply(const Expr& e) {
+    if (e.is_constant()) return e;
+    if (e.kind() == ExprKind::Var) return replacement_(e.var()).value_or(e);
+    if (e.kind() == ExprKind::Sum) return rebuild(e);
+    // Shared subexpressions are rebuilt once, or a chain of reshapes would take exponential time.
+    if (const auto known = done_.find(e); known != done_.end()) return known->second;
+    return done_.emplace(e, rebuild(e)).first->second;
+  }
+
+ private:
+  Expr rebuild(const Expr& e) {
+    const auto operand = [&](int n) { return apply(e.operands()[n]); };
+    switch (e.kind()) {
+      case ExprKind::Constant:
+      case ExprKind::Var: return apply(e);
+      case ExprKind::Sum: {
+        Expr sum = e.offset();
+        for (const Term& term : e.terms()) sum = sum + apply(term.factor) * term.coefficient;
+        return sum;
+      }
+      case ExprKind::Product: {
+        Expr product = 1;
+        for (const Expr& factor : e.operands()) product = product * apply(factor);
+        return product;
+      }
+      case ExprKind::FloorDiv: return floor_div(operand(0), operand(1));
+      case ExprKind::Mod: return mod(operand(0), operand(1));
+      case ExprKind::Min: return min(operand(0), operand(1));
+      case ExprKind::Max: break;
+    }
+    return max(operand(0), operand(1));
+  }
+
+  const Substitution& replacement_;
+  std::unordered_map<Expr, Expr> done_;
+};
+
+}  // namespace
+
+Expr substitute(const Expr& e, const Substitution& replacement) { return Substituter(replacement).apply(e); }
+
+Expr substitute(const Expr& e, VarKind kind, std::span<const Expr> values) {
+  if (!e.uses(kind)) return e;
+  return substitute(e, [&](const Var& var) -> std::optional<Expr> {
+    if (var.kind != kind) return std::nullopt;
+    ensure(static_cast<size_t>(var.id) < values.size(), "every variable of an index has a value");
+    return values[var.id];
+  });
+}
+
+int64_t evaluate(const Expr& e, const std::function<int64_t(const Var&)>& value_of) {
+  return substitute(e, [&](const Var& var) { return Expr(value_of(var)); }).value();
+}
+
+std::optional<int64_t> coefficient(const Expr& e, VarKind kind, int id) {
+  int64_t found = 0;
+  for (const Term& term : e.terms()) {
+    if (!term.factor.uses(kind, id)) continue;
+    if (term.factor.kind() != ExprKind::Var) return std::nullopt;
+    found += term.coefficient;
+  }
+  return found;
+}
+
+}  // namespace spotweld
