@@ -44,6 +44,10 @@ Vec broadcast(const Vec& a, int lanes);  // Leaves a vector of that many lanes a
 Vec extract(const Vec& a, int lane);
 // Picks lanes of `a` followed by `b`, which have equal lengths. Picking one lane gives a scalar.
 Vec shuffle(const Vec& a, const Vec& b, std::span<const int> picks);
+// Without this overload, argument-dependent lookup would prefer std::shuffle.
+inline Vec shuffle(const Vec& a, const Vec& b, std::vector<int> picks) {  // NOLINT(performance-unnecessary-value-param)
+  return shuffle(a, b, std::span<const int>(picks));
+}
 // Transposes a square block: n vectors of n lanes.
 std::vector<Vec> transpose(std::span<const Vec> rows);
 
