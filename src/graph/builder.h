@@ -12,6 +12,9 @@
 
 namespace spotweld {
 
+// In nodes. Composed maps can double in size with each view, so past this a view is stacked on the one before.
+constexpr int64_t kMaxMapComplexity = 200;
+
 class Builder {
  public:
   explicit Builder(Graph& graph) : graph_(&graph) {}
@@ -55,10 +58,19 @@ class Builder {
 
   Value pack(Value source, Expr address);
   Value place(Value source, std::vector<Expr> strides);
-  Value alias(Value base, Type type, Expr byte_offset);
+  Value alias(Value base, const Type& type, Expr byte_offset);
   void write(Value input, Value value);
 
  private:
+  struct Draft;
+  Draft draft(op::Kind kind, std::vector<Value> operands, const Type& stated = {},
+              std::vector<Graph> regions = {}) const;
+  std::vector<Value> append(Draft op);
+  // If an operand or the result is empty, appends Constants instead: `fill` for the first result, else zeros.
+  std::vector<Value> append_unless_empty(Draft op, std::optional<Scalar> fill = std::nullopt);
+  Value filled(Scalar value, const Type& like);
+  std::vector<Value> reduction(op::Reduce reduce, std::vector<Value> operands);
+
   Graph* graph_;
   Location location_;
 };

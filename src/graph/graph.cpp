@@ -32,6 +32,13 @@ const Op& Graph::add_op(op::Kind kind, std::vector<Value> operands, std::vector<
   return ops_.back();
 }
 
+std::vector<Type> Graph::types(const std::vector<Value>& values) const {
+  std::vector<Type> found;
+  found.reserve(values.size());
+  for (const Value value : values) found.push_back(type(value));
+  return found;
+}
+
 const Op* Graph::producer(Value value) const {
   const int op = values_.at(value.id).op;
   return op < 0 ? nullptr : &ops_[op];

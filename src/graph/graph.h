@@ -58,6 +58,9 @@ struct Value {
 
 class Graph;
 
+// How deep regions may nest, and the lists in a Call's argument.
+constexpr int kMaxNesting = 32;
+
 struct Op {
   op::Kind kind;
   std::vector<Value> operands;
@@ -99,6 +102,7 @@ class Graph {
   size_t value_count() const { return values_.size(); }
   // References stay valid only until the graph next grows.
   const Type& type(Value value) const { return values_.at(value.id).type; }
+  std::vector<Type> types(const std::vector<Value>& values) const;
   const Op* producer(Value value) const;  // Null for an input.
 
  private:
