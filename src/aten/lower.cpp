@@ -1,0 +1,254 @@
+#include "aten/lower.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "aten/rules.h"
+#include "aten/strided.h"
+#include "graph/rewrite.h"
+
+namespace spotweld::aten {
+namespace {
+
+constexpr std::string_view kCopyInto = "aten.copy_.default";
+
+// The operand whose memory a result shares in eager.
+std::optional<size_t> aliased_operand(const op::Call& call, size_t result) {
+  if (result >= call.aliases.size() || call.aliases[result] < 0) return std::nullopt;
+  return static_cast<size_t>(call.aliases[result]);
+}
+
+// Follows native views back to the value that owns the memory.
+Value root_of(const Graph& graph, Value value) {
+  while (const Op* op = graph.producer(value)) {
+    const auto* call = op->as<op::Call>();
+    if (call == nullptr || call->opaque || call->name == kCopyInto) break;
+    const auto operand = aliased_operand(*call, std::ranges::find(op->results, value) - op->results.begin());
+    if (!operand) break;
+    value = op->operands[*operand];
+  }
+  return value;
+}
+
+Expr byte_offset(const Type& type) { return layout_of(type).offset * byte_size(type.dtype); }
+
+// Keeps, for each value of the source graph, its elements and the memory that eager would hold them in.
+class Lowering {
+ public:
+  explicit Lowering(Graph& result) : builder_(result) {}
+
+  Graph run(const Graph& graph) {
+    std::vector<int> inputs;
+    for (const Input& input : graph.inputs()) {
+      const Type& type = graph.type(input.value);
+      inputs.push_back(define_hosted(builder_.graph().add_input(input.name, type, input.constant), type));
+    }
+    std::vector<Value> outputs;
+    for (const int output : lower_ops(graph, inputs)) outputs.push_back(host_value(output));
+    builder_.graph().set_outputs(std::move(outputs));
+    return std::move(builder_.graph());
+  }
+
+ private:
+  struct Entry {
+    Value elements;
+    Type type;
+    int root = 0;               // The entry that owns the memory.
+    std::optional<Value> host;  // The host's tensor, once there is one.
+    bool written = false;       // The host's tensor is an input, and holds these elements only when the program ends.
+    Location location;
+  };
+
+  int define(Value elements, const Type& type, std::optional<int> viewed = std::nullopt) {
+    const int id = static_cast<int>(entries_.size());
+    const int root = viewed ? entries_[*viewed].root : id;
+    entries_.push_back({elements, type, root, std::nullopt, false, builder_.location()});
+    return id;
+  }
+
+  int define_hosted(Value value, const Type& type) {
+    const int id = define(value, type);
+    entries_[id].host = value;
+    return id;
+  }
+
+  Strided strided(int id) { return {Tensor(builder_, entries_[id].elements), entries_[id].type}; }
+
+  Value place(const Entry& entry) {
+    const std::vector<Expr> strides = layout_of(entry.type).strides;
+    const Shape distinct = distinct_shape(entry.type.shape, strides);
+    if (entry.type.empty() || distinct == entry.type.shape) return builder_.place(entry.elements, strides);
+    const Value stored = builder_.place(builder_.view(entry.elements, distinct, dims_of(distinct)), strides);
+    return builder_.alias(stored, entry.type, 0);
+  }
+
+  Value host_value(int id) {
+    Entry& entry = entries_[id];
+    if (entry.host) return *entry.host;
+    const std::optional<Value> base = entry.root == id ? std::nullopt : std::optional(host_value(entry.root));
+    builder_.set_location(entry.location);
+    const Value host =
+        base ? builder_.alias(*base, entry.type, byte_offset(entry.type) - byte_offset(entries_[entry.root].type))
+             : place(entry);
+    entry.host = host;
+    return host;
+  }
+
+  std::vector<int> lower_ops(const Graph& graph, const std::vector<int>& inputs) {
+    std::vector<int> ids(graph.value_count(), -1);
+    const auto look_up = [&](const std::vector<Value>& values) {
+      std::vector<int> found;
+      found.reserve(values.size());
+      for (const Value value : values) found.push_back(ids[value.id]);
+      return found;
+    };
+    ensure(inputs.size() == graph.inputs().size(), "a Call's region takes the Call's operands");
+    for (size_t k = 0; k < inputs.size(); ++k) ids[graph.inputs()[k].value.id] = inputs[k];
+    for (const Op& op : graph.ops()) {
+      const std::vector<int> results = lower_op(graph, op, look_up(op.operands));
+      for (size_t k = 0; k < results.size(); ++k) ids[op.results[k].id] = results[k];
+    }
+    return look_up(graph.outputs());
+  }
+
+  std::vector<int> lower_op(const Graph& graph, const Op& op, const std::vector<int>& operands) {
+    // A decomposition's ops belong to the line of the call that they stand for.
+    const Location location = op.location.file.empty() && depth_ > 0 ? builder_.location() : op.location;
+    builder_.set_location(location);
+    const auto* call = op.as<op::Call>();
+    if (call == nullptr || call->opaque) return keep(graph, op, operands);
+
+    std::vector<Type> types;
+    for (const Value result : op.results) types.push_back(graph.type(result));
+    std::vector<Tensor> tensors;
+    try {
+      tensors = op.regions.empty() ? apply(*call, operands, types) : inline_region(op.regions[0], operands, types);
+    } catch (const Error& error) {
+      fail(error.kind(), "{} at {}: {}", call->name, to_string(location), error.what());
+    }
+    if (call->name == kCopyInto) return {write(operands.at(0), tensors.at(0).value())};
+
+    std::vector<int> results;
+    for (size_t k = 0; k < types.size(); ++k) {
+      const auto viewed = aliased_operand(*call, k);
+      results.push_back(define(tensors[k].value(), types[k], viewed ? std::optional(operands[*viewed]) : std::nullopt));
+    }
+    return results;
+  }
+
+  std::vector<Tensor> apply(const op::Call& call, const std::vector<int>& operands, const std::vector<Type>& types) {
+    std::vector<CallOperand> values;
+    values.reserve(operands.size());
+    for (const int id : operands) values.push_back({strided(id), strided(entries_[id].root)});
+    return apply_rule(call.name, Arguments(builder_, call, values, types, next_stream_));
+  }
+
+  std::vector<Tensor> inline_region(const Graph& region, const std::vector<int>& operands,
+                                    const std::vector<Type>& types) {
+    ++depth_;
+    const std::vector<int> outputs = lower_ops(region, operands);
+    --depth_;
+    ensure(outputs.size() == types.size(), "a Call's region returns the Call's results");
+    std::vector<Tensor> tensors;
+    for (size_t k = 0; k < types.size(); ++k) tensors.push_back(conform(strided(outputs[k]).elements, types[k]));
+    return tensors;
+  }
+
+  int write(int target, Value elements) {
+    const Value input = host_value(target);
+    const Type type = entries_[target].type;
+    if (!type.empty()) builder_.write(input, elements);
+    const int id = define(elements, type);
+    entries_[id].host = input;
+    entries_[id].written = true;
+    return id;
+  }
+
+  // Copies a primitive or an opaque Call.
+  std::vector<int> keep(const Graph& graph, const Op& op, const std::vector<int>& operands) {
+    const bool opaque = op.is<op::Call>();
+    const Location location = builder_.location();
+    std::vector<Value> values;
+    for (const int id : operands) {
+      if (opaque && entries_[entries_[id].root].written) {
+        fail(ErrorKind::Unsupported, "{} at {} runs in eager on an input that the program has overwritten",
+             op.as<op::Call>()->name, to_string(location));
+      }
+      values.push_back(opaque ? host_value(id) : entries_[id].elements);
+    }
+    builder_.set_location(location);
+    std::vector<int> results;
+    for (const Value value : copy_op(builder_, graph, op, std::move(values))) {
+      const Type type = builder_.graph().type(value);
+      results.push_back(opaque ? define_hosted(value, type) : define(value, type));
+    }
+    return results;
+  }
+
+  Builder builder_;
+  std::vector<Entry> entries_;
+  int64_t next_stream_ = 0;
+  int depth_ = 0;  // Of regions being inlined.
+};
+
+void require_native(const Type& type) {
+  if (type.form == Form::Object) fail(ErrorKind::Unsupported, "it uses a dtype or a layout that Spotweld lacks");
+  if (type.device.kind != Device::Kind::Cpu) fail(ErrorKind::Unsupported, "it uses a device other than the CPU");
+}
+
+void require_storable(const Graph& graph, const op::Call& call, const std::vector<Value>& operands,
+                      const std::vector<Type>& result_types) {
+  if (call.name == kCopyInto) {
+    const Type& target = graph.type(operands.at(0));
+    if (graph.producer(operands[0]) != nullptr) fail(ErrorKind::Unsupported, "it writes to an intermediate tensor");
+    if (!is_nested(target.shape, layout_of(target).strides)) {
+      fail(ErrorKind::Unsupported, "the elements that it writes may overlap");
+    }
+  }
+  for (size_t k = 0; k < result_types.size(); ++k) {
+    const std::vector<Expr> strides = layout_of(result_types[k]).strides;
+    if (!aliased_operand(call, k) && !is_nested(distinct_shape(result_types[k].shape, strides), strides)) {
+      fail(ErrorKind::Unsupported, "the elements of its result may overlap");
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> operator_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, rule] : all_rules().by_name()) names.push_back(name);
+  return names;
+}
+
+// The rule itself is tried, on a graph of its own, so that this answer and `lower` cannot disagree.
+std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& call, const std::vector<Value>& operands,
+                                           const std::vector<Type>& result_types) {
+  try {
+    Graph scratch;
+    Builder builder(scratch);
+    const auto stand_in = [&](Value value) {
+      const Type& type = graph.type(value);
+      require_native(type);
+      return Strided{Tensor(builder, scratch.add_input("", type)), type};
+    };
+    std::vector<CallOperand> values;
+    values.reserve(operands.size());
+    for (const Value operand : operands) values.push_back({stand_in(operand), stand_in(root_of(graph, operand))});
+    std::ranges::for_each(result_types, require_native);
+    require_storable(graph, call, operands, result_types);
+    int64_t next_stream = 0;
+    apply_rule(call.name, Arguments(builder, call, values, result_types, next_stream));
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::Unsupported) return error.what();
+    fail(error.kind(), "{}: {}", call.name, error.what());
+  }
+}
+
+Graph lower(const Graph& graph) {
+  Graph result;
+  return Lowering(result).run(graph);
+}
+
+}  // namespace spotweld::aten

@@ -1,0 +1,176 @@
+// Operators that assemble a tensor from pieces whose places are known when compiling.
+#include <algorithm>
+
+#include "aten/rules.h"
+#include "aten/strided.h"
+
+namespace spotweld::aten {
+namespace {
+
+Tensor join(const Arguments& args, bool new_axis) {
+  const int axis = args.axis("dim", static_cast<int>(args.shape().size()));
+  std::vector<Tensor> parts;
+  for (const Tensor& part : args.tensors("tensors")) {
+    if (!part.empty()) parts.push_back((new_axis ? part.unsqueeze(axis) : part).to(args.dtype()));
+  }
+  return concat(parts, axis);
+}
+
+Tensor roll_axis(const Tensor& x, int axis, int64_t shift) {
+  const Expr tail = mod(shift, x.size(axis));
+  const Expr head = x.size(axis) - tail;
+  return concat({x.slice(axis, head, tail), x.slice(axis, 0, head)}, axis);
+}
+
+Tensor roll(const Arguments& args) {
+  const std::vector<int64_t> shifts = args.integers("shifts");
+  const std::vector<int64_t> axes = args.integers("dims");
+  if (shifts.size() != std::max<size_t>(axes.size(), 1)) fail(ErrorKind::Runtime, "shifts and dimensions must align");
+  if (axes.empty()) return roll_axis(args.self().flatten(), 0, shifts[0]).reshape(args.shape());
+  Tensor x = args.self().at_least_1d();
+  for (size_t k = 0; k < axes.size(); ++k) x = roll_axis(x, wrap_axis(axes[k], x.rank()), shifts[k]);
+  return x;
+}
+
+Tensor pad_with_constant(const Arguments& args) {
+  const Tensor x = args.self();
+  const std::vector<int64_t> amounts = args.integers("pad");
+  std::vector<Expr> before(x.rank(), 0);
+  std::vector<Expr> after(x.rank(), 0);
+  for (size_t k = 0; k < amounts.size() / 2; ++k) {
+    before[x.rank() - 1 - k] = amounts[2 * k];
+    after[x.rank() - 1 - k] = amounts[2 * k + 1];
+  }
+  const Tensor fill = args.scalar("value", x.dtype());
+  if (const auto known = fill.constant()) return x.pad(before, after, *known);
+  const Tensor inside = full(args.builder(), Scalar::of_int(DType::Bool, 1), x.shape()).pad(before, after, {});
+  return where(inside, x.pad(before, after, {}), fill);
+}
+
+// `source` gives, for a coordinate that may lie outside [0, last], the one to read.
+Rules::Rule pad_from_inside(Expr (*source)(const Expr& coordinate, const Expr& last)) {
+  return [source](const Arguments& args) {
+    Tensor x = args.self();
+    if (x.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
+    const std::vector<int64_t> amounts = args.integers("padding");
+    for (int k = 0; k < std::ssize(amounts) / 2; ++k) {
+      const int axis = x.rank() - 1 - k;
+      const Expr last = x.size(axis) - 1;
+      const int64_t before = amounts[2 * static_cast<size_t>(k)];
+      x = x.remap(axis, args.shape()[axis], [&](const Expr& i) { return clamp(source(i - before, last), 0, last); });
+    }
+    return x;
+  };
+}
+
+Expr reflected(const Expr& i, const Expr& last) { return min(max(i, -i), 2 * last - i); }
+Expr replicated(const Expr& i, const Expr& /*last*/) { return i; }
+
+// `x` with every `step`th slice from `start` on replaced by those of `values`.
+Tensor replace_slices(const Tensor& x, const Tensor& values, int axis, const Expr& start, int64_t step) {
+  const Expr length = values.size(axis);
+  if (length == 0) return x;
+  const Expr end = start + (length == 1 ? Expr(0) : (length - 1) * step) + 1;
+  Tensor middle = values.to(x.dtype());
+  if (length != 1 && step != 1) {
+    const Tensor old = x.slice(axis, start, end - start);
+    const Expr phase = mod(dims_of(old.shape())[axis], step);
+    const Tensor spread = middle.remap(axis, end - start, [&](const Expr& i) { return floor_div(i, step); });
+    middle = where(eq(iota(x.builder(), old.shape(), phase), 0), spread, old);
+  }
+  return concat({x.slice(axis, 0, start), middle, x.slice(axis, end, x.size(axis) - end)}, axis);
+}
+
+Expr clamped_position(int64_t position, const Expr& size) {
+  const int64_t limit = size.value();
+  return position < 0 ? std::max(position, -limit) + limit : std::min(position, limit);
+}
+
+void require_shape(const Tensor& source, const Shape& shape) {
+  if (source.shape() != shape) {
+    fail(ErrorKind::Runtime, "expected src to have a size equal to the slice of self. src size = {}, slice size = {}",
+         to_string(source.shape()), to_string(shape));
+  }
+}
+
+Tensor slice_scatter(const Arguments& args) {
+  const Tensor x = args.self();
+  const int axis = args.axis("dim", x.rank());
+  const Expr start = clamped_position(args.integer("start", 0), x.size(axis));
+  const Expr end = args.has("end") ? clamped_position(args.integer("end"), x.size(axis)) : x.size(axis);
+  const int64_t step = std::min(args.integer("step"), x.size(axis).value());
+  if (step <= 0) fail(ErrorKind::Runtime, "slice step must be positive");
+  Shape shape = x.shape();
+  shape[axis] = ceil_div(max(end - start, 0), step);
+  require_shape(args.tensor("src"), shape);
+  return replace_slices(x, args.tensor("src"), axis, start, step);
+}
+
+Tensor select_scatter(const Arguments& args) {
+  const Tensor x = args.self();
+  const int axis = args.axis("dim", x.rank());
+  const int64_t index = args.integer("index");
+  const int64_t size = x.size(axis).value();
+  if (index < -size || index >= size) fail(ErrorKind::Index, "index {} is out of range for size {}", index, size);
+  require_shape(args.tensor("src"), x.select(axis, 0).shape());
+  return replace_slices(x, args.tensor("src").unsqueeze(axis), axis, mod(index, size), 1);
+}
+
+// `x` with a diagonal replaced by `values`, whose last axis runs along it.
+Tensor replace_diagonal(const Arguments& args, const Tensor& x, const Tensor& values) {
+  if (values.empty()) return x;
+  const int row = args.axis("dim1", x.rank());
+  const int column = args.axis("dim2", x.rank());
+  const int64_t offset = args.integer("offset");
+  const Coords coords = dims_of(x.shape());
+  Coords map;
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (axis == row || axis == column) continue;
+    map.push_back(coords[axis]);
+    shape.push_back(x.size(axis));
+  }
+  shape.push_back(min(x.size(row) + std::min<int64_t>(offset, 0), x.size(column) - std::max<int64_t>(offset, 0)));
+  require_shape(values, shape);
+  map.push_back(min(coords[offset >= 0 ? row : column], shape.back() - 1));
+  return where(eq(positions(x, column) - positions(x, row), offset), values.to(x.dtype()).view(x.shape(), map), x);
+}
+
+Tensor as_strided_scatter(const Arguments& args) {
+  const Strided& self = args.operand("self").own;
+  const std::vector<int64_t> sizes = args.integers("size");
+  const std::vector<int64_t> strides = args.integers("stride");
+  const Expr offset = args.has("storage_offset") ? args.integer("storage_offset") : layout_of(self.type).offset;
+  require_shape(args.tensor("src"), {sizes.begin(), sizes.end()});
+  return write_strided(self, args.tensor("src").to(args.dtype()), Layout{{strides.begin(), strides.end()}, offset});
+}
+
+Tensor triangle(const Arguments& args, bool upper) {
+  const Tensor x = args.self();
+  const Tensor distance = positions(x, -1) - positions(x, -2);
+  const Tensor diagonal = args.tensor("diagonal");
+  return where(upper ? distance >= diagonal : distance <= diagonal, x, 0);
+}
+
+}  // namespace
+
+void add_assembly_rules(Rules& rules) {
+  using Args = const Arguments&;
+  rules.add("cat", [](Args args) { return join(args, false); });
+  rules.add("stack", [](Args args) { return join(args, true); });
+  rules.add("roll", roll);
+  rules.add("constant_pad_nd", pad_with_constant);
+  rules.add("reflection_pad1d reflection_pad2d reflection_pad3d", pad_from_inside(reflected));
+  rules.add("replication_pad1d replication_pad2d replication_pad3d", pad_from_inside(replicated));
+  rules.add("slice_scatter", slice_scatter);
+  rules.add("select_scatter", select_scatter);
+  rules.add("diagonal_scatter", [](Args args) { return replace_diagonal(args, args.self(), args.tensor("src")); });
+  rules.add("diag_embed", [](Args args) {
+    return replace_diagonal(args, literal(args.self(), 0).expand(args.shape()), args.self());
+  });
+  rules.add("as_strided_scatter", as_strided_scatter);
+  rules.add("tril", [](Args args) { return triangle(args, false); });
+  rules.add("triu", [](Args args) { return triangle(args, true); });
+}
+
+}  // namespace spotweld::aten

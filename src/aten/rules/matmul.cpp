@@ -1,0 +1,87 @@
+// Matrix products and attention.
+#include <cmath>
+
+#include "aten/formulas.h"
+#include "aten/rules.h"
+
+namespace spotweld::aten {
+namespace {
+
+bool is_known(const Tensor& x, double value) {
+  const auto known = x.constant();
+  return known && known->as_float() == value;
+}
+
+// beta * self + alpha * product. As in BLAS, a beta of zero ignores `self`, NaN included.
+Tensor add_product(const Arguments& args, const Tensor& product) {
+  const Tensor alpha = args.parameter("alpha");
+  const Tensor beta = args.parameter("beta");
+  const Tensor scaled = is_known(alpha, 1) ? product : product * alpha;
+  if (is_known(beta, 0)) return scaled;
+  const Tensor addend = args.promoted("self");
+  if (is_known(beta, 1)) return scaled + addend;
+  return scaled + (beta.constant() ? addend * beta : where(eq(beta, 0), 0, addend * beta));
+}
+
+Rules::Rule accumulating(std::string_view left, std::string_view right) {
+  return [left, right](const Arguments& args) {
+    require_same_dtype(args.self(), args.tensor(left));
+    return add_product(args, matmul(args.tensor(left), args.tensor(right)));
+  };
+}
+
+Tensor times_vector(const Tensor& matrix, const Tensor& vector) {
+  require_same_dtype(matrix, vector);
+  if (matrix.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
+  return sum(matrix.widened() * vector.widened(), {matrix.rank() - 1}).select(-1, 0);
+}
+
+// The sum over a batch of products is one product with a longer inner axis.
+Tensor sum_of_products(const Arguments& args) {
+  const Tensor a = args.tensor("batch1");
+  const Tensor b = args.tensor("batch2");
+  const Expr inner = a.size(0) * a.size(2);
+  return add_product(args, matmul(a.transpose(0, 1).reshape({a.size(1), inner}), b.reshape({inner, b.size(2)})));
+}
+
+// Query, key and value are [batch, head, position, feature].
+Results attention(const Arguments& args) {
+  if (args.real("dropout_p") != 0) fail(ErrorKind::Unsupported, "eager has no dropout in this kernel");
+  const Tensor query = args.tensor("query");
+  require_float(query);
+  const auto for_each_head = [&](std::string_view name) {
+    const Tensor shared = args.tensor(name);
+    const Expr group = floor_div(query.size(1), shared.size(1));
+    return shared.remap(1, query.size(1), [&](const Expr& head) { return floor_div(head, group); });
+  };
+  Tensor scores = matmul(query, for_each_head("key").transpose(-1, -2));
+  scores = scores * (args.has("scale") ? args.parameter("scale")
+                                       : literal(scores, 1 / std::sqrt(static_cast<double>(query.size(-1).value()))));
+  if (args.flag("is_causal")) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -kInfinity);
+  if (args.has("attn_mask")) {
+    require_float(args.tensor("attn_mask"));
+    scores = scores + args.parameter("attn_mask");
+  }
+  // Dividing after the second product saves a pass over the scores, and rounds half types where eager does.
+  const MaskedWeights row = masked_weights(scores, 3);
+  const Tensor mixed = matmul(row.weights.to(query.dtype()), for_each_head("value"));
+  return {mixed * (1 / row.total), row.shift + log(row.total)};
+}
+
+}  // namespace
+
+void add_matmul_rules(Rules& rules) {
+  using Args = const Arguments&;
+  rules.add("mm bmm", [](Args args) { return matmul(args.self(), args.tensor("mat2")); });
+  rules.add("_int_mm", [](Args args) { return matmul(args.promoted("self"), args.promoted("mat2")); });
+  rules.add("addmm", accumulating("mat1", "mat2"));
+  rules.add("baddbmm", accumulating("batch1", "batch2"));
+  rules.add("addbmm", sum_of_products);
+  rules.add("mv", [](Args args) { return times_vector(args.self(), args.tensor("vec")); });
+  rules.add("addmv", [](Args args) { return add_product(args, times_vector(args.tensor("mat"), args.tensor("vec"))); });
+  rules.add("dot", [](Args args) { return times_vector(args.self(), args.tensor("tensor")); });
+  rules.add("vdot", [](Args args) { return times_vector(args.self(), args.tensor("other")); });
+  rules.add("_scaled_dot_product_flash_attention_for_cpu", attention);
+}
+
+}  // namespace spotweld::aten

@@ -1,0 +1,55 @@
+// Running combinations along an axis.
+#include "aten/formulas.h"
+#include "aten/rules.h"
+
+namespace spotweld::aten {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+// `self` in the type in which eager accumulates it.
+Tensor accumulated_operand(const Arguments& args) {
+  const Tensor x = args.promoted("self").at_least_1d();
+  return args.dtype() == DType::F32 ? x.to(DType::F64) : x;
+}
+
+Rules::Rule running(op::Reduction kind) {
+  return [kind](const Arguments& args) {
+    if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
+    const Tensor x = accumulated_operand(args);
+    return accumulate(kind, x, args.axis("dim", x.rank()));
+  };
+}
+
+// NaN wins, and so does the last of equals.
+Rules::Rule running_extreme(bool largest) {
+  return [largest](const Arguments& args) {
+    const Tensor x = args.promoted("self").at_least_1d();
+    const int axis = args.axis("dim", x.rank());
+    const Scalar start = largest ? Scalar::lowest(x.dtype()) : Scalar::highest(x.dtype());
+    return scan({x, positions(x, axis)}, axis, {start, Scalar::of_int(DType::I64, 0)},
+                [largest](const Tensors& a, const Tensors& b) {
+                  const Tensor later = is_nan(b[0]) | (largest ? b[0] >= a[0] : b[0] <= a[0]);
+                  return Tensors{where(later, b[0], a[0]), where(later, b[1], a[1])};
+                });
+  };
+}
+
+Results running_log_sum_exp(const Arguments& args) {
+  const Tensor x = accumulated_operand(args);
+  require_float(x);
+  return scan({x}, args.axis("dim", x.rank()), {Scalar::lowest(x.dtype())},
+              [](const Tensors& a, const Tensors& b) { return Tensors{log_add_exp(a[0], b[0])}; });
+}
+
+}  // namespace
+
+void add_scan_rules(Rules& rules) {
+  rules.add("cumsum", running(op::Reduction::Sum));
+  rules.add("cumprod", running(op::Reduction::Prod));
+  rules.add("cummax", running_extreme(true));
+  rules.add("cummin", running_extreme(false));
+  rules.add("logcumsumexp _logcumsumexp", running_log_sum_exp);
+}
+
+}  // namespace spotweld::aten

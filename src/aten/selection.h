@@ -1,0 +1,39 @@
+// Elements of a tensor chosen by index tensors: what gathers read and scatters write.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "aten/tensor.h"
+
+namespace spotweld::aten {
+
+// How indices are checked. The default clamps, for indices that a rule has computed itself.
+struct Bounds {
+  std::optional<ErrorKind> error = std::nullopt;  // What eager raises for an index out of range.
+  bool wrap = false;                              // A negative index counts from the end.
+};
+
+struct Selection {
+  op::Addressing addressing;
+  std::vector<Tensor> indices;  // All in the selection's shape.
+  Shape shape() const { return indices.at(0).shape(); }
+};
+
+// As torch.gather: `index` has the rank of `source`, and gives the coordinate along `axis`. Axes of the source that
+// have size 1 broadcast.
+Selection elements_along(const Shape& source, int axis, const Tensor& index, const Bounds& bounds = {});
+
+// As source[indices], where nullopt is a whole axis.
+Selection subscript(const Shape& source, const std::vector<std::optional<Tensor>>& indices, const Bounds& bounds = {});
+
+// As torch.index_select, but that the axes of `index`, however many, replace `axis`.
+Selection slices_along(const Shape& source, int axis, const Tensor& index, const Bounds& bounds = {});
+
+Tensor gather(const Tensor& source, const Selection& selection);
+
+// `updates` broadcasts to the selection's shape. Half types combine in F32, and the result is then F32.
+Tensor scatter(const Tensor& base, const Selection& selection, const Tensor& updates,
+               std::optional<Arith> combine = std::nullopt);
+
+}  // namespace spotweld::aten

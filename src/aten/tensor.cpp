@@ -1,0 +1,194 @@
+// Shapes, views and constants of Tensors.
+#include "aten/tensor.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace spotweld::aten {
+
+Axes axis_range(int first, int last) {
+  Axes axes(std::max(last - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
+
+int wrap_axis(int64_t axis, int rank) {
+  const int limit = std::max(rank, 1);
+  if (axis < -limit || axis >= limit) {
+    fail(ErrorKind::Index, "Dimension out of range (expected to be in range of [{}, {}], but got {})", -limit,
+         limit - 1, axis);
+  }
+  return static_cast<int>(axis < 0 ? axis + limit : axis);
+}
+
+Shape broadcast_shapes(const Shape& a, const Shape& b) {
+  if (a.size() < b.size()) return broadcast_shapes(b, a);
+  Shape shape = a;
+  for (size_t k = 0; k < b.size(); ++k) {
+    Expr& size = shape[a.size() - b.size() + k];
+    if (size == 1) size = b[k];
+    if (b[k] != 1 && b[k] != size) {
+      fail(ErrorKind::Runtime, "shapes {} and {} do not broadcast", to_string(a), to_string(b));
+    }
+  }
+  return shape;
+}
+
+Expr Tensor::count(const Axes& axes) const {
+  Expr product = 1;
+  for (const int axis : axes) product = product * size(axis);
+  return product;
+}
+
+std::optional<Scalar> Tensor::constant() const {
+  const Op* producer = builder_->graph().producer(value_);
+  if (producer == nullptr || !producer->is<op::Constant>()) return std::nullopt;
+  return producer->as<op::Constant>()->value;
+}
+
+Tensor Tensor::to(DType target) const {
+  if (target == dtype()) return *this;
+  if (const auto known = constant()) return full(*builder_, known->cast(target), shape());
+  return with(builder_->cast(value_, target));
+}
+
+Tensor Tensor::bitcast(DType target) const {
+  return target == dtype() ? *this : with(builder_->bitcast(value_, target));
+}
+
+Tensor Tensor::view(Shape shape, Coords map) const {
+  return with(builder_->view(value_, std::move(shape), std::move(map)));
+}
+
+Tensor Tensor::remap(int axis, const Expr& size, const std::function<Expr(const Expr&)>& source) const {
+  axis = wrap_axis(axis, rank());
+  Shape result = shape();
+  result[axis] = size;
+  if (element_count(result) == 0) return literal(*this, 0).expand(result);
+  Coords map = dims_of(result);
+  map[axis] = source(map[axis]);
+  return view(std::move(result), std::move(map));
+}
+
+Tensor Tensor::reshape(Shape target) const {
+  if (target == shape()) return *this;
+  if (element_count(target) != count()) {
+    fail(ErrorKind::Runtime, "shape {} is invalid for input of size {}", to_string(target), to_string(count()));
+  }
+  return with(builder_->reshape(value_, std::move(target)));
+}
+
+Tensor Tensor::expand(const Shape& target) const {
+  if (target == shape()) return *this;
+  if (broadcast_shapes(shape(), target) != target) {
+    fail(ErrorKind::Runtime, "shape {} cannot be expanded to {}", to_string(shape()), to_string(target));
+  }
+  if (const auto known = constant()) return full(*builder_, *known, target);
+  return with(builder_->broadcast(value_, target));
+}
+
+Tensor Tensor::permute(const Axes& order) const { return with(builder_->permute(value_, order)); }
+
+Tensor Tensor::transpose(int first, int second) const {
+  if (rank() == 0) return *this;
+  Axes order = axis_range(0, rank());
+  std::swap(order[wrap_axis(first, rank())], order[wrap_axis(second, rank())]);
+  return permute(order);
+}
+
+Tensor Tensor::move_axis(int from, int to) const {
+  from = wrap_axis(from, rank());
+  Axes order = axis_range(0, rank());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + wrap_axis(to, rank()), from);
+  return permute(order);
+}
+
+Tensor Tensor::unsqueeze(int axis) const {
+  Shape result = shape();
+  result.insert(result.begin() + wrap_axis(axis, rank() + 1), 1);
+  return reshape(std::move(result));
+}
+
+Tensor Tensor::slice(int axis, const Expr& start, const Expr& length, const Expr& step) const {
+  return remap(axis, length, [&](const Expr& i) { return start + i * step; });
+}
+
+Tensor Tensor::select(int axis, const Expr& position) const {
+  Shape result = shape();
+  result.erase(result.begin() + wrap_axis(axis, rank()));
+  return slice(axis, position, 1).reshape(std::move(result));
+}
+
+Tensor Tensor::along(int axis, int result_rank) const {
+  const Shape own = shape();
+  Shape result(wrap_axis(axis, result_rank), 1);
+  result.insert(result.end(), own.begin(), own.end());
+  result.resize(result_rank, 1);
+  return reshape(std::move(result));
+}
+
+Tensor Tensor::pad(const std::vector<Expr>& before, const std::vector<Expr>& after, const Scalar& fill) const {
+  const std::vector<Expr> none(rank(), 0);
+  if (before == none && after == none) return *this;
+  return with(builder_->pad(value_, before, after, fill.cast(dtype())));
+}
+
+Tensor Tensor::pad(int axis, const Expr& before, const Expr& after, const Scalar& fill) const {
+  std::vector<Expr> befores(rank(), 0);
+  std::vector<Expr> afters(rank(), 0);
+  befores[wrap_axis(axis, rank())] = before;
+  afters[wrap_axis(axis, rank())] = after;
+  return pad(befores, afters, fill);
+}
+
+Tensor Operand::materialize(Builder& builder, DType literal_dtype) const {
+  return tensor() != nullptr ? *tensor() : full(builder, std::get<Scalar>(value_).cast(literal_dtype));
+}
+
+Tensor full(Builder& builder, const Scalar& value, Shape shape) {
+  return {builder, builder.constant(value, std::move(shape))};
+}
+
+Tensor literal(const Tensor& like, const Operand& value) { return value.materialize(like.builder(), like.dtype()); }
+
+Tensor iota(Builder& builder, Shape shape, const Expr& value) {
+  if (value.is_constant()) return full(builder, Scalar::of_int(DType::I64, value.value()), std::move(shape));
+  return {builder, builder.iota(std::move(shape), value)};
+}
+
+Tensor arange(Builder& builder, const Expr& length) {
+  return iota(builder, {length}, length == 0 ? Expr(0) : Expr::counter(VarKind::Dim, 0, length));
+}
+
+Tensor positions(const Tensor& x, int axis) { return arange(x.builder(), x.size(axis)).along(axis, x.rank()); }
+
+Tensor size_like(const Tensor& like, const Expr& size) { return iota(like.builder(), {}, size).to(like.dtype()); }
+
+Tensor concat(const std::vector<Tensor>& parts, int axis) {
+  std::vector<Value> values;
+  for (const Tensor& part : parts) {
+    if (part.size(axis) != 0) values.push_back(part.value());
+  }
+  const Tensor& first = parts.at(0);
+  if (values.size() <= 1) return values.empty() ? first : first.with(values[0]);
+  return first.with(first.builder().concat(values, wrap_axis(axis, first.rank())));
+}
+
+DType integer_of_size(int64_t bytes) {
+  switch (bytes) {
+    case 1: return DType::I8;
+    case 2: return DType::I16;
+    case 4: return DType::I32;
+    default: return DType::I64;
+  }
+}
+
+double largest_finite(DType dtype) {
+  if (dtype == DType::F16) return 0x1.ffcp15;
+  if (dtype == DType::BF16) return 0x1.fep127;
+  return dtype == DType::F32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+}
+
+}  // namespace spotweld::aten

@@ -1,0 +1,36 @@
+#include "aten/windows.h"
+
+#include <utility>
+
+namespace spotweld::aten {
+
+Tensor slide(const Tensor& x, const std::vector<Window>& windows, const Scalar& fill) {
+  const int rank = x.rank();
+  const int spatial = static_cast<int>(windows.size());
+  const int leading = rank - spatial;
+  std::vector<Expr> before(rank, 0);
+  std::vector<Expr> after(rank, 0);
+  Shape shape = x.shape();
+  for (int k = 0; k < spatial; ++k) {
+    const Window& window = windows[k];
+    const Expr reach = (window.count - 1) * window.stride + (window.size - 1) * window.dilation + 1;
+    before[leading + k] = window.padding;
+    after[leading + k] = max(reach - window.padding - shape[leading + k], 0);
+    shape[leading + k] = window.count;
+    shape.emplace_back(window.size);
+  }
+  Coords map = dims_of(shape);
+  for (int k = 0; k < spatial; ++k) {
+    map[leading + k] = map[leading + k] * windows[k].stride + map[rank + k] * windows[k].dilation;
+  }
+  map.resize(rank);
+  return x.pad(before, after, fill).view(std::move(shape), std::move(map));
+}
+
+Tensor spatial_positions(const Tensor& x, int rank) {
+  const Shape all = x.shape();
+  const Shape shape(all.end() - rank, all.end());
+  return iota(x.builder(), shape, linearize(dims_of(shape), shape));
+}
+
+}  // namespace spotweld::aten

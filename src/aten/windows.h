@@ -1,0 +1,26 @@
+// Sliding windows over the trailing axes of a tensor, for pooling, convolution and unfolding.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "aten/tensor.h"
+
+namespace spotweld::aten {
+
+// Along one axis.
+struct Window {
+  int64_t size = 1;
+  int64_t stride = 1;
+  int64_t padding = 0;
+  int64_t dilation = 1;
+  Expr count = 1;  // Of the window's positions.
+};
+
+// [leading..., spatial...] -> [leading..., position..., place in window...], with `fill` beyond the edges.
+Tensor slide(const Tensor& x, const std::vector<Window>& windows, const Scalar& fill);
+
+// Each element's position in row-major order over the last `rank` axes of `x`, in the shape of those axes.
+Tensor spatial_positions(const Tensor& x, int rank);
+
+}  // namespace spotweld::aten
