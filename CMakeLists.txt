@@ -3,6 +3,7 @@ project(spotweld VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SPOTWELD_TESTS "Build the C++ tests" OFF)
 option(SPOTWELD_PYTHON "Build the Python extension" ON)
+option(SPOTWELD_SANITIZE "Build with Clang's AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +13,12 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+if(SPOTWELD_SANITIZE)
+  # The check of a called function's type reads a signature that generated kernels do not have.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=function -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -gline-tables-only -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${sanitizers})
+endif()
 
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
@@ -19,7 +26,13 @@ if(SPOTWELD_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)
   find_package(rapidcheck REQUIRED)
+  add_library(spotweld_testing INTERFACE)
+  target_link_libraries(spotweld_testing INTERFACE GTest::gtest_main GTest::gmock rapidcheck fmt::fmt Threads::Threads)
+  # Optimising a test takes longer than running it.
+  target_compile_options(spotweld_testing INTERFACE $<$<CONFIG:Release>:-O0>)
 endif()
+
+include(cmake/precompiled_headers.cmake)
 
 # One library for each folder of src, linked to the layers that it may include, and one test program for each.
 function(spotweld_layer name)
@@ -29,12 +42,16 @@ function(spotweld_layer name)
   target_include_directories(spotweld_${name} PUBLIC src)
   list(TRANSFORM ARGN PREPEND spotweld_)
   target_link_libraries(spotweld_${name} PUBLIC ${ARGN} fmt::fmt Threads::Threads)
+  spotweld_precompile(spotweld_${name} library)
   file(GLOB tests CONFIGURE_DEPENDS tests/${name}/*.cpp)
   if(SPOTWELD_TESTS AND tests)
     add_executable(test_${name} ${tests})
     target_include_directories(test_${name} PRIVATE tests)
-    target_link_libraries(test_${name} PRIVATE spotweld_${name} GTest::gtest_main GTest::gmock rapidcheck)
+    target_link_libraries(test_${name} PRIVATE spotweld_${name} spotweld_testing)
+    spotweld_precompile(test_${name} test)
     add_test(NAME ${name} COMMAND test_${name})
+    # LLVM's headers poison memory in its pools, which its library, built without a sanitizer, never unpoisons.
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT ASAN_OPTIONS=allow_user_poisoning=0)
   endif()
 endfunction()
 
