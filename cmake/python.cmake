@@ -1,0 +1,20 @@
+# The extension spotweld._core. It is built into python/spotweld, so that the source tree is an importable package.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
+nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
+target_link_libraries(_core PRIVATE spotweld_driver)
+target_link_libraries(spotweld_runtime PRIVATE ${CMAKE_DL_LIBS})
+
+set(export_list ${PROJECT_SOURCE_DIR}/python/bindings/exports.map)
+target_link_options(_core PRIVATE LINKER:--version-script=${export_list} LINKER:--gc-sections)
+set_target_properties(_core PROPERTIES LINK_DEPENDS ${export_list})
+
+if(SKBUILD_STATE STREQUAL "wheel")
+  install(TARGETS _core LIBRARY DESTINATION spotweld)
+else()
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/spotweld)
+endif()

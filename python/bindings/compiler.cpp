@@ -1,0 +1,126 @@
+#include "compiler.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "aten/lower.h"
+#include "driver/compile.h"
+#include "graph/text.h"
+#include "program.h"
+
+namespace spotweld::python {
+namespace {
+
+namespace nb = nanobind;
+using Sizes = std::vector<int64_t>;
+
+// A Call with all that a graph needs to add it.
+struct CallSite {
+  op::Call call;
+  std::vector<Value> operands;
+  std::vector<Type> results;
+  Location location;
+};
+
+op::Argument to_argument(nb::handle value) {
+  if (value.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(value)) return {nb::cast<bool>(value)};
+  if (nb::isinstance<nb::int_>(value)) return {nb::cast<int64_t>(value)};
+  if (nb::isinstance<nb::float_>(value)) return {nb::cast<double>(value)};
+  if (nb::isinstance<nb::str>(value)) return {nb::cast<std::string>(value)};
+  if (nb::isinstance<op::Argument::Operand>(value)) return {nb::cast<op::Argument::Operand>(value)};
+  if (!nb::isinstance<nb::list>(value)) return {nb::cast<DType>(value)};
+  std::vector<op::Argument> items;
+  for (const nb::handle item : value) items.push_back(to_argument(item));
+  return {std::move(items)};
+}
+
+std::vector<Value> to_values(const std::vector<int>& ids) {
+  std::vector<Value> values;
+  values.reserve(ids.size());
+  for (const int id : ids) values.push_back({id});
+  return values;
+}
+
+std::vector<int> add_call(Graph& graph, const CallSite& site, int64_t id, bool opaque, const Graph* region) {
+  op::Call call = site.call;
+  call.id = id;
+  call.opaque = opaque;
+  std::vector<Graph> regions;
+  if (region != nullptr) regions.push_back(*region);
+  const Op& added = graph.add_op(std::move(call), site.operands, site.results, site.location, std::move(regions));
+  std::vector<int> results;
+  results.reserve(added.results.size());
+  for (const Value result : added.results) results.push_back(result.id);
+  return results;
+}
+
+void bind_types(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("bool", DType::Bool)
+      .value("uint8", DType::U8)
+      .value("int8", DType::I8)
+      .value("int16", DType::I16)
+      .value("int32", DType::I32)
+      .value("int64", DType::I64)
+      .value("float16", DType::F16)
+      .value("bfloat16", DType::BF16)
+      .value("float32", DType::F32)
+      .value("float64", DType::F64);
+  nb::class_<Type>(module, "Type")
+      .def_static("tensor",
+                  [](DType dtype, const Sizes& shape, const Sizes& strides, int64_t offset) {
+                    return Type{dtype, {shape.begin(), shape.end()}, Layout{{strides.begin(), strides.end()}, offset}};
+                  })
+      .def_static("number", [](DType dtype) { return Type{.dtype = dtype, .form = Form::Number}; })
+      .def_static("object", [] { return Type{.form = Form::Object}; });
+}
+
+void bind_graph(nb::module_& module) {
+  nb::class_<op::Argument::Operand>(module, "Operand").def("__init__", [](op::Argument::Operand* self, int position) {
+    new (self) op::Argument::Operand{position};
+  });
+  nb::class_<CallSite>(module, "Call")
+      .def("__init__",
+           [](CallSite* self, std::string name, const nb::dict& arguments, const std::vector<int>& operands,
+              std::vector<Type> results, std::vector<int> aliases, bool effectful, std::string file, int line) {
+             op::Call call{.name = std::move(name), .aliases = std::move(aliases), .effectful = effectful};
+             for (const auto [key, value] : arguments) {
+               call.arguments.push_back({nb::cast<std::string>(key), to_argument(value)});
+             }
+             new (self) CallSite{std::move(call), to_values(operands), std::move(results), {std::move(file), line}};
+           })
+      .def("add_operand", [](CallSite& site, int value) { site.operands.push_back({value}); });
+  nb::class_<Graph>(module, "Graph")
+      .def(nb::init<>())
+      .def("add_input", [](Graph& graph, std::string name, Type type,
+                           bool constant) { return graph.add_input(std::move(name), std::move(type), constant).id; })
+      .def("why_unsupported",
+           [](const Graph& graph, const CallSite& site) {
+             return aten::why_unsupported(graph, site.call, site.operands, site.results);
+           })
+      .def("add_call", add_call, nb::arg("call"), nb::arg("id"), nb::arg("opaque"), nb::arg("region").none())
+      .def("set_outputs", [](Graph& graph, const std::vector<int>& outputs) { graph.set_outputs(to_values(outputs)); })
+      .def("text", [](const Graph& graph, bool with_locations) { return to_string(graph, with_locations); });
+}
+
+std::shared_ptr<Program> compile_program(const Graph& graph, const std::string& isa, bool single_op_fusion, int threads,
+                                         const nb::bytes& dump_folder, runtime::GuardPages guard) {
+  const Options options{.single_op_fusion = single_op_fusion, .threads = threads, .dump_folder = dump_folder.c_str()};
+  const nb::gil_scoped_release unlocked;
+  return std::make_shared<Program>(Program{runtime::Executable(compile(graph, cpu::host_target(isa), options), guard)});
+}
+
+}  // namespace
+
+void bind_compiler(nb::module_& module) {
+  bind_types(module);
+  bind_graph(module);
+  module.def("operator_names", aten::operator_names);
+  module.def("describe_target", [](const std::string& isa) { return to_string(cpu::host_target(isa)); });
+  module.def("compile", compile_program);
+}
+
+}  // namespace spotweld::python

@@ -1,0 +1,141 @@
+#include "dispatcher.h"
+
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "support/hash.h"
+
+namespace spotweld::python {
+namespace {
+
+// The first word of an argument's part of a signature. A tensor's is its rank.
+enum Tag : int8_t { kBool = -1, kInt = -2, kFloat = -3, kOther = -4 };
+
+// Returns false for anything but a bool, a float, or an int of 64 bits.
+bool append_number(nb::handle object, bool with_value, std::vector<int64_t>& signature) {
+  int64_t bits = 0;
+  if (PyFloat_Check(object.ptr())) {
+    signature.push_back(kFloat);
+    bits = std::bit_cast<int64_t>(PyFloat_AsDouble(object.ptr()));
+  } else if (PyLong_Check(object.ptr())) {
+    int overflow = 0;
+    bits = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+    if (overflow != 0) return false;
+    signature.push_back(PyBool_Check(object.ptr()) ? kBool : kInt);
+  } else {
+    return false;
+  }
+  if (with_value) signature.push_back(bits);
+  return true;
+}
+
+}  // namespace
+
+size_t Dispatcher::Hash::operator()(const Signature& signature) const {
+  uint64_t hash = 0;
+  for (const int64_t word : signature) hash = hash_combine(hash, word);
+  return hash;
+}
+
+Dispatcher::Dispatcher(std::shared_ptr<Framework> framework, nb::object specialize, std::vector<uint8_t> traits,
+                       size_t capacity)
+    : framework_(std::move(framework)),
+      specialize_(std::move(specialize)),
+      traits_(std::move(traits)),
+      capacity_(capacity) {}
+
+Dispatcher::Signature Dispatcher::read(const nb::args& objects, std::vector<Argument>& arguments) const {
+  Signature signature;
+  if (!entries_.empty()) signature.reserve(entries_.front().signature.size());
+  std::vector<int64_t> spill;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const nb::handle object = objects[i];
+    const uint8_t traits = traits_[i];
+    arguments[i] = {object};
+    if ((traits & kIdentify) == 0 && framework_->is_tensor(object)) {
+      const TensorView view = framework_->read(object, spill);
+      arguments[i] = {object, view.data, view.extent_bytes()};
+      if (view.data == nullptr && arguments[i].bytes > 0) {
+        fail(ErrorKind::Runtime, "argument {} has elements, but no memory is allocated for them", i);
+      }
+      signature.push_back(std::ssize(view.shape));
+      signature.push_back(view.kind);
+      for (size_t d = 0; d < view.shape.size(); ++d) {
+        signature.push_back(view.shape[d]);
+        signature.push_back(view.strides[d]);
+      }
+      if ((traits & kOffset) != 0) signature.push_back(nb::cast<int64_t>(object.attr("storage_offset")()));
+      if ((traits & kValue) != 0) append_number(object.attr("item")(), true, signature);
+    } else if ((traits & kIdentify) != 0 || !append_number(object, (traits & kValue) != 0, signature)) {
+      signature.push_back(kOther);
+      if (object.is_none()) {
+        signature.push_back(-1);
+        continue;
+      }
+      const nb::object words = framework_->identify(object);
+      signature.push_back(static_cast<int64_t>(nb::len(words)));
+      for (const nb::handle word : words) signature.push_back(nb::cast<int64_t>(word));
+    }
+  }
+  return signature;
+}
+
+void Dispatcher::check_overlap(const std::vector<Argument>& arguments) const {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const Argument& written = arguments[i];
+    if ((traits_[i] & kWritten) == 0 || written.bytes == 0) continue;
+    for (const Argument& other : arguments) {
+      if (&other != &written && other.bytes > 0 && std::less()(other.data, written.data + written.bytes) &&
+          std::less()(written.data, other.data + other.bytes)) {
+        throw Overlap();
+      }
+    }
+  }
+}
+
+const Dispatcher::Entry& Dispatcher::find_or_specialize(const nb::args& objects, std::vector<Argument>& arguments) {
+  Signature signature = read(objects, arguments);
+  check_overlap(arguments);
+  if (!entries_.empty() && entries_.front().signature == signature) return entries_.front();
+
+  if (!index_.contains(signature)) {
+    // Python code runs here, and other threads with it, so no iterator is held across it.
+    const nb::object answer = specialize_(*objects);
+    Entry entry{.callable = answer[0]};
+    std::list<Entry> dropped;
+    if (auto traits = nb::cast<std::vector<uint8_t>>(answer[1]); traits != traits_) {
+      ensure(traits.size() == traits_.size(), "the number of a graph's arguments changed");
+      std::ranges::copy(traits, traits_.begin());
+      dropped.swap(entries_);
+      index_.clear();
+    }
+    entry.signature = signature = read(objects, arguments);
+    if (nb::isinstance<Variant>(entry.callable)) {
+      entry.variant = nb::cast<const Variant*>(entry.callable);
+      entry.variant->check(arguments);
+    }
+    if (entries_.size() >= capacity_) {
+      index_.erase(entries_.back().signature);
+      dropped.splice(dropped.begin(), entries_, std::prev(entries_.end()));
+    }
+    dropped.clear();
+    if (!index_.contains(signature)) index_.emplace(signature, entries_.insert(entries_.begin(), std::move(entry)));
+  }
+  entries_.splice(entries_.begin(), entries_, index_.at(signature));
+  return entries_.front();
+}
+
+nb::object Dispatcher::call(const nb::args& objects) {
+  if (objects.size() != traits_.size()) {
+    fail(ErrorKind::Value, "the graph takes {} arguments, but {} were given", traits_.size(), objects.size());
+  }
+  std::vector<Argument> arguments(objects.size());
+  const Entry& entry = find_or_specialize(objects, arguments);
+  const nb::object callable = entry.callable;  // Keeps the variant alive, should another thread evict it.
+  return entry.variant != nullptr ? entry.variant->run(arguments) : callable(*objects);
+}
+
+}  // namespace spotweld::python

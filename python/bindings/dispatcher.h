@@ -1,0 +1,62 @@
+// What Python calls: reads the arguments once, and runs the variant that was made for their signature.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <stdexcept>
+#include <unordered_map>
+#include <vector>
+
+#include "framework.h"
+#include "variant.h"
+
+namespace spotweld::python {
+
+// What of an argument belongs to the signature. The first three are bits that combine.
+enum Trait : uint8_t {
+  kLayout = 0,    // Always: a tensor's dtype, device, sizes and strides, or a number's type.
+  kValue = 1,     // The value of a number, or of a tensor of one element.
+  kOffset = 2,    // A tensor's storage offset.
+  kIdentify = 4,  // Instead of the above, what Framework::identify says of it.
+  kWritten = 8,   // No part of the signature: it is overwritten, and so may share memory with no other argument.
+};
+
+// Thrown before anything has run.
+class Overlap : public std::runtime_error {
+ public:
+  Overlap() : std::runtime_error("an argument that the graph writes shares memory with another argument") {}
+};
+
+class Dispatcher {
+ public:
+  // For a new signature, `specialize(*arguments)` returns a Variant or any callable, and the traits from then on.
+  // The `capacity` most recently used are kept.
+  Dispatcher(std::shared_ptr<Framework> framework, nb::object specialize, std::vector<uint8_t> traits, size_t capacity);
+
+  nb::object call(const nb::args& objects);
+
+ private:
+  using Signature = std::vector<int64_t>;
+  struct Entry {
+    Signature signature;
+    nb::object callable;
+    const Variant* variant = nullptr;  // Set if `callable` is one.
+  };
+  struct Hash {
+    size_t operator()(const Signature& signature) const;
+  };
+
+  Signature read(const nb::args& objects, std::vector<Argument>& arguments) const;
+  void check_overlap(const std::vector<Argument>& arguments) const;
+  const Entry& find_or_specialize(const nb::args& objects, std::vector<Argument>& arguments);
+
+  std::shared_ptr<Framework> framework_;
+  nb::object specialize_;
+  std::vector<uint8_t> traits_;
+  size_t capacity_;
+  std::list<Entry> entries_;  // The most recently used first.
+  std::unordered_map<Signature, std::list<Entry>::iterator, Hash> index_;
+};
+
+}  // namespace spotweld::python

@@ -1,0 +1,82 @@
+#include "framework.h"
+
+#include <nanobind/ndarray.h>
+
+namespace spotweld::python {
+
+// The start of DLPack's C exchange table, as laid out in every version 1 from 1.2 on.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const ExchangeApi* older;
+  void* allocate_managed;
+  void* export_managed;
+  void* import_managed;
+  int (*borrow)(void* object, nb::dlpack::dltensor* tensor);
+};
+
+namespace {
+
+const ExchangeApi* find_exchange_api(nb::handle capsule) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  while (api != nullptr && api->major_version != 1) api = api->older;
+  return api != nullptr && api->borrow != nullptr ? api : nullptr;
+}
+
+nb::tuple to_tuple(const std::vector<Expr>& sizes) {
+  nb::list list;
+  for (const Expr& size : sizes) list.append(size.value());
+  return nb::tuple(list);
+}
+
+}  // namespace
+
+int64_t TensorView::extent_bytes() const {
+  int64_t last = 0;
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (shape[i] == 0) return 0;
+    last += (shape[i] - 1) * strides[i];
+  }
+  return (last + 1) * element_bytes;
+}
+
+Framework::Framework(nb::handle host)
+    : allocate(host.attr("allocate")),
+      view(host.attr("view")),
+      conform(host.attr("conform")),
+      draw_seed(host.attr("draw_seed")),
+      thread_count(host.attr("thread_count")),
+      version(host.attr("version")),
+      storage(host.attr("storage")),
+      identify(host.attr("identify")),
+      openmp(runtime::OpenMp::used_by(nb::str(host.attr("library")).c_str())),
+      tensor_type_(host.attr("tensor_type")),
+      dtypes_(host.attr("dtypes")),
+      read_slowly_(host.attr("read_slowly")),
+      exchange_(find_exchange_api(host.attr("exchange_api"))) {}
+
+TensorView Framework::read(nb::handle tensor, std::vector<int64_t>& spill) const {
+  if (exchange_ == nullptr) {
+    spill.clear();
+    for (const nb::handle number : read_slowly_(tensor)) spill.push_back(nb::cast<int64_t>(number));
+    const auto sizes = std::span(spill).subspan(3);
+    auto* data = reinterpret_cast<std::byte*>(spill[0]);  // NOLINT(performance-no-int-to-ptr): Python has no pointers
+    return {data, spill[1], spill[2], sizes.first(sizes.size() / 2), sizes.last(sizes.size() / 2)};
+  }
+  nb::dlpack::dltensor borrowed;
+  if (exchange_->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
+  const auto rank = static_cast<size_t>(borrowed.ndim);
+  return {static_cast<std::byte*>(borrowed.data) + borrowed.byte_offset,
+          borrowed.dtype.bits / 8,
+          int64_t{borrowed.device.device_type} << 16 | borrowed.dtype.code << 8 | borrowed.dtype.bits,
+          {borrowed.shape, rank},
+          {borrowed.strides, rank}};
+}
+
+nb::tuple Framework::layout_of(const Buffer& buffer) const {
+  return nb::make_tuple(to_tuple(buffer.shape), to_tuple(buffer.strides), dtypes_[nb::cast(buffer.dtype)]);
+}
+
+}  // namespace spotweld::python

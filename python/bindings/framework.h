@@ -1,0 +1,52 @@
+// PyTorch as the bindings see it: a few Python callables, so that nothing links libtorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "plan/plan.h"
+#include "runtime/openmp.h"
+#include "runtime/workspace.h"
+
+namespace spotweld::python {
+
+namespace nb = nanobind;
+
+// A tensor's memory. The spans last until the tensor changes, or Framework::read next uses the same `spill`.
+struct TensorView {
+  std::byte* data = nullptr;
+  int64_t element_bytes = 0;
+  int64_t kind = 0;  // Differs between dtypes, and between devices.
+  std::span<const int64_t> shape;
+  std::span<const int64_t> strides;
+
+  // From the first element to the end of the last.
+  int64_t extent_bytes() const;
+};
+
+struct ExchangeApi;
+
+// Its callables are the attributes of the same names in spotweld/_host.py, which documents them.
+class Framework {
+ public:
+  explicit Framework(nb::handle host);
+
+  bool is_tensor(nb::handle object) const { return nb::isinstance(object, tensor_type_); }
+  TensorView read(nb::handle tensor, std::vector<int64_t>& spill) const;
+  // (shape, strides, dtype), as the callables take it.
+  nb::tuple layout_of(const Buffer& buffer) const;
+
+  nb::object allocate, view, conform, draw_seed, thread_count, version, storage, identify;
+  std::optional<runtime::OpenMp> openmp;
+  runtime::WorkspacePool workspaces;
+
+ private:
+  nb::object tensor_type_, dtypes_, read_slowly_;
+  const ExchangeApi* exchange_ = nullptr;
+};
+
+}  // namespace spotweld::python

@@ -1,0 +1,118 @@
+// The extension spotweld._core. Its interface is documented in spotweld/_core.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "compiler.h"
+#include "dispatcher.h"
+
+namespace spotweld::python {
+namespace {
+
+nb::object exception_class(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::Index: return nb::borrow(PyExc_IndexError);
+    case ErrorKind::Value: return nb::borrow(PyExc_ValueError);
+    case ErrorKind::Runtime: return nb::borrow(PyExc_RuntimeError);
+    case ErrorKind::Unsupported: return nb::module_::import_("spotweld").attr("UnsupportedError");
+    case ErrorKind::Internal: break;
+  }
+  return nb::module_::import_("spotweld").attr("InternalError");
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_Format(exception_class(error.kind()).ptr(), "%s", error.what());  // It replaces bytes that are not UTF-8.
+  }
+}
+
+std::vector<std::string> kernel_names(const Plan& plan, const std::vector<step::Launch>& launches) {
+  std::vector<std::string> names;
+  names.reserve(launches.size());
+  for (const step::Launch& launch : launches) names.push_back(plan.kernels[launch.kernel].name);
+  return names;
+}
+
+std::vector<int64_t> opaque_ids(const Program& program) {
+  std::vector<int64_t> ids;
+  for (const Step& any : program.executable.plan().steps) {
+    if (const auto* call = std::get_if<step::Opaque>(&any)) ids.push_back(call->id);
+  }
+  return ids;
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def_ro("runs", &Program::runs)
+      .def_ro("prepares", &Program::prepares)
+      .def_rw("profiling", &Program::profiling)
+      .def("take_profiles", [](Program& self) { return std::exchange(self.profiles, {}); })
+      .def_prop_ro("text", [](const Program& self) { return to_string(self.executable.plan()); })
+      .def_prop_ro("launches",
+                   [](const Program& self) { return kernel_names(self.executable.plan(), self.executable.launches()); })
+      .def_prop_ro("prepare_launches",
+                   [](const Program& self) { return kernel_names(self.executable.plan(), self.executable.plan().prepare); })
+      .def_prop_ro("kernel_count", [](const Program& self) { return self.executable.plan().kernels.size(); })
+      .def_prop_ro("arena_bytes", [](const Program& self) { return self.executable.plan().arena_bytes.value(); })
+      .def_prop_ro("prepared_bytes", [](const Program& self) { return self.executable.plan().prepared_bytes.value(); })
+      .def_prop_ro("opaque_ids", opaque_ids)
+      .def_prop_ro("prepare_recipe", [](const Program& self) {
+        const std::string recipe = self.executable.prepare_recipe();
+        return nb::bytes(recipe.data(), recipe.size());
+      });
+}
+
+nb::ndarray<nb::pytorch, uint8_t> guarded_bytes(size_t bytes, runtime::GuardPages guard) {
+  auto memory = std::make_unique<runtime::Mapping>(static_cast<int64_t>(bytes), guard);
+  const nb::capsule owner(memory.get(), [](void* mapping) noexcept { delete static_cast<runtime::Mapping*>(mapping); });
+  return {memory.release()->data(), {bytes}, owner};
+}
+
+void bind_runtime(nb::module_& module) {
+  nb::enum_<runtime::GuardPages>(module, "GuardPages")
+      .value("none", runtime::GuardPages::None)
+      .value("after", runtime::GuardPages::After)
+      .value("before", runtime::GuardPages::Before);
+  nb::enum_<Trait>(module, "Trait", nb::is_arithmetic())
+      .value("layout", kLayout)
+      .value("by_value", kValue)
+      .value("by_offset", kOffset)
+      .value("identified", kIdentify)
+      .value("written", kWritten);
+  const nb::exception<Overlap> overlap(module, "Overlap", PyExc_RuntimeError);
+  module.def("guarded_bytes", guarded_bytes);
+  nb::class_<Framework>(module, "Framework")
+      .def(nb::init<nb::handle>())
+      .def_prop_ro("has_threads", [](const Framework& self) { return self.openmp.has_value(); })
+      .def_prop_ro("idle_workspace_bytes", [](const Framework& self) { return self.workspaces.idle_bytes(); });
+  nb::class_<PreparedSets>(module, "PreparedSets", nb::is_weak_referenceable())
+      .def(nb::init<>())
+      .def("forget", &PreparedSets::forget)
+      .def_prop_ro("bytes", &PreparedSets::bytes);
+  nb::class_<Variant>(module, "Variant", nb::dynamic_attr())
+      .def(nb::init<std::shared_ptr<Framework>, std::shared_ptr<Program>, std::shared_ptr<PreparedSets>,
+                    const nb::list&, nb::dict, nb::object>(),
+           nb::arg("framework"), nb::arg("program"), nb::arg("prepared"), nb::arg("constants"), nb::arg("calls"),
+           nb::arg("finish").none());
+  nb::class_<Dispatcher>(module, "Dispatcher")
+      .def(nb::init<std::shared_ptr<Framework>, nb::object, std::vector<uint8_t>, size_t>())
+      .def("__call__", &Dispatcher::call);
+}
+
+}  // namespace
+}  // namespace spotweld::python
+
+NB_MODULE(_core, module) {
+  namespace python = spotweld::python;
+  nanobind::set_leak_warnings(false);  // Dynamo keeps compiled graphs until the process ends.
+  nanobind::register_exception_translator(python::translate);
+  python::bind_program(module);
+  python::bind_runtime(module);
+  python::bind_compiler(module);
+}

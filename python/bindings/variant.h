@@ -1,0 +1,47 @@
+// A program bound to all that one graph's calls need beyond their arguments: constants, opaque calls, prepared weights.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "framework.h"
+#include "prepared_sets.h"
+#include "program.h"
+
+namespace spotweld::python {
+
+// An argument of a call. Only a tensor has memory.
+struct Argument {
+  nb::handle object;
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+};
+
+class Variant {
+ public:
+  // The plan's inputs are the call's arguments and then `constants`. `calls` maps the id of each opaque call to a
+  // function from its operands to the list of its results. `finish`, unless None, makes the call's result from the
+  // list of arguments and the list of outputs.
+  Variant(std::shared_ptr<Framework> framework, std::shared_ptr<Program> program,
+          std::shared_ptr<PreparedSets> prepared, const nb::list& constants, nb::dict calls, nb::object finish);
+
+  // Throws unless the arguments have the plan's types. Those of the same signature then need no check.
+  void check(std::span<const Argument> arguments) const;
+  nb::object run(std::span<const Argument> arguments) const;
+
+ private:
+  class Call;
+  void check(int buffer, nb::handle object) const;
+
+  std::shared_ptr<Framework> framework_;
+  std::shared_ptr<Program> program_;
+  std::shared_ptr<PreparedSets> prepared_;
+  std::vector<nb::object> constants_;
+  nb::dict calls_;
+  nb::object finish_;
+  std::vector<nb::object> layouts_;     // For each tensor that a step makes, if the runtime needs its address.
+  std::vector<size_t> weight_inputs_;  // The positions of the inputs that the prepare steps read.
+};
+
+}  // namespace spotweld::python

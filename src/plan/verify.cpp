@@ -1,0 +1,131 @@
+#include <algorithm>
+
+#include "plan/plan.h"
+
+namespace spotweld {
+namespace {
+
+bool is_hosts(Storage storage) {
+  return storage == Storage::Tensor || storage == Storage::Number || storage == Storage::Object;
+}
+
+// Walks the steps in order, and tracks which of the host's buffers exist.
+class Verifier {
+ public:
+  explicit Verifier(const Plan& plan) : plan_(plan), states_(plan.buffers.size(), State::Unborn) {}
+
+  void run() {
+    for (const CompiledKernel& kernel : plan_.kernels) check(kernel);
+    place_ = "the inputs";
+    for (const int input : plan_.inputs) define(input);
+    for (const int written : plan_.written) {
+      require(at(written).storage == Storage::Tensor && is_input(written), written, "is written, but no input tensor");
+    }
+    preparing_ = true;
+    for (size_t i = 0; i < plan_.prepare.size(); ++i) {
+      place_ = fmt::format("prepare step {}", i);
+      check(plan_.prepare[i]);
+    }
+    preparing_ = false;
+    for (size_t i = 0; i < plan_.steps.size(); ++i) {
+      place_ = fmt::format("step {}", i);
+      std::visit([this](const auto& any) { check(any); }, plan_.steps[i]);
+    }
+    place_ = "the outputs";
+    for (const int output : plan_.outputs) use(output);
+  }
+
+ private:
+  enum class State : uint8_t { Unborn, Alive, Released };
+
+  void require(bool condition, int buffer, const char* complaint) const {
+    if (!condition) fail(ErrorKind::Internal, "invalid plan: in {}, b{} {}", place_, buffer, complaint);
+  }
+
+  const Buffer& at(int buffer) const {
+    require(buffer >= 0 && std::cmp_less(buffer, plan_.buffers.size()), buffer, "does not exist");
+    return plan_.buffers[buffer];
+  }
+
+  bool is_input(int buffer) const { return std::ranges::count(plan_.inputs, buffer) > 0; }
+
+  void define(int buffer) {
+    const Buffer& defined = at(buffer);
+    require(is_hosts(defined.storage), buffer, "is not the host's");
+    require(states_[buffer] == State::Unborn, buffer, "is made twice");
+    require(defined.storage != Storage::Tensor || defined.shape.size() == defined.strides.size(), buffer,
+            "lacks one stride for each dimension");
+    states_[buffer] = State::Alive;
+  }
+
+  void define_tensor(int buffer) {
+    require(at(buffer).storage == Storage::Tensor, buffer, "is not a tensor");
+    define(buffer);
+  }
+
+  void use(int buffer) const {
+    require(is_hosts(at(buffer).storage), buffer, "is not the host's");
+    require(states_[buffer] == State::Alive, buffer, "is not alive");
+  }
+
+  void check_fits(int buffer, const Expr& room) const {
+    const Buffer& placed = at(buffer);
+    const Expr spare = room - placed.offset - element_count(placed.shape) * byte_size(placed.dtype);
+    require(placed.offset.range().lo >= 0 && spare.range().lo >= 0, buffer, "leaves its arena");
+  }
+
+  static void check(const CompiledKernel& kernel) {
+    const bool has_entry = kernel.code.entry >= 0 && std::cmp_less(kernel.code.entry, kernel.code.bytes.size());
+    if (!has_entry) fail(ErrorKind::Internal, "invalid plan: the entry of {} is outside its code", kernel.name);
+    if (kernel.tasks.range().lo < 0 || kernel.scratch_bytes.range().lo < 0) {
+      fail(ErrorKind::Internal, "invalid plan: {} has a negative size", kernel.name);
+    }
+  }
+
+  void check(const step::Launch& launch) const {
+    if (launch.kernel < 0 || std::cmp_greater_equal(launch.kernel, plan_.kernels.size())) {
+      fail(ErrorKind::Internal, "invalid plan: in {}, k{} does not exist", place_, launch.kernel);
+    }
+    for (const int buffer : launch.buffers) {
+      switch (at(buffer).storage) {
+        case Storage::Tensor: use(buffer); break;
+        case Storage::Number:
+          use(buffer);
+          [[fallthrough]];
+        case Storage::Seed: require(!preparing_, buffer, "changes from call to call"); break;
+        case Storage::Object: require(false, buffer, "is an object, which no kernel can read"); break;
+        case Storage::Arena: check_fits(buffer, preparing_ ? plan_.prepare_arena_bytes : plan_.arena_bytes); break;
+        case Storage::Prepared: check_fits(buffer, plan_.prepared_bytes); break;
+      }
+    }
+  }
+
+  void check(const step::Allocate& allocate) { define_tensor(allocate.buffer); }
+
+  void check(const step::Alias& alias) {
+    use(alias.base);
+    require(at(alias.base).storage == Storage::Tensor, alias.base, "is not a tensor");
+    define_tensor(alias.buffer);
+  }
+
+  void check(const step::Opaque& call) {
+    for (const int operand : call.operands) use(operand);
+    for (const int result : call.results) define(result);
+  }
+
+  void check(const step::Release& release) {
+    use(release.buffer);
+    states_[release.buffer] = State::Released;
+  }
+
+  const Plan& plan_;
+  std::vector<State> states_;
+  std::string place_;
+  bool preparing_ = false;
+};
+
+}  // namespace
+
+void verify(const Plan& plan) { Verifier(plan).run(); }
+
+}  // namespace spotweld

@@ -1,0 +1,52 @@
+// A plan that is loaded and ready to run. It never changes, so any number of threads may run it at once.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+#include "runtime/host.h"
+#include "runtime/loader.h"
+#include "runtime/schedule.h"
+
+namespace spotweld::runtime {
+
+// What the prepare steps computed from one set of constant inputs.
+struct Prepared {
+  std::vector<Mapping> memory;
+  std::vector<void*> addresses;  // Of the Prepared buffers, in the order in which the prepare steps first use them.
+};
+
+class Executable {
+ public:
+  explicit Executable(Plan plan, GuardPages guard = GuardPages::None);
+
+  const Plan& plan() const { return plan_; }
+  const std::vector<step::Launch>& launches() const { return call_.launches; }
+  // The input buffers that the prepare steps read.
+  const std::vector<int>& prepare_inputs() const { return prepare_inputs_; }
+  // Executables with the same recipe make the same Prepared from the same prepare_inputs, so they can share it.
+  std::string prepare_recipe() const;
+
+  // `addresses` has one entry for each buffer. The caller sets those of the inputs, and the rest is working space.
+  // A kernel's fault is thrown as an Error.
+  Prepared prepare(std::span<void*> addresses, Host& host) const;
+  // If `nanoseconds` is not empty, it receives the time of each of launches().
+  void run(std::span<void*> addresses, const Prepared& prepared, Host& host, std::span<int64_t> nanoseconds = {}) const;
+
+ private:
+  void execute(const Schedule& schedule, std::span<void*> addresses, std::byte* memory, int threads, Host& host,
+               std::span<int64_t> nanoseconds) const;
+  int64_t workspace_bytes(const Schedule& schedule, int threads) const;
+
+  Plan plan_;
+  GuardPages guard_;
+  LoadedCode code_;
+  Schedule preparation_;
+  Schedule call_;
+  std::vector<int> prepare_inputs_;
+  std::vector<Slot> prepared_slots_;
+};
+
+}  // namespace spotweld::runtime

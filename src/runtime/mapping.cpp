@@ -1,0 +1,77 @@
+#include "runtime/mapping.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <new>
+#include <system_error>
+#include <utility>
+
+#include "support/error.h"
+
+namespace spotweld::runtime {
+namespace {
+
+constexpr int64_t kHugePageBytes = int64_t{2} << 20;
+
+std::byte* map(int64_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  return static_cast<std::byte*>(start);
+}
+
+void protect(std::byte* start, int64_t bytes, int protection) {
+  if (mprotect(start, bytes, protection) != 0) {
+    fail(ErrorKind::Runtime, "the system refused to change a page's protection: {}",
+         std::generic_category().message(errno));
+  }
+}
+
+}  // namespace
+
+Mapping::Mapping(int64_t bytes, GuardPages guard) : Mapping() {
+  size_ = bytes;
+  if (guard != GuardPages::None) {
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    const int64_t usable = round_up(bytes, page);
+    mapped_ = usable + 2 * page;
+    start_ = map(mapped_);
+    std::memset(start_ + page, 0xff, usable);
+    protect(start_, page, PROT_NONE);
+    protect(start_ + page + usable, page, PROT_NONE);
+    data_ = start_ + page + (guard == GuardPages::After ? usable - bytes : 0);
+  } else if (bytes >= kHugePageBytes / 2) {
+    // Huge pages spare the TLB, and keep the cache's sets evenly used. The pages that align them are never touched.
+    const int64_t usable = round_up(bytes, kHugePageBytes);
+    mapped_ = usable + kHugePageBytes;
+    start_ = map(mapped_);
+    const auto address = reinterpret_cast<intptr_t>(start_);
+    data_ = start_ + (round_up(address, kHugePageBytes) - address);
+    madvise(data_, usable, MADV_HUGEPAGE);  // Only advice: without it the memory still works.
+  } else if (bytes > 0) {
+    mapped_ = bytes;
+    start_ = data_ = map(mapped_);
+  }
+}
+
+Mapping::Mapping(Mapping&& other) noexcept { *this = std::move(other); }
+
+Mapping& Mapping::operator=(Mapping&& other) noexcept {
+  std::swap(start_, other.start_);
+  std::swap(mapped_, other.mapped_);
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Mapping::~Mapping() {
+  if (start_ != nullptr) munmap(start_, mapped_);
+}
+
+void Mapping::make_executable() {
+  if (start_ != nullptr) protect(start_, mapped_, PROT_READ | PROT_EXEC);
+}
+
+}  // namespace spotweld::runtime

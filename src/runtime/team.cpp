@@ -1,0 +1,194 @@
+#include "runtime/team.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <limits>
+#include <thread>
+#include <vector>
+
+#include "runtime/routines.h"
+
+namespace spotweld::runtime {
+namespace {
+
+// Cycles of shareable work that pay for a parallel region: several times a fork and join of threads that are awake.
+constexpr int64_t kCyclesPerRegion = 30'000;
+// Cycles that pay for one more thread within a region: several times a barrier and the cache lines that move with it.
+constexpr int64_t kCyclesPerThread = 3'000;
+// Cycles in the smallest piece of a share that is claimed alone: a hundred times the claim's cache miss.
+constexpr int64_t kCyclesPerChunk = 15'000;
+// Pauses, of up to 140 cycles each, after which a waiting thread assumes that the one it waits for needs its core.
+constexpr int kSpinsBeforeYield = 2'000;
+
+int64_t useful_threads(const Job& job) { return std::max<int64_t>(1, std::min(job.tasks, job.cycles / kCyclesPerThread)); }
+bool is_shared(const Job& job) { return useful_threads(job) > 1; }
+
+void pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
+template <class T>
+struct alignas(2 * kBufferAlignment) Isolated {  // Two lines, because the hardware fetches them in pairs.
+  std::atomic<T> value{};
+};
+
+// Counts arrivals without ever resetting, so passing it costs one atomic addition.
+class Barrier {
+ public:
+  void arrive_and_wait(int64_t total_arrivals) {
+    arrivals_.value.fetch_add(1, std::memory_order_acq_rel);
+    for (int spins = 0; arrivals_.value.load(std::memory_order_acquire) < total_arrivals;) {
+      if (spins < kSpinsBeforeYield) {
+        ++spins;
+        pause();
+      } else {
+        std::this_thread::yield();
+      }
+    }
+  }
+
+ private:
+  Isolated<int64_t> arrivals_;
+};
+
+class Team {
+ public:
+  explicit Team(const Batch& batch) : batch_(batch) {
+    if (!batch.nanoseconds.empty()) last_tick_ = Clock::now();
+  }
+
+  void run_alone(size_t begin, size_t end) {
+    for (size_t job = begin; job < end && !faulted_by(job); ++job) {
+      run_tasks(job, 0, batch_.jobs[job].tasks, 0);
+      tick(job);
+    }
+  }
+
+  void run_together(size_t begin, size_t end, Host& host) {
+    if (faulted_by(begin)) return;
+    begin_ = begin;
+    end_ = end;
+    cursors_ = std::vector<Isolated<int64_t>>(batch_.scratch.size());
+    host.fork_join(
+        static_cast<int>(batch_.scratch.size()),
+        [](void* team, int thread, int size) { static_cast<Team*>(team)->work(thread, size); }, this);
+    tick(end - 1);
+  }
+
+  std::optional<JobFault> fault() const {
+    const uint64_t fault = first_fault_.value.load(std::memory_order_relaxed);
+    if (fault == kNoFault) return std::nullopt;
+    return JobFault{.job = fault >> 32, .number = static_cast<int32_t>(fault) - 1};
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  static constexpr uint64_t kNoFault = std::numeric_limits<uint64_t>::max();
+
+  // It ignores later jobs, which a faster thread may have begun, so all threads agree on where to stop.
+  bool faulted_by(size_t job) const { return first_fault_.value.load(std::memory_order_relaxed) >> 32 <= job; }
+
+  void tick(size_t job) {
+    if (batch_.nanoseconds.empty()) return;
+    const Clock::time_point now = Clock::now();
+    batch_.nanoseconds[job] = std::chrono::nanoseconds(now - std::exchange(last_tick_, now)).count();
+  }
+
+  void run_tasks(size_t index, int64_t begin, int64_t end, int thread) {
+    if (begin >= end) return;
+    const Job& job = batch_.jobs[index];
+    const int32_t status = job.function(batch_.arguments.data() + job.first_argument, begin, end,
+                                        batch_.scratch[thread] + job.scratch_offset, routines_);
+    if (status == 0) return;
+    const uint64_t fault = index << 32 | static_cast<uint32_t>(status);
+    uint64_t first = kNoFault;
+    while (fault < first && !first_fault_.value.compare_exchange_weak(first, fault, std::memory_order_relaxed)) {
+    }
+  }
+
+  void work(int thread, int size) {
+    int64_t arrivals = 0;
+    int64_t earlier_tasks = 0;
+    for (size_t index = begin_; index < end_;) {
+      const Job& job = batch_.jobs[index];
+      size_t next = index + 1;
+      if (is_shared(job)) {
+        share(index, earlier_tasks, thread, static_cast<int>(std::min<int64_t>(size, useful_threads(job))));
+        earlier_tasks += job.tasks;
+      } else {
+        while (!is_shared(batch_.jobs[next])) ++next;  // A region ends with a shared job.
+        if (thread == 0) run_alone(index, next);
+      }
+      if (next == end_) return;  // The join is the last barrier.
+      barrier_.arrive_and_wait(arrivals += size);
+      if (thread == 0 && is_shared(job)) tick(index);
+      if (faulted_by(next - 1)) return;
+      index = next;
+    }
+  }
+
+  // Each worker starts on its own contiguous share, which tends to be the data that it wrote in the last job.
+  void share(size_t index, int64_t earlier_tasks, int thread, int workers) {
+    if (thread >= workers) return;
+    const Job& job = batch_.jobs[index];
+    const auto start_of = [&](int worker) { return job.tasks * worker / workers; };
+    const int64_t chunks = job.cycles / kCyclesPerChunk;
+    if (chunks < int64_t{2} * workers || job.tasks == workers) {
+      run_tasks(index, start_of(thread), start_of(thread + 1), thread);
+      return;
+    }
+    // Claims halve what is left of a share: there are few of them, yet the threads finish together. Cursors number the
+    // tasks of all jobs consecutively, so they never need resetting.
+    const int64_t least = std::max<int64_t>(1, job.tasks / chunks);
+    for (int step = 0; step < workers; ++step) {
+      const int owner = (thread + step) % workers;
+      std::atomic<int64_t>& cursor = cursors_[owner].value;
+      const int64_t end = start_of(owner + 1);
+      for (int64_t seen = cursor.load(std::memory_order_relaxed);;) {
+        const int64_t from = std::max(seen - earlier_tasks, start_of(owner));
+        if (from >= end) break;
+        const int64_t to = std::min(end, from + std::max(least, (end - from) / 2));
+        if (!cursor.compare_exchange_weak(seen, earlier_tasks + to, std::memory_order_relaxed)) continue;
+        run_tasks(index, from, to, thread);
+        seen = cursor.load(std::memory_order_relaxed);
+      }
+    }
+  }
+
+  Isolated<uint64_t> first_fault_{kNoFault};  // The job in the high half, and its status in the low.
+  Barrier barrier_;
+  const Batch& batch_;
+  const void* const* routines_ = routine_table();
+  size_t begin_ = 0;
+  size_t end_ = 0;
+  std::vector<Isolated<int64_t>> cursors_;
+  Clock::time_point last_tick_;
+};
+
+}  // namespace
+
+bool wants_threads(std::span<const Job> jobs) {
+  int64_t cycles = 0;
+  return std::ranges::any_of(
+      jobs, [&](const Job& job) { return is_shared(job) && (cycles += job.cycles) >= kCyclesPerRegion; });
+}
+
+std::optional<JobFault> run_batch(const Batch& batch, Host& host) {
+  Team team(batch);
+  size_t end = 0;
+  if (batch.scratch.size() > 1 && wants_threads(batch.jobs)) {
+    size_t begin = 0;
+    while (!is_shared(batch.jobs[begin])) ++begin;
+    end = batch.jobs.size();
+    while (!is_shared(batch.jobs[end - 1])) --end;
+    team.run_alone(0, begin);
+    team.run_together(begin, end, host);
+  }
+  team.run_alone(end, batch.jobs.size());
+  return team.fault();
+}
+
+}  // namespace spotweld::runtime
