@@ -48,7 +48,7 @@ std::vector<int64_t> opaque_ids(const Program& program) {
 }
 
 void bind_program(nb::module_& module) {
-  nb::class_<Program>(module, "Program")
+  nb::class_<Program>(module, "Program", nb::is_weak_referenceable())
       .def_ro("runs", &Program::runs)
       .def_ro("prepares", &Program::prepares)
       .def_rw("profiling", &Program::profiling)
@@ -56,8 +56,9 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("text", [](const Program& self) { return to_string(self.executable.plan()); })
       .def_prop_ro("launches",
                    [](const Program& self) { return kernel_names(self.executable.plan(), self.executable.launches()); })
-      .def_prop_ro("prepare_launches",
-                   [](const Program& self) { return kernel_names(self.executable.plan(), self.executable.plan().prepare); })
+      .def_prop_ro(
+          "prepare_launches",
+          [](const Program& self) { return kernel_names(self.executable.plan(), self.executable.plan().prepare); })
       .def_prop_ro("kernel_count", [](const Program& self) { return self.executable.plan().kernels.size(); })
       .def_prop_ro("arena_bytes", [](const Program& self) { return self.executable.plan().arena_bytes.value(); })
       .def_prop_ro("prepared_bytes", [](const Program& self) { return self.executable.plan().prepared_bytes.value(); })
@@ -95,7 +96,7 @@ void bind_runtime(nb::module_& module) {
       .def(nb::init<>())
       .def("forget", &PreparedSets::forget)
       .def_prop_ro("bytes", &PreparedSets::bytes);
-  nb::class_<Variant>(module, "Variant", nb::dynamic_attr())
+  nb::class_<Variant>(module, "Variant")
       .def(nb::init<std::shared_ptr<Framework>, std::shared_ptr<Program>, std::shared_ptr<PreparedSets>,
                     const nb::list&, nb::dict, nb::object>(),
            nb::arg("framework"), nb::arg("program"), nb::arg("prepared"), nb::arg("constants"), nb::arg("calls"),

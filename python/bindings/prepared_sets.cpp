@@ -16,7 +16,8 @@ constexpr int kMaxNearTwins = 3;      // Sets that mostly share their weights, a
 // `.data`. They rewrite whole tensors, so a few bytes give them away.
 uint64_t sample_of(const Weight& weight) {
   const auto hash = [&](int64_t start, int64_t bytes) {
-    return std::hash<std::string_view>()({reinterpret_cast<const char*>(weight.data) + start, static_cast<size_t>(bytes)});
+    return std::hash<std::string_view>()(
+        {reinterpret_cast<const char*>(weight.data) + start, static_cast<size_t>(bytes)});
   };
   if (weight.bytes <= 3 * kSampleBytes) return hash(0, weight.bytes);
   const uint64_t ends = hash_combine(hash(0, kSampleBytes), hash(weight.bytes - kSampleBytes, kSampleBytes));
@@ -32,7 +33,8 @@ std::shared_ptr<const runtime::Prepared> PreparedSets::find_or_prepare(
   for (size_t i = 0; i < weights.size(); ++i) {
     const Weight& weight = weights[i];
     // The bytes to sample arrive while the versions are read.
-    for (const int64_t place : {int64_t{0}, weight.bytes / 2, weight.bytes - 1}) __builtin_prefetch(weight.data + place);
+    for (const int64_t place : {int64_t{0}, weight.bytes / 2, weight.bytes - 1})
+      __builtin_prefetch(weight.data + place);
     identities[i] = weight.tensor.ptr();
     stamps[i] = {weight.data, nb::cast<int64_t>(framework.version(weight.tensor))};
   }

@@ -162,7 +162,8 @@ void Variant::check(int buffer, nb::handle object) const {
 
 void Variant::check(std::span<const Argument> arguments) const {
   const std::vector<int>& inputs = program_->executable.plan().inputs;
-  ensure(arguments.size() + constants_.size() == inputs.size(), "a program has another number of inputs than its caller");
+  ensure(arguments.size() + constants_.size() == inputs.size(),
+         "a program has another number of inputs than its caller");
   for (size_t i = 0; i < arguments.size(); ++i) check(inputs[i], arguments[i].object);
   for (size_t i = 0; i < constants_.size(); ++i) check(inputs[arguments.size() + i], constants_[i]);
 }

@@ -29,7 +29,7 @@ class Verifier {
     preparing_ = false;
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       place_ = fmt::format("step {}", i);
-      std::visit([this](const auto& any) { check(any); }, plan_.steps[i]);
+      std::visit([this](const auto& any) { this->check(any); }, plan_.steps[i]);
     }
     place_ = "the outputs";
     for (const int output : plan_.outputs) use(output);
@@ -89,9 +89,7 @@ class Verifier {
     for (const int buffer : launch.buffers) {
       switch (at(buffer).storage) {
         case Storage::Tensor: use(buffer); break;
-        case Storage::Number:
-          use(buffer);
-          [[fallthrough]];
+        case Storage::Number: use(buffer); [[fallthrough]];
         case Storage::Seed: require(!preparing_, buffer, "changes from call to call"); break;
         case Storage::Object: require(false, buffer, "is an object, which no kernel can read"); break;
         case Storage::Arena: check_fits(buffer, preparing_ ? plan_.prepare_arena_bytes : plan_.arena_bytes); break;

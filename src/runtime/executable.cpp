@@ -134,7 +134,8 @@ void Executable::execute(const Schedule& schedule, std::span<void*> addresses, s
         const Batch batch{std::span(schedule.jobs).subspan(run.first_job, run.job_count), arguments, scratch,
                           nanoseconds.empty() ? nanoseconds : nanoseconds.subspan(run.first_job, run.job_count)};
         const KernelsOnly scope(host, run.cycles);
-        if (const auto fault = run_batch(batch, host)) raise(schedule.launches[run.first_job + fault->job], fault->number);
+        if (const auto fault = run_batch(batch, host))
+          raise(schedule.launches[run.first_job + fault->job], fault->number);
       },
       [&](const step::Allocate& allocate) { addresses[allocate.buffer] = host.allocate(allocate); },
       [&](const step::Alias& alias) { addresses[alias.buffer] = host.alias(alias); },

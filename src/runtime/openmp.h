@@ -1,4 +1,5 @@
-// Borrows the threads of an OpenMP library that the process has already loaded. A pool of our own would spin against it.
+// Borrows the threads of an OpenMP library that the process has already loaded. A pool of our own would spin against
+// it.
 #pragma once
 
 #include <optional>

@@ -21,7 +21,9 @@ constexpr int64_t kCyclesPerChunk = 15'000;
 // Pauses, of up to 140 cycles each, after which a waiting thread assumes that the one it waits for needs its core.
 constexpr int kSpinsBeforeYield = 2'000;
 
-int64_t useful_threads(const Job& job) { return std::max<int64_t>(1, std::min(job.tasks, job.cycles / kCyclesPerThread)); }
+int64_t useful_threads(const Job& job) {
+  return std::max<int64_t>(1, std::min(job.tasks, job.cycles / kCyclesPerThread));
+}
 bool is_shared(const Job& job) { return useful_threads(job) > 1; }
 
 void pause() {

@@ -22,9 +22,8 @@ WorkspacePool::Block WorkspacePool::take(int64_t bytes) {
   const Clock::time_point now = Clock::now();
   const auto size_of = [](const Block& block) { return block.memory.size(); };
   const std::lock_guard lock(mutex_);
-  std::erase_if(idle_, [&](const Block& block) {
-    return size_of(block) > 2 * bytes && now - block.last_needed >= patience_;
-  });
+  std::erase_if(idle_,
+                [&](const Block& block) { return size_of(block) > 2 * bytes && now - block.last_needed >= patience_; });
   idle_.reserve(idle_.size() + lent_ + 1);  // So that putting a block back cannot fail.
 
   // The idle blocks ascend in size. If none is large enough, a new one replaces the largest.

@@ -1,0 +1,51 @@
+"""The entry point that `torch.compile(backend="spotweld")` finds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from spotweld import _host, _sharing, _torch
+from spotweld._fallback import Reporter
+from spotweld._options import parse_options, read_environment
+from spotweld._specializer import dispatcher, find_writes
+
+_GRADIENTS = "it needs gradients (for inference, call it under torch.no_grad())"
+
+
+def compile_graph(
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiling proper waits for the first call, so that Dynamo does not wrap its errors."""
+    chosen = parse_options(options, mode)
+    read_environment()  # A mistake there is an error, and no reason to fall back.
+    reporter = Reporter(chosen)
+    if _torch.needs_gradients(module):
+        return reporter.in_eager(module.forward, _GRADIENTS)
+    try:
+        compiled, graph = _torch.functionalize(module, examples, lambda graph: dispatcher(graph, chosen, reporter))
+    except _torch.NeedsGradients:
+        return reporter.in_eager(module.forward, _GRADIENTS)
+    except _torch.DynamoSignal:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        return reporter.in_eager(module.forward, f"PyTorch cannot trace it ({cause})", suspect=True)
+    if not graph.writes_outside and not find_writes(graph.module):
+        return compiled
+
+    def trace(arguments: Sequence[Any]) -> Callable[..., Any]:
+        return _torch.functionalize_again(
+            module, arguments, lambda graph: dispatcher(graph, chosen, reporter, check_overlap=False)
+        )
+
+    merged = graph.rearranges_inputs and _sharing.shares_storage(examples)
+    readable = all(_host.is_native(x) for x in examples if isinstance(x, torch.Tensor))
+    return _sharing.BySharing(
+        module, None if merged else compiled, readable and not graph.writes_outside, trace, reporter
+    )

@@ -1,0 +1,173 @@
+"""One use of an operator, and how it is spelled for the compiler or run in eager."""
+
+import dataclasses
+import functools
+import operator
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from spotweld import _core, _host, _torch
+from spotweld._values import NumberValue, Value, fits_int64, leaves, map_leaves
+
+aten = torch.ops.aten
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+_TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+_NUMBER_CHECKS = (
+    aten._assert_scalar.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+)
+SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
+
+
+class Inexpressible(Exception):
+    """An argument has no spelling in the compiler's graph."""
+
+
+@dataclasses.dataclass
+class Site:
+    """The arguments are Values and Python constants, nested as the operator takes them."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    stack: str | None = None
+
+    @functools.cached_property
+    def operands(self) -> list[Value]:
+        return list(dict.fromkeys(leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value)))
+
+    def replace(self, function: Callable[[Value], Any]) -> "Site":
+        args, kwargs = map_leaves(lambda x: function(x) if isinstance(x, Value) else x, (self.args, self.kwargs))
+        return Site(self.target, args, kwargs, self.stack)
+
+    def run(self) -> Any:
+        return self.target(*self.args, **self.kwargs)
+
+    @property
+    def name(self) -> str:
+        if _torch.is_higher_order(self.target):
+            wrapped = [argument for argument in self.args[:2] if _torch.is_operator(argument)]
+            return str(wrapped[0]) if wrapped else f"higher_order.{self.target.name()}"
+        if _torch.is_operator(self.target):
+            return str(self.target)
+        if self.target is torch.sym_float:
+            return "operator.float"
+        module = getattr(self.target, "__module__", None) or "builtins"
+        return f"{module.lstrip('_')}.{getattr(self.target, '__name__', type(self.target).__name__)}"
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Whether it is Python's work on numbers and sizes, which is no loss to leave to Python."""
+        if _torch.is_operator(self.target):
+            return self.target in _NUMBER_CHECKS or self.target in SIZE_QUERIES
+        return not _torch.is_higher_order(self.target) and all(isinstance(x, NumberValue) for x in self.operands)
+
+    @property
+    def may_raise_in_python(self) -> bool:
+        """Kernels have no ZeroDivisionError or OverflowError."""
+        divides = self.target in (operator.truediv, operator.floordiv, operator.mod)
+        return self.target is operator.pow or (divides and isinstance(self.args[1], Value))
+
+    def has_effect(self, result_count: int) -> bool:
+        if not _torch.is_operator(self.target):
+            return not self.is_bookkeeping
+        declared = torch.Tag.nondeterministic_seeded in self.target.tags or _torch.mutates(self.target)
+        # A custom operator may draw random numbers without saying so.
+        return declared or result_count == 0 or self.target.namespace not in ("aten", "prims")
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        """Every argument of the schema by name, in the schema's own types."""
+        if not _torch.is_operator(self.target):
+            return dict(zip("abc", self.args, strict=False)) if self.is_bookkeeping else {}
+        bound = {}
+        for position, parameter in enumerate(_torch.parameters(self.target)):
+            given = (
+                self.args[position] if position < len(self.args) else self.kwargs.get(parameter.name, parameter.default)
+            )
+            if parameter.type.startswith("List") and given is not None and not isinstance(given, list | tuple):
+                given = [given] * (parameter.length or 1)
+            if parameter.type in ("float", "List[float]"):
+                given = map_leaves(lambda x: float(x) if isinstance(x, int) else x, given)
+            bound[parameter.name] = given
+        return bound
+
+    def takes_number_as_index(self) -> bool:
+        """Whether a run-time number is a size, a dimension or a flag, and not a term of arithmetic."""
+        if not _torch.is_operator(self.target) or not any(isinstance(x, NumberValue) for x in self.operands):
+            return False
+        return any(
+            parameter.type not in ("Tensor", "number", "float")
+            and any(isinstance(leaf, NumberValue) for leaf in leaves(self.arguments[parameter.name]))
+            for parameter in _torch.parameters(self.target)
+        )
+
+    def spell(self, results: list[_core.Type], aliases: list[int], opaque: bool = False) -> _core.Call:
+        """An opaque call runs from its Site, so its arguments are only there to be read."""
+        positions = {operand: position for position, operand in enumerate(self.operands)}
+        arguments = {name: _spell(value, positions, opaque) for name, value in self.arguments.items()}
+        if arguments.get("pin_memory") and not opaque:
+            raise Inexpressible("it pins memory")
+        operands = [operand.id for operand in self.operands]
+        return _core.Call(
+            self.name, arguments, operands, results, aliases, self.has_effect(len(results)), *locate(self.stack)
+        )
+
+
+def _spell(argument: Any, positions: dict[Value, int], lenient: bool) -> Any:
+    if argument is None or isinstance(argument, bool | float | str):
+        return argument
+    if isinstance(argument, Value):
+        return _core.Operand(positions[argument])
+    if isinstance(argument, int) and fits_int64(argument):
+        return argument
+    if isinstance(argument, list | tuple):
+        return [_spell(item, positions, lenient) for item in argument]
+    if isinstance(argument, torch.dtype) and argument in _host.DTYPES:
+        return _host.DTYPES[argument]
+    if isinstance(argument, torch.memory_format | torch.layout):
+        return str(argument).removeprefix("torch.")
+    if isinstance(argument, torch.device):
+        return argument.type
+    if lenient:
+        return type(argument).__name__
+    raise Inexpressible(f"it takes a {type(argument).__name__}")
+
+
+@functools.lru_cache(maxsize=4096)
+def locate(stack: str | None) -> tuple[str, int]:
+    """The innermost frame outside PyTorch."""
+    frames = _FRAME.findall(stack or "")
+    file, line = next((f for f in reversed(frames) if not f[0].startswith(_TORCH_FOLDER)), (frames or [("", 0)])[-1])
+    return file.encode(errors="replace").decode(), int(line)
+
+
+class _Slot(int):
+    """The position of an operand."""
+
+
+def in_eager(site: Site, result_count: int) -> Callable[[list[Any]], list[Any]]:
+    """A function from the site's operands to its flat results."""
+    slots = {operand: _Slot(position) for position, operand in enumerate(site.operands)}
+    numbers = [slot for operand, slot in slots.items() if isinstance(operand, NumberValue)]
+    template = site.replace(slots.__getitem__)
+
+    def call(operands: list[Any]) -> list[Any]:
+        for position in numbers:
+            operands[position] = as_number(operands[position])
+        args, kwargs = map_leaves(lambda x: operands[x] if type(x) is _Slot else x, (template.args, template.kwargs))
+        result = template.target(*args, **kwargs)
+        return leaves(result) if result_count else []
+
+    return call
+
+
+def as_number(value: Any) -> Any:
+    """A number that kernels computed arrives as a 0-d tensor."""
+    return value.item() if isinstance(value, torch.Tensor) else value

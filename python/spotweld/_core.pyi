@@ -1,0 +1,156 @@
+"""The compiler and the runtime, from python/bindings."""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+class DType(enum.Enum):
+    """Named as in torch."""
+
+    bool = ...
+    uint8 = ...
+    int8 = ...
+    int16 = ...
+    int32 = ...
+    int64 = ...
+    float16 = ...
+    bfloat16 = ...
+    float32 = ...
+    float64 = ...
+
+class Type:
+    @staticmethod
+    def tensor(dtype: DType, shape: Sequence[int], strides: Sequence[int], offset: int, /) -> Type: ...
+    @staticmethod
+    def number(dtype: DType, /) -> Type: ...
+    @staticmethod
+    def object() -> Type: ...
+
+class Operand:
+    def __init__(self, position: int, /) -> None: ...
+
+_Argument: TypeAlias = bool | int | float | str | DType | Operand | list[_Argument] | None
+
+class Call:
+    def __init__(
+        self,
+        name: str,
+        arguments: dict[str, _Argument],
+        operands: Sequence[int],
+        results: Sequence[Type],
+        aliases: Sequence[int],
+        effectful: bool,
+        file: str,
+        line: int,
+        /,
+    ) -> None: ...
+    def add_operand(self, value: int, /) -> None:
+        """One that no argument names, for a constant of the call's region."""
+
+class Graph:
+    """Its values are ints."""
+
+    def add_input(self, name: str, type: Type, constant: bool, /) -> int: ...
+    def why_unsupported(self, call: Call, /) -> str | None: ...
+    def add_call(self, call: Call, id: int, opaque: bool, region: Graph | None) -> list[int]: ...
+    def set_outputs(self, outputs: Sequence[int], /) -> None: ...
+    def text(self, with_locations: bool, /) -> str: ...
+
+class GuardPages(enum.Enum):
+    none = ...
+    after = ...
+    before = ...
+
+class Program:
+    """A compiled graph."""
+
+    profiling: bool
+    def take_profiles(self) -> list[list[int]]:
+        """For each run while `profiling` was set, the nanoseconds of each launch."""
+
+    @property
+    def runs(self) -> int: ...
+    @property
+    def prepares(self) -> int:
+        """How often the prepare steps have run."""
+
+    @property
+    def text(self) -> str:
+        """The plan."""
+
+    @property
+    def launches(self) -> list[str]:
+        """The name of each kernel that a run launches."""
+
+    @property
+    def prepare_launches(self) -> list[str]: ...
+    @property
+    def kernel_count(self) -> int:
+        """Identical kernels count once."""
+
+    @property
+    def arena_bytes(self) -> int: ...
+    @property
+    def prepared_bytes(self) -> int: ...
+    @property
+    def opaque_ids(self) -> list[int]: ...
+    @property
+    def prepare_recipe(self) -> bytes:
+        """Programs with the same recipe can share one PreparedSets."""
+
+def operator_names() -> list[str]: ...
+def describe_target(isa: str, /) -> str: ...
+def compile(
+    graph: Graph, isa: str, single_op_fusion: bool, threads: int, dump_folder: bytes, guard: GuardPages, /
+) -> Program: ...
+def guarded_bytes(count: int, guard: GuardPages, /) -> torch.Tensor: ...
+
+class Framework:
+    def __init__(self, host: object, /) -> None: ...
+    @property
+    def has_threads(self) -> bool: ...
+    @property
+    def idle_workspace_bytes(self) -> int: ...
+
+class PreparedSets:
+    """What prepare steps made from each set of weights that is still alive."""
+
+    def forget(self, tensors: Iterable[torch.Tensor], /) -> None: ...
+    @property
+    def bytes(self) -> int: ...
+
+class Variant:
+    def __init__(
+        self,
+        framework: Framework,
+        program: Program,
+        prepared: PreparedSets,
+        constants: list[object],
+        calls: dict[int, Callable[[list[Any]], list[Any]]],
+        finish: Callable[[list[Any], list[Any]], list[Any]] | None,
+    ) -> None: ...
+
+class Trait(enum.IntEnum):
+    """Bits that say what of an argument belongs to a signature, beyond its layout or type."""
+
+    layout = ...
+    by_value = ...
+    by_offset = ...
+    identified = ...
+    written = ...
+
+class Overlap(RuntimeError):
+    """A written argument shares memory with an argument. Nothing has run."""
+
+class Dispatcher:
+    def __init__(
+        self,
+        framework: Framework,
+        specialize: Callable[..., tuple[Variant | Callable[..., Any], list[int]]],
+        traits: list[int],
+        capacity: int,
+        /,
+    ) -> None: ...
+    def __call__(self, *arguments: object) -> list[Any]: ...

@@ -1,0 +1,17 @@
+"""Chooses how to write an operator that the compiler has no rule for in terms of other operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+from spotweld import _torch
+
+
+def candidates(op: _torch.Operator) -> list[Callable[..., Any]]:
+    """Functions that take the operator's arguments, best first.
+
+    The first whose operators are all native, or can be decomposed in turn, is used. One may decline by raising or by
+    returning NotImplemented.
+    """
+    found = [table.get(op) for table in _torch.decomposition_tables()]
+    found += [_torch.composite_kernel(op), _torch.prim_in_aten(op)]
+    return [function for function in found if function is not None]

@@ -1,0 +1,77 @@
+"""Tells the user what runs in eager, or refuses to run it."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld import FallbackWarning, UnsupportedError
+from spotweld._calls import locate
+from spotweld._importer import Refusal
+from spotweld._options import Options
+
+listeners: list[list[str]] = []  # Each receives the name of every operator that is left to eager.
+
+
+class Reporter:
+    """For one of Dynamo's graphs. It says each thing once, however many signatures the graph is compiled for."""
+
+    def __init__(self, options: Options) -> None:
+        self._allowed = options.fallback
+        self._reported: set[str] = set()
+
+    def operators(self, refusals: Sequence[Refusal], whole_graph: bool) -> None:
+        first = {refusal.site.name: refusal for refusal in reversed(refusals)}
+        if not first:
+            return
+        names = sorted(first)
+        details = ""
+        for name in names:
+            file, line = locate(first[name].site.stack)
+            details += f"\n  {name}{f' ({file}:{line})' if file else ''}: {first[name].reason}"
+        consequence = "The whole graph runs in eager." if whole_graph else "They run in eager."
+        self._report(names, f"Spotweld cannot compile {', '.join(names)}.", consequence, details)
+
+    def graph(self, reason: str) -> None:
+        self._report([reason], f"Spotweld cannot compile this graph: {reason}.", "It runs in eager.")
+
+    def _report(self, subjects: list[str], problem: str, consequence: str, details: str = "") -> None:
+        if not self._allowed:
+            raise UnsupportedError(f"{problem} Remove the option fallback=False to run that in eager.{details}")
+        for listener in listeners:
+            listener.extend(subject for subject in subjects if subject not in listener)
+        if not self._reported.issuperset(subjects):
+            warnings.warn(f"{problem} {consequence}{details}", FallbackWarning, stacklevel=1)
+            self._reported.update(subjects)
+
+    def in_eager(self, function: Callable[..., Any], reason: str, suspect: bool = False) -> Callable[..., Any]:
+        """`function`, with the report at its first call.
+
+        If the program is `suspect`, the reason may be an error of the user's, and eager's exception says it best.
+        """
+
+        def run(*arguments: Any) -> Any:
+            if suspect and not self._allowed:
+                _rehearse(function, arguments)
+            if reason not in self._reported:
+                self.graph(reason)
+            return function(*arguments)
+
+        return run
+
+
+def _rehearse(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    """Runs on copies, with the same strides, so that only an exception comes of it."""
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        with contextlib.suppress(RuntimeError):  # Sparse tensors and subclasses have no storage.
+            memory = value.untyped_storage().clone()  # type: ignore[no-untyped-call]
+            return value.new_empty(0).set_(memory, value.storage_offset(), value.shape, value.stride())
+        return value.detach().clone()
+
+    with torch.random.fork_rng(devices=[]):
+        function(*map(copy, arguments))

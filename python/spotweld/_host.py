@@ -1,0 +1,84 @@
+"""What the runtime asks of PyTorch while a program runs."""
+
+import functools
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from spotweld import _core, _torch
+from spotweld._layout import extent
+
+Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # Shape, strides and dtype.
+DTYPES: dict[torch.dtype, _core.DType] = {getattr(torch, dtype.name): dtype for dtype in _core.DType}
+
+
+def is_native(value: object) -> bool:
+    """Whether it is a tensor, real or fake, that kernels can read."""
+    return isinstance(value, torch.Tensor) and value.dtype in DTYPES and _torch.is_dense_cpu(value)
+
+
+def allocate_guarded(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, guard: _core.GuardPages
+) -> torch.Tensor:
+    memory = _core.guarded_bytes(extent(shape, strides) * dtype.itemsize, guard)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(memory.untyped_storage(), 0, shape, strides)
+
+
+def _kind(tensor: torch.Tensor) -> int:
+    return zlib.crc32(f"{tensor.dtype} {tensor.device} {tensor.layout}".encode())
+
+
+class Host:
+    """python/bindings/framework.cpp reads these attributes by name."""
+
+    def __init__(self, guard: _core.GuardPages) -> None:
+        self.library = str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so")  # Its threads are borrowed.
+        self.thread_count = torch.get_num_threads
+        self.tensor_type = torch.Tensor
+        self.dtypes = {ours: theirs for theirs, ours in DTYPES.items()}
+        self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        self.version = _torch.version
+        self.storage = torch.Tensor.untyped_storage
+        self.allocate = _torch.empty_strided
+        if guard != _core.GuardPages.none:
+            self.allocate = functools.partial(allocate_guarded, guard=guard)
+
+    @staticmethod
+    def read_slowly(tensor: torch.Tensor) -> tuple[int, ...]:
+        """For versions of PyTorch without DLPack's exchange API."""
+        return (tensor.data_ptr(), tensor.element_size(), _kind(tensor), *tensor.shape, *tensor.stride())
+
+    @staticmethod
+    def identify(value: object) -> tuple[int, ...]:
+        """What a program may assume of an argument that only eager touches."""
+        if not isinstance(value, torch.Tensor) or value.is_nested:
+            return (id(type(value)),)
+        return (_kind(value), value.dim(), *value.shape, *(value.stride() if value.layout == torch.strided else ()))
+
+    @staticmethod
+    def view(base: torch.Tensor, byte_offset: int, layout: Layout) -> torch.Tensor:
+        shape, strides, dtype = layout
+        offset = (int(base.storage_offset()) * base.element_size() + byte_offset) // dtype.itemsize
+        if dtype == base.dtype:
+            return base.as_strided(shape, strides, offset)
+        return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
+
+    def conform(self, result: object, layout: Layout, operator: str) -> torch.Tensor:
+        """An eager operator's result, in the layout that its fake implementation promised."""
+        shape, strides, dtype = layout
+        if not isinstance(result, torch.Tensor) or result.shape != shape or result.dtype != dtype:
+            got = f"{result.dtype} {list(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
+            raise RuntimeError(f"{operator} returned {got}, but its fake implementation gives {dtype} {list(shape)}")
+        same = all(size == 1 or a == b for size, a, b in zip(shape, result.stride(), strides, strict=True))
+        return result if same and _torch.is_dense_cpu(result) else self.allocate(*layout).copy_(result)
+
+    @staticmethod
+    def draw_seed() -> int:
+        return int(torch.randint(-(2**63), 2**63 - 1, (), device="cpu"))
+
+
+@functools.cache
+def framework(guard: _core.GuardPages) -> _core.Framework:
+    return _core.Framework(Host(guard))

@@ -1,0 +1,57 @@
+"""What the user can choose, through `options=`, `mode=` and the environment."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+
+from spotweld import _core
+
+# Inductor's modes trade compile time for tuning and CUDA graphs. Spotweld accepts them, and has one way to compile.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_GUARD_PAGES = {
+    "": _core.GuardPages.none,
+    "0": _core.GuardPages.none,
+    "1": _core.GuardPages.after,
+    "after": _core.GuardPages.after,
+    "before": _core.GuardPages.before,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    cache: bool = True
+    fallback: bool = True
+    freeze: bool = False
+    single_op_fusion: bool = True
+
+
+def parse_options(given: Mapping[str, object] | None, mode: str | None = None) -> Options:
+    if mode is not None and mode not in _MODES:
+        raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
+    known = [field.name for field in dataclasses.fields(Options)]
+    checked = {}
+    for name, value in (given or {}).items():
+        if name not in known:
+            raise ValueError(f"unknown option {name!r}; Spotweld's options are {', '.join(known)}")
+        if not isinstance(value, bool):
+            raise ValueError(f"option {name!r} must be True or False, not {value!r}")
+        checked[name] = value
+    return Options(**checked)
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    isa: str
+    dump_folder: bytes
+    guard_pages: _core.GuardPages
+
+
+def read_environment() -> Environment:
+    guard = os.environ.get("SPOTWELD_GUARD_PAGES", "")
+    if guard not in _GUARD_PAGES:
+        raise ValueError(f"SPOTWELD_GUARD_PAGES is {guard!r}, but must be 0, 1, after or before")
+    return Environment(
+        isa=os.environ.get("SPOTWELD_TARGET", ""),
+        dump_folder=os.fsencode(os.environ.get("SPOTWELD_DUMP", "")),
+        guard_pages=_GUARD_PAGES[guard],
+    )

@@ -1,0 +1,134 @@
+"""Finds the sizes and strides of each result for one signature.
+
+PyTorch's trace is used as it is while it describes this signature. Past a symbolic size or a corrected stride,
+operators run again on fake tensors.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spotweld import _host, _strides, _torch
+from spotweld._calls import Site
+from spotweld._values import Number, NumberValue, TensorValue, Value, leaves, map_leaves
+
+aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class Results:
+    traced: list[Any]
+    known: list[Any]  # For each: a fake tensor that kernels can read, a number (maybe symbolic), or else None.
+    aliases: list[int]  # For each: the position of the operand whose memory it shares, or -1.
+    error: str | None = None  # Why eager is going to raise.
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+
+
+def _is_concrete(traced: object) -> bool:
+    return not _host.is_native(traced) or all(type(size) is int for size in _geometry(traced))  # type: ignore[arg-type]
+
+
+def _aliases(results: Sequence[object], operands: Sequence[object]) -> list[int]:
+    storages = [_torch.storage_id(operand) for operand in operands]
+    shared = (_torch.storage_id(result) for result in results)
+    return [storages.index(storage) if storage is not None and storage in storages else -1 for storage in shared]
+
+
+def _usable(result: object) -> Any:
+    return result if isinstance(result, Number | _torch.Symbolic) or _host.is_native(result) else None
+
+
+class Propagator:
+    def __init__(self, fakes: _torch.Fakes) -> None:
+        self.fakes = fakes
+        self._symbols: dict[Any, int | float] = {}
+        self._substituted: dict[Any, int | None] = {}
+
+    def bind(self, traced: object, given: Any) -> None:
+        """Learns the symbols' values from an argument."""
+        pairs: Any = [(traced, given)]
+        if isinstance(traced, torch.Tensor) and isinstance(given, torch.Tensor) and not given.is_nested:
+            strided = given.layout == torch.strided
+            pairs = zip(*((_geometry(t) if strided else t.shape) for t in (traced, given)), strict=False)
+        for number, value in pairs:
+            if (symbol := _torch.as_symbol(number)) is not None:
+                self._symbols[symbol] = value
+
+    def substitute(self, number: int | torch.SymInt) -> int | None:
+        return _torch.substitute(number, self._symbols, self._substituted)
+
+    def fake_for(self, given: torch.Tensor, traced: Any = None) -> torch.Tensor:
+        """A fake tensor like `given`: `traced` itself, if it is like it."""
+        concrete = isinstance(traced, torch.Tensor) and _host.is_native(traced) and _is_concrete(traced)
+        if concrete and traced.dtype == given.dtype and _geometry(traced) == _geometry(given):
+            return traced  # type: ignore[no-any-return]
+        room = given.untyped_storage().nbytes()
+        offset = int(given.storage_offset())
+        return self.fakes.make(given.dtype, given.shape, given.stride(), offset, room if type(room) is int else 0)
+
+    def example(self, value: Value) -> Any:
+        """What stands for the value when an operator runs on fake tensors."""
+        if isinstance(value, TensorValue):
+            return value.fake if self.fakes.owns(value.fake) else self.fake_for(value.fake)
+        return value.example if isinstance(value, NumberValue) else None
+
+    def results(self, site: Site, traced: list[Any]) -> Results:
+        as_traced = all(x.fake is x.traced for x in site.operands if isinstance(x, TensorValue))
+        if as_traced and all(map(_is_concrete, traced)):
+            results = Results(traced, [_usable(x) for x in traced], _aliases(traced, [x.traced for x in site.operands]))
+        else:
+            results = self._run_again(site, traced)
+        self._correct_strides(site, results)
+        return results
+
+    def _run_again(self, site: Site, traced: list[Any]) -> Results:
+        examples = {operand: self.example(operand) for operand in site.operands}
+        error = None
+        makes_tensors = any(isinstance(x, torch.Tensor) for x in traced)
+        if makes_tensors and _torch.is_operator(site.target) and all(x is not None for x in examples.values()):
+            call = site.replace(examples.__getitem__)
+            # The trace chose `view` for the strides that it saw. With corrected ones, eager's `reshape` may copy.
+            target = (
+                aten.reshape.default if site.target in (aten.view.default, aten._unsafe_view.default) else site.target
+            )
+            try:
+                results = leaves(self.fakes.run(target, call.args, call.kwargs))
+                return Results(traced, [_usable(x) for x in results], _aliases(results, list(examples.values())))
+            except _torch.DataDependent:
+                pass
+            except Exception as raised:
+                error = str(raised).partition("\n")[0]
+        return Results(
+            traced,
+            [self._substitute_sizes(x) for x in traced],
+            _aliases(traced, [x.traced for x in site.operands]),
+            error,
+        )
+
+    def _substitute_sizes(self, traced: Any) -> Any:
+        if not _host.is_native(traced):
+            return _usable(traced)
+        sizes = [size for size in map(self.substitute, _geometry(traced)) if size is not None]
+        rank = traced.dim()
+        return self.fakes.make(traced.dtype, sizes[:rank], sizes[rank:-1], sizes[-1]) if len(sizes) > 2 * rank else None
+
+    def _correct_strides(self, site: Site, results: Results) -> None:
+        rule = _strides.rule_for(site.target)
+        if rule is None or not all(isinstance(x, TensorValue | NumberValue) for x in site.operands):
+            return
+
+        def describe(leaf: object) -> object:
+            if isinstance(leaf, NumberValue):
+                return leaf.traced if leaf.example is None else leaf.example
+            return leaf.fake if isinstance(leaf, TensorValue) else leaf
+
+        fakes = [x if isinstance(x, torch.Tensor) else None for x in results.known]
+        for position, strides in enumerate(rule(map_leaves(describe, site.arguments), fakes)):
+            fake = fakes[position]
+            if fake is not None and strides is not None and tuple(strides) != fake.stride():
+                results.known[position] = self.fakes.make(fake.dtype, fake.shape, strides, int(fake.storage_offset()))

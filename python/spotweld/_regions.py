@@ -1,0 +1,91 @@
+"""Writes an operator that has no rule as a graph of operators that have, by tracing a decomposition."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from spotweld import _decompositions, _torch
+from spotweld._calls import Site
+from spotweld._importer import Importer, NotFunctional, Region
+from spotweld._propagation import Propagator, Results
+from spotweld._values import TensorValue, Value, leaves
+
+_MAX_DEPTH = 12  # Decompositions within decompositions. PyTorch's own go about half as deep.
+
+
+def _signature(site: Site) -> str:
+    def describe(value: Value) -> tuple[Any, ...]:
+        assert isinstance(value, TensorValue)
+        fake = value.fake
+        return site.operands.index(value), fake.dtype, tuple(fake.shape), fake.stride(), fake.storage_offset()
+
+    described = site.replace(describe)
+    return repr((site.target, described.args, described.kwargs))  # Text tells 1 from 1.0 and True, and -0.0 from 0.0.
+
+
+class Decomposer:
+    """Traces once for each operator and signature, so the layers of a model share the work."""
+
+    def __init__(self, fakes: _torch.Fakes) -> None:
+        self._fakes = fakes
+        self._regions: dict[str, Region | None] = {}
+        self._depth = 0
+
+    def __call__(self, site: Site, results: Results) -> Region | None:
+        if not _torch.is_operator(site.target) or _torch.mutates(site.target) or not results.known:
+            return None
+        if self._depth >= _MAX_DEPTH or not all(isinstance(operand, TensorValue) for operand in site.operands):
+            return None
+        signature = _signature(site)
+        if signature not in self._regions:
+            self._regions[signature] = None  # A decomposition that leads back here fails.
+            self._depth += 1
+            try:
+                attempts = (
+                    self._attempt(function, site, results) for function in _decompositions.candidates(site.target)
+                )
+                self._regions[signature] = next(filter(None, attempts), None)
+            finally:
+                self._depth -= 1
+        return self._regions[signature]
+
+    def _attempt(self, decomposition: Callable[..., Any], site: Site, results: Results) -> Region | None:
+        def function(*operands: torch.Tensor) -> list[Any]:
+            call = site.replace(lambda value: operands[site.operands.index(value)])
+            result = decomposition(*call.args, **call.kwargs)
+            if result is NotImplemented:
+                raise NotImplementedError
+            return leaves(result)
+
+        propagator = Propagator(self._fakes)
+        examples = [propagator.fake_for(operand.fake) for operand in site.operands if isinstance(operand, TensorValue)]
+        try:
+            module = self._fakes.trace(function, examples)
+        except Exception:  # It declines, or it branches on data. Either way eager can run the operator.
+            return None
+
+        importer = Importer(self._fakes, self)
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+            importer.add_argument(node, position, examples[position])
+        try:
+            for node in module.graph.nodes:
+                if node.op not in ("placeholder", "output"):
+                    importer.visit(node)
+                if importer.has_opaque_call:
+                    return None
+        except NotFunctional:
+            return None
+        outputs = leaves(importer.site_of(module.graph.output_node(), importer.values).args)
+        if len(outputs) != len(results.known) or not all(map(_stands_for, outputs, results.known)):
+            return None
+        if any(_torch.is_fake(constant) for constant in importer.constants):
+            return None
+        importer.set_outputs(outputs)
+        return Region(importer.graph, importer.constants)
+
+
+def _stands_for(output: object, expected: object) -> bool:
+    if not isinstance(output, TensorValue) or not isinstance(expected, torch.Tensor):
+        return False
+    return output.fake.dtype == expected.dtype and output.fake.shape == expected.shape

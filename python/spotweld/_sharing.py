@@ -1,0 +1,114 @@
+"""Runs a graph that writes its inputs when they share memory.
+
+A functional graph is only right for the sharing that it was traced with, and Dynamo's guards do not pin that down. So
+each way of sharing gets a trace of its own.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld import _core, _programs, _torch
+from spotweld._fallback import Reporter
+from spotweld._layout import extent
+
+
+def _in_memory(arguments: Sequence[Any]) -> list[torch.Tensor]:
+    return [
+        x for x in arguments if type(x) in (torch.Tensor, torch.nn.Parameter) or _has_own_memory(x) if _is_strided(x)
+    ]
+
+
+def _has_own_memory(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _torch.is_dense_cpu(value)
+
+
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+
+
+def shares_storage(arguments: Sequence[Any]) -> bool:
+    storages = [_torch.storage_id(tensor) for tensor in _in_memory(arguments)]
+    return len(set(storages)) < len(storages)
+
+
+def _overlaps_unseen(arguments: Sequence[Any]) -> bool:
+    """Whether distinct storages cover the same bytes, as two tensors made from one NumPy array do."""
+    spans = sorted(
+        (x.data_ptr(), extent(x.shape, x.stride()) * x.element_size(), _torch.storage_id(x) or 0)
+        for x in _in_memory(arguments)
+    )
+    reach, owner = 0, 0
+    for start, size, storage in spans:
+        if start < reach and storage != owner:
+            return True
+        if start + size > reach:
+            reach, owner = start + size, storage
+    return False
+
+
+def _pattern(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """All that a trace for these arguments may assume, beyond what Dynamo guards."""
+    numbers: dict[int | None, int] = {}
+
+    def layout(tensor: torch.Tensor | None) -> Any:
+        return None if tensor is None else (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    def describe(value: Any) -> Any:
+        if not _in_memory([value]):
+            return (
+                value.shape
+                if isinstance(value, torch.Tensor)
+                else repr(value)
+                if isinstance(value, int | float)
+                else None
+            )
+        storage = numbers.setdefault(_torch.storage_id(value), len(numbers))
+        return storage, value.untyped_storage().nbytes(), layout(value), layout(_torch.view_base(value))
+
+    return tuple(map(describe, arguments))
+
+
+class BySharing:
+    def __init__(
+        self,
+        module: torch.fx.GraphModule,
+        disjoint: Callable[..., Any] | None,
+        checks_itself: bool,
+        trace: Callable[[Sequence[Any]], Callable[..., Any]],
+        reporter: Reporter,
+    ) -> None:
+        """`disjoint` serves arguments that share nothing. If it `checks_itself`, it raises Overlap for any others."""
+        self._disjoint = disjoint
+        self._checks_itself = checks_itself
+        self._trace = trace
+        self._traces: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        reason = "it writes to an argument that shares memory in a way that cannot be traced"
+        self._eager = reporter.in_eager(module.forward, reason, suspect=True)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._disjoint and (self._checks_itself or not (shares_storage(arguments) or _overlaps_unseen(arguments))):
+            try:
+                return self._disjoint(*arguments)
+            except _core.Overlap:
+                pass
+        if not _overlaps_unseen(arguments):
+            try:
+                return self._trace_for(arguments)(*arguments)
+            except _core.Overlap:
+                pass
+        return self._eager(*arguments)
+
+    def _trace_for(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+        pattern = _pattern(arguments)
+        trace = self._traces.pop(pattern, None)
+        if trace is None:
+            try:
+                trace = self._trace(arguments)
+            except Exception:  # AOTAutograd declines some ways of sharing, such as views of different dtypes.
+                trace = self._eager
+        self._traces[pattern] = trace
+        if len(self._traces) > _programs.CAPACITY:
+            del self._traces[next(iter(self._traces))]
+        return trace

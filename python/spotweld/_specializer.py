@@ -1,0 +1,196 @@
+"""Compiles a functional graph for each signature that it is called with."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld import UnsupportedError, _core, _freezing, _host, _programs, _torch
+from spotweld._calls import as_number, in_eager
+from spotweld._fallback import Reporter
+from spotweld._importer import Importer, NotFunctional, Refusal
+from spotweld._layout import may_overlap_itself
+from spotweld._options import Options, read_environment
+from spotweld._propagation import Results
+from spotweld._regions import Decomposer
+from spotweld._values import NumberValue, TensorValue, leaves
+
+aten = torch.ops.aten
+
+# These address the storage and not the tensor, so what they mean depends on where in it an argument starts.
+_OFFSET_OPERATORS = ("as_strided", "sym_storage_offset", "_reshape_alias")
+
+
+def dispatcher(
+    graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool = True
+) -> _core.Dispatcher:
+    """A callable that stands for the graph. It compiles at its first call, and for each new signature."""
+    specializer = _Specializer(graph, options, reporter, check_overlap)
+    return _core.Dispatcher(specializer.framework, specializer, specializer.traits(), _programs.CAPACITY)
+
+
+def find_writes(module: torch.fx.GraphModule) -> dict[torch.fx.Node, int]:
+    """Each `copy_` that overwrites an input for good, with the input's position."""
+    positions = {node: position for position, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    return {
+        node: positions[node.args[0]]
+        for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)
+        if node.args[0] in positions and all(user.op == "output" for user in node.users)
+    }
+
+
+def _numbers_in_sizes(module: torch.fx.GraphModule) -> set[int]:
+    """The arguments that are numbers, bare or in a 0-d tensor, on which some tensor's size depends."""
+    symbols = {}
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        items = [user for user in node.users if user.target is aten._local_scalar_dense.default]
+        for number in (x.meta.get("val") for x in (node, *items)):
+            if _torch.has_example(number):
+                symbols[position] = _torch.symbols(number)
+    if not symbols:
+        return set()
+    used: set[Any] = set()
+    for node in module.graph.nodes:
+        for value in leaves(node.meta.get("val")):
+            if isinstance(value, torch.Tensor):
+                strides = value.stride() if value.layout == torch.strided else ()
+                used.update(*map(_torch.symbols, (*value.shape, *strides)))
+    return {position for position, own in symbols.items() if own & used}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Epilogue:
+    """What Python does with a program's outputs."""
+
+    numbers: list[int]  # The outputs that are Python numbers.
+    writes: list[int]  # The arguments that eager overwrites, with the last outputs.
+
+    def __call__(self, arguments: list[Any], outputs: list[Any]) -> list[Any]:
+        for position in self.numbers:
+            outputs[position] = as_number(outputs[position])
+        for position in reversed(self.writes):
+            arguments[position].copy_(outputs.pop())
+        return outputs
+
+
+class _Specializer:
+    def __init__(
+        self, graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool
+    ) -> None:
+        self._graph = graph
+        self._options = options
+        self._reporter = reporter
+        self._environment = read_environment()
+        self.framework = _host.framework(self._environment.guard_pages)
+        self._inputs = graph.module.graph.find_nodes(op="placeholder")
+        self._writes = find_writes(graph.module)
+        self._written = set(self._writes.values())
+        self._check_overlap = check_overlap
+        self._baked = _numbers_in_sizes(graph.module)
+        self._uses_offsets = any(
+            name in str(target)
+            for target in {node.target for node in graph.module.graph.nodes}
+            for name in _OFFSET_OPERATORS
+        )
+
+    def traits(self) -> list[int]:
+        def of(position: int, traced: object) -> int:
+            if isinstance(traced, torch.Tensor) and not _host.is_native(traced):
+                return _core.Trait.identified
+            return (
+                _core.Trait.by_value * (position in self._baked)
+                + _core.Trait.by_offset * self._uses_offsets
+                + _core.Trait.written * (self._check_overlap and position in self._written)
+            )
+
+        return [of(position, node.meta.get("val")) for position, node in enumerate(self._inputs)]
+
+    def __call__(self, *arguments: Any) -> tuple[_core.Variant | Callable[..., Any], list[int]]:
+        for written in (arguments[position] for position in self._written):
+            if _host.is_native(written) and may_overlap_itself(written.shape, written.stride()):
+                raise _core.Overlap("an argument that the graph writes has elements that share memory")
+        return self._specialize(arguments) or self._run_in_eager, self.traits()
+
+    def _run_in_eager(self, *arguments: Any) -> list[Any]:
+        return leaves(self._graph.module(*arguments))
+
+    def _specialize(self, arguments: Sequence[Any]) -> _core.Variant | None:
+        try:
+            with _torch.compiling():
+                importer, epilogue = self._import(arguments)
+        except NotFunctional as operator_name:
+            self._reporter.graph(f"{operator_name} changes a tensor in place")
+            return None
+        whole_graph = bool(importer.refusals) and not importer.has_native_work
+        self._reporter.operators(importer.refusals, whole_graph)
+        if whole_graph:
+            return None
+        try:
+            program = _programs.cache.program_for(importer.graph, self._options, self._environment)
+        except UnsupportedError as error:
+            self._reporter.graph(str(error))
+            return None
+        self._baked |= importer.baked
+        if self._options.freeze:
+            _freezing.watch_optimizers()
+        return _core.Variant(
+            self.framework,
+            program,
+            _freezing.prepared_sets(program),
+            importer.constants,
+            {id: in_eager(*importer.sites[id]) for id in program.opaque_ids},
+            epilogue if epilogue.numbers or epilogue.writes else None,
+        )
+
+    def _is_frozen(self, position: int, given: Any) -> bool:
+        if not self._options.freeze or position not in self._graph.weights or position in self._written:
+            return False
+        return _host.is_native(given) and not given.is_inference()  # Nothing counts an inference tensor's changes.
+
+    def _import(self, arguments: Sequence[Any]) -> tuple[Importer, _Epilogue]:
+        fakes = _torch.Fakes()
+        importer = Importer(fakes, Decomposer(fakes))
+        importer.baked |= self._baked
+        for position, (node, given) in enumerate(zip(self._inputs, arguments, strict=True)):
+            importer.add_argument(node, position, given, self._is_frozen(position, given))
+        for node in self._graph.module.graph.nodes:
+            if node in self._writes:
+                importer.values[node] = importer.values[self._inputs[self._writes[node]]]
+            elif node.op not in ("placeholder", "output"):
+                importer.visit(node)
+
+        outputs = []
+        for position, output in enumerate(leaves(self._graph.module.graph.output_node().args)):
+            view = self._as_view_of_input(importer, output) if position in self._graph.input_views else None
+            outputs.append(view or (importer.values[output] if isinstance(output, torch.fx.Node) else output))
+        epilogue = _Epilogue([i for i, output in enumerate(outputs) if isinstance(output, NumberValue)], [])
+        for node, position in self._writes.items():
+            site = importer.site_of(node, importer.values)
+            target, source = site.args[:2]
+            # The compiler cannot tell that a view made in eager shows the memory that a write changes.
+            if not importer.has_opaque_view:
+                known = target.fake if isinstance(target, TensorValue) else None
+                outcome = importer.add_native(site, Results([target.traced], [known], [0]))
+                if not isinstance(outcome, str):
+                    continue
+                importer.refusals.append(Refusal(site, outcome))
+            outputs.append(source)
+            epilogue.writes.append(position)
+        importer.set_outputs(outputs)
+        return importer, epilogue
+
+    def _as_view_of_input(self, importer: Importer, node: torch.fx.Node) -> Any:
+        """The trace has a view of a written input's new value. Made of the input itself, it needs no second copy."""
+        for write, position in self._writes.items():
+            if node is write.args[1]:
+                value = importer.values[self._inputs[position]]
+                return dataclasses.replace(value, traced=None) if isinstance(value, TensorValue) else None
+        if node.target is not operator.getitem and not getattr(node.target, "is_view", False):
+            return None
+        source = node.args[0]
+        if not isinstance(source, torch.fx.Node) or (base := self._as_view_of_input(importer, source)) is None:
+            return None
+        values = {other: importer.values[other] for other in node.all_input_nodes} | {source: base}
+        return importer.evaluate(importer.site_of(node, values), node.meta.get("val"))

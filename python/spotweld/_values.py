@@ -1,0 +1,67 @@
+"""What is known, while compiling, of the values of an fx graph."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from spotweld import _core, _host
+
+Number = bool | int | float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """A value of the graph being built. Plain instances are objects that only eager touches."""
+
+    id: int
+    traced: Any  # What PyTorch's own trace has for it: a fake tensor, whose sizes may be symbolic.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TensorValue(Value):
+    fake: torch.Tensor  # With this signature's sizes and eager's strides. It is `traced` where that is right already.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class NumberValue(Value):
+    """A Python number that is known only at run time."""
+
+    example: Number | None  # Its value in the call that is being compiled for. None if it depends on a tensor's data.
+    sources: frozenset[int] = frozenset()  # The arguments from which the example follows.
+
+
+def fits_int64(value: int) -> bool:
+    return -(2**63) <= value < 2**63
+
+
+def type_of(known: object) -> _core.Type:
+    """For a fake tensor that kernels can read, or a number, possibly symbolic. Anything else is an object."""
+    if isinstance(known, torch.Tensor):
+        dtype = _host.DTYPES[known.dtype]
+        return _core.Type.tensor(dtype, known.shape, known.stride(), int(known.storage_offset()))
+    if isinstance(known, bool | torch.SymBool):
+        return _core.Type.number(_core.DType.bool)
+    if isinstance(known, int | torch.SymInt):
+        return _core.Type.number(_core.DType.int64)
+    if isinstance(known, float | torch.SymFloat):
+        return _core.Type.number(_core.DType.float64)
+    return _core.Type.object()
+
+
+def leaves(nest: Any) -> list[Any]:
+    """The items of nested lists, tuples and dicts, in order."""
+    if isinstance(nest, dict):
+        nest = tuple(nest.values())
+    return [leaf for item in nest for leaf in leaves(item)] if isinstance(nest, list | tuple) else [nest]
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    if isinstance(nest, list):
+        return [map_leaves(function, item) for item in nest]
+    if isinstance(nest, tuple):
+        return tuple(map_leaves(function, item) for item in nest)
+    if isinstance(nest, dict):
+        return {key: map_leaves(function, item) for key, item in nest.items()}
+    return function(nest)
