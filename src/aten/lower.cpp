@@ -157,7 +157,7 @@ class Lowering {
   int write(int target, Value elements) {
     const Value input = host_value(target);
     const Type type = entries_[target].type;
-    if (!type.empty()) builder_.write(input, elements);
+    builder_.write(input, elements);
     const int id = define(elements, type);
     entries_[id].host = input;
     entries_[id].written = true;

@@ -25,10 +25,14 @@ Rules make_rules() {
   add_number_rules(rules);
   add_pointwise_rules(rules);
   add_pooling_rules(rules);
+  add_random_rules(rules);
   add_reduction_rules(rules);
+  add_resampling_rules(rules);
   add_scan_rules(rules);
   add_scatter_rules(rules);
+  add_segment_rules(rules);
   add_sorting_rules(rules);
+  add_special_rules(rules);
   add_view_rules(rules);
   return rules;
 }

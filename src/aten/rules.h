@@ -63,10 +63,14 @@ void add_normalization_rules(Rules& rules);
 void add_number_rules(Rules& rules);
 void add_pointwise_rules(Rules& rules);
 void add_pooling_rules(Rules& rules);
+void add_random_rules(Rules& rules);
 void add_reduction_rules(Rules& rules);
+void add_resampling_rules(Rules& rules);
 void add_scan_rules(Rules& rules);
 void add_scatter_rules(Rules& rules);
+void add_segment_rules(Rules& rules);
 void add_sorting_rules(Rules& rules);
+void add_special_rules(Rules& rules);
 void add_view_rules(Rules& rules);
 
 }  // namespace spotweld::aten

@@ -86,6 +86,14 @@ Tensor gather(const Tensor& source, const Selection& selection) {
   return source.with(source.builder().gather(source.value(), index_values(selection), selection.addressing));
 }
 
+std::pair<op::Reduction, Arith> named_reduction(std::string_view name) {
+  if (name == "sum" || name == "add" || name == "mean") return {op::Reduction::Sum, Arith::Add};
+  if (name == "prod" || name == "multiply") return {op::Reduction::Prod, Arith::Mul};
+  if (name == "amax" || name == "max") return {op::Reduction::Max, Arith::Max};
+  if (name == "amin" || name == "min") return {op::Reduction::Min, Arith::Min};
+  fail(ErrorKind::Runtime, "reduce argument must be either sum, prod, mean, amax or amin, got {}", name);
+}
+
 Tensor scatter(const Tensor& base, const Selection& selection, const Tensor& updates, std::optional<Arith> combine) {
   const DType dtype = combine ? arithmetic_type(base.dtype()) : base.dtype();
   if (combine && dtype == DType::Bool)

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <optional>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "aten/tensor.h"
@@ -31,6 +33,9 @@ Selection subscript(const Shape& source, const std::vector<std::optional<Tensor>
 Selection slices_along(const Shape& source, int axis, const Tensor& index, const Bounds& bounds = {});
 
 Tensor gather(const Tensor& source, const Selection& selection);
+
+// What one of eager's names, such as "amax", accumulates. A "mean" is a sum, still to be divided.
+std::pair<op::Reduction, Arith> named_reduction(std::string_view name);
 
 // `updates` broadcasts to the selection's shape. Half types combine in F32, and the result is then F32.
 Tensor scatter(const Tensor& base, const Selection& selection, const Tensor& updates,

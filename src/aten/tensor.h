@@ -171,6 +171,11 @@ std::vector<Tensor> scan(const std::vector<Tensor>& sources, int axis, std::vect
 // A running Sum, Prod, Min or Max.
 Tensor accumulate(op::Reduction kind, const Tensor& x, int axis);
 
+// The positions along an axis that put it in order.
+Tensor argsort(const Tensor& keys, const op::Sort& sort);
+// Where each value belongs among sorted boundaries: before equal ones, or with `right` after them.
+Tensor search(const Tensor& boundaries, const Tensor& values, bool right);
+
 // Broadcasts the leading axes. Half types give F32.
 Tensor matmul(const Tensor& a, const Tensor& b);
 

@@ -166,6 +166,14 @@ Tensor accumulate(op::Reduction kind, const Tensor& x, int axis) {
   return scan({x}, axis, {identity_of(kind, x.dtype())}, combine)[0];
 }
 
+Tensor argsort(const Tensor& keys, const op::Sort& sort) {
+  return keys.with(keys.builder().sort(keys.widened().value(), sort));
+}
+
+Tensor search(const Tensor& boundaries, const Tensor& values, bool right) {
+  return values.with(values.builder().search(boundaries.value(), values.value(), right));
+}
+
 Tensor matmul(const Tensor& a, const Tensor& b) {
   if (a.dtype() != b.dtype()) {
     fail(ErrorKind::Runtime, "matrices must have the same dtype, but got {} and {}", name_of(a.dtype()),

@@ -3,6 +3,7 @@
 
 #include "aten/formulas.h"
 #include "aten/rules.h"
+#include "aten/selection.h"
 
 namespace spotweld::aten {
 namespace {
@@ -85,6 +86,20 @@ Tensor distances(const Tensor& a, const Tensor& b, double order) {
   return vector_norm(differences, order, {differences.rank() - 1}).select(-1, 0);
 }
 
+// The distances above the diagonal, row by row. Counted from the end, the rows start at the triangular numbers.
+Tensor pairwise_distances(const Arguments& args) {
+  const Tensor x = args.promoted("self");
+  require_float(x);
+  const Expr pairs = args.shape()[0];
+  const Tensor from_end = iota(args.builder(), {pairs}, pairs - 1 - dims_of(args.shape())[0]);
+  const Tensor row = ((sqrt((8 * from_end + 1).to(DType::F64)) - 1) * 0.5).to(DType::I64);
+  const Tensor column = from_end - ((row * (row + 1)) >> 1);
+  const auto point = [&](const Tensor& back) {
+    return gather(x, slices_along(x.shape(), 0, size_like(back, x.size(0) - 1) - back));
+  };
+  return vector_norm(point(row + 1) - point(column), args.real("p"), {1});
+}
+
 }  // namespace
 
 void add_reduction_rules(Rules& rules) {
@@ -122,6 +137,7 @@ void add_reduction_rules(Rules& rules) {
   add_reduction(rules, "linalg__powsum", [](const Tensor& x, const Axes& axes, Args args) {
     return sum(pow(abs(x.rounded(args.dtype())), args.parameter("ord")), axes);
   });
+  rules.add("_pdist_forward", pairwise_distances);
   rules.add("_cdist_forward",
             [](Args args) { return distances(args.tensor("x1"), args.tensor("x2"), args.real("p")); });
 }

@@ -14,20 +14,11 @@ using op::Reduction;
 Tensor scatter_reduce(const Arguments& args, Tensor base, const Selection& selection, const Tensor& updates,
                       const std::string& how) {
   if (how.empty()) return scatter(base, selection, updates);
-  std::pair<Reduction, Arith> kind = {Reduction::Sum, Arith::Add};
-  if (how == "prod" || how == "multiply") {
-    kind = {Reduction::Prod, Arith::Mul};
-  } else if (how == "amax" || how == "max") {
-    kind = {Reduction::Max, Arith::Max};
-  } else if (how == "amin" || how == "min") {
-    kind = {Reduction::Min, Arith::Min};
-  } else if (how != "sum" && how != "add" && how != "mean") {
-    fail(ErrorKind::Runtime, "reduce argument must be either sum, prod, mean, amax or amin, got {}", how);
-  }
+  const auto [kind, combine] = named_reduction(how);
   const bool include_self = args.integer("include_self", 1) != 0;
   base = base.widened();
-  if (!include_self) base = scatter(base, selection, full(args.builder(), identity_of(kind.first, base.dtype())));
-  const Tensor result = scatter(base, selection, updates, kind.second);
+  if (!include_self) base = scatter(base, selection, full(args.builder(), identity_of(kind, base.dtype())));
+  const Tensor result = scatter(base, selection, updates, combine);
   if (how != "mean") return result;
   const Tensor start = iota(args.builder(), base.shape(), include_self ? 1 : 0);
   const Tensor counts = maximum(scatter(start, selection, literal(start, 1), Arith::Add), 1).to(base.dtype());

@@ -5,10 +5,6 @@
 namespace spotweld::aten {
 namespace {
 
-Tensor sorted_positions(const Tensor& x, const op::Sort& sort) {
-  return x.with(x.builder().sort(x.widened().value(), sort));
-}
-
 Tensor take_along(const Tensor& x, int axis, const Tensor& index) {
   return gather(x, elements_along(x.shape(), axis, index));
 }
@@ -32,14 +28,14 @@ Results top(const Tensor& x, int axis, const Arguments& args) {
   if (x.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
   const int64_t count = args.integer("k");
   const op::Ordering ordering = args.flag("sorted") ? op::Ordering::Top : op::Ordering::TopUnsorted;
-  return with_values(x, axis, sorted_positions(x, {axis, args.flag("largest"), ordering, count}).slice(axis, 0, count));
+  return with_values(x, axis, argsort(x, {axis, args.flag("largest"), ordering, count}).slice(axis, 0, count));
 }
 
 Results kth_smallest(const Tensor& x, int axis, const Arguments& args) {
   const int64_t k = args.integer("k");
   if (k < 1 || k > x.size(axis).value())
     fail(ErrorKind::Runtime, "selected number k out of range for dimension {}", axis);
-  return with_values(x, axis, sorted_positions(x, {axis}).slice(axis, k - 1, 1));
+  return with_values(x, axis, argsort(x, {axis}).slice(axis, k - 1, 1));
 }
 
 // The lower median. NaNs sort last, so the first of them follows the numbers.
@@ -48,13 +44,13 @@ Formula median(bool ignore_nan) {
     const Tensor numbers = sum((~is_nan(x.widened())).to(DType::I64), {axis});
     const Tensor middle = maximum(numbers - 1, 0) >> 1;
     const Tensor rank = ignore_nan ? middle : where(numbers < size_like(numbers, x.size(axis)), numbers, middle);
-    return with_values(x, axis, take_along(sorted_positions(x, {axis}), axis, rank));
+    return with_values(x, axis, take_along(argsort(x, {axis}), axis, rank));
   };
 }
 
 // The smallest of the most frequent values, and its last position.
 Results mode(const Tensor& x, int axis, const Arguments& /*args*/) {
-  const Tensor order = sorted_positions(x, {axis});
+  const Tensor order = argsort(x, {axis});
   const Tensor sorted = take_along(x, axis, order).widened();
   const Tensor previous = sorted.remap(axis, x.size(axis), [](const Expr& i) { return max(i - 1, 0); });
   const Tensor i = positions(x, axis);
@@ -63,7 +59,7 @@ Results mode(const Tensor& x, int axis, const Arguments& /*args*/) {
   return with_values(x, axis, take_along(order, axis, end_of_longest));
 }
 
-Tensor search(const Arguments& args, std::string_view sequence) {
+Tensor search_sorted(const Arguments& args, std::string_view sequence) {
   const DType common = args.common_dtype({sequence, "self"});
   Tensor boundaries = args.tensor(sequence).rounded(common);
   const Tensor values = args.self().rounded(common);
@@ -75,23 +71,24 @@ Tensor search(const Arguments& args, std::string_view sequence) {
     boundaries = gather(boundaries, elements_along(boundaries.shape(), boundaries.rank() - 1, args.tensor("sorter"),
                                                    {ErrorKind::Runtime}));
   }
-  return values.with(args.builder().search(boundaries.value(), values.value(), args.flag("right") || side == "right"));
+  return search(boundaries, values, args.flag("right") || side == "right");
 }
 
 }  // namespace
 
 void add_sorting_rules(Rules& rules) {
   add_ordering(rules, "sort sort.stable", [](const Tensor& x, int axis, const Arguments& args) {
-    return with_values(x, axis, sorted_positions(x, {axis, args.flag("descending")}));
+    return with_values(x, axis, argsort(x, {axis, args.flag("descending")}));
   });
   add_ordering(rules, "topk", top);
   add_ordering(rules, "kthvalue", kth_smallest);
   add_ordering(rules, "median median.dim", median(false));
   add_ordering(rules, "nanmedian nanmedian.dim", median(true));
   add_ordering(rules, "mode", mode);
-  rules.add("bucketize.Tensor bucketize.Scalar", [](const Arguments& args) { return search(args, "boundaries"); });
+  rules.add("bucketize.Tensor bucketize.Scalar",
+            [](const Arguments& args) { return search_sorted(args, "boundaries"); });
   rules.add("searchsorted.Tensor searchsorted.Scalar",
-            [](const Arguments& args) { return search(args, "sorted_sequence"); });
+            [](const Arguments& args) { return search_sorted(args, "sorted_sequence"); });
 }
 
 }  // namespace spotweld::aten

@@ -1,0 +1,167 @@
+// Reductions over groups of elements that the data chooses: bags, segments and histogram bins.
+#include <cmath>
+#include <limits>
+
+#include "aten/formulas.h"
+#include "aten/rules.h"
+#include "aten/selection.h"
+
+namespace spotweld::aten {
+namespace {
+
+// For each of `count` elements, the group that holds it, given where each group starts: -1 before the first.
+Tensor group_of_each(const Tensor& starts, const Expr& count) {
+  Shape shape = starts.shape();
+  shape.back() = count;
+  return search(starts.to(DType::I64), arange(starts.builder(), count).expand(shape), true) - 1;
+}
+
+// The values of eager's "mode" argument.
+enum class Bag : uint8_t { Sum, Mean, Max };
+
+Results embedding_bag(const Arguments& args) {
+  const Tensor table = args.tensor("weight");
+  require_float(table);
+  const Tensor index = args.tensor("indices").to(DType::I64);
+  const Tensor given = args.tensor("offsets").to(DType::I64);
+  const Tensor offsets = check(given, eq(given.select(0, 0), 0) & (given <= size_like(given, index.size(0))),
+                               ErrorKind::Runtime, "offsets must start at 0 and stay within the indices");
+  const Expr bags = args.shape()[0];
+  const Tensor bag = group_of_each(offsets, index.size(0));
+  // Padding, and whatever follows the last offset, goes to a spare bag.
+  const Tensor target = where(eq(index, args.tensor("padding_idx")), size_like(bag, bags), bag);
+  const auto collect = [&](const Tensor& values, const Scalar& start, Arith combine) {
+    const Shape shape = {bags + 1, values.size(1)};
+    return scatter(full(args.builder(), start.cast(values.dtype()), shape), slices_along(shape, 0, target), values,
+                   combine);
+  };
+  const auto real_bags = [&](const Tensor& x) { return x.slice(0, 0, bags); };
+
+  Tensor rows = gather(table, slices_along(table.shape(), 0, index, {ErrorKind::Runtime})).widened();
+  if (args.has("per_sample_weights")) rows = rows * args.promoted("per_sample_weights").unsqueeze(1);
+  const Tensor sizes = real_bags(collect(literal(index, 1).expand({index.size(0), 1}), {}, Arith::Add));
+  // The other results serve gradients, and their shapes differ with the kernel that eager picks.
+  const auto padded = [&](const Tensor& x, size_t result) {
+    return x.flatten().pad(0, 0, element_count(args.results()[result].shape) - x.count(), {});
+  };
+  const auto mode = static_cast<Bag>(args.integer("mode"));
+  if (mode != Bag::Max) {
+    const Tensor sums = real_bags(collect(rows, {}, Arith::Add));
+    return {mode == Bag::Sum ? sums : sums / maximum(sizes, 1).to(sums.dtype()), padded(bag, 1), padded(sizes, 2),
+            padded(sizes, 3)};
+  }
+  const Tensor largest = collect(rows, Scalar::lowest(rows.dtype()), Arith::Max);
+  const Tensor wins = eq(rows, gather(largest, slices_along(largest.shape(), 0, target)));
+  const Scalar nowhere = Scalar::highest(DType::I64);
+  const Tensor first = real_bags(collect(where(wins, positions(rows, 0), nowhere.as_int()), nowhere, Arith::Min));
+  return {where(sizes > 0, real_bags(largest), 0), padded(bag, 1), padded(sizes, 2),
+          where(sizes > 0, gather(index, slices_along(index.shape(), 0, first)), 0)};
+}
+
+// Scales the rows that the indices name, where their norm exceeds the limit.
+Tensor renormalize_rows(const Arguments& args) {
+  const Tensor table = args.promoted("self");
+  const Selection named = slices_along(table.shape(), 0, args.tensor("indices").flatten(), {ErrorKind::Index, true});
+  const Tensor rows = gather(table, named);
+  const Tensor norm = vector_norm(rows, args.real("norm_type"), {1}).rounded(args.dtype()).to(DType::F64);
+  const Tensor limit = args.tensor("max_norm").to(DType::F64);
+  constexpr double kMargin = 1e-7;  // Eager's.
+  return scatter(table, named, where(norm > limit, rows * (limit / (norm + kMargin)).to(rows.dtype()), rows));
+}
+
+// Where each segment starts, and then where the last one ends.
+Tensor segment_bounds(const Arguments& args, const Tensor& x, int axis) {
+  if (args.has("offsets")) return args.tensor("offsets").to(DType::I64);
+  const Tensor lengths = args.tensor("lengths").to(DType::I64);
+  const Tensor bounds = accumulate(op::Reduction::Sum, lengths, axis).pad(axis, 1, 0, {});
+  if (args.flag("unsafe")) return bounds;
+  return check(bounds, (amin(lengths, {axis}) >= 0) & eq(sum(lengths, {axis}), size_like(lengths, x.size(axis))),
+               ErrorKind::Runtime, "segment lengths must not be negative, and must sum to the size of the data");
+}
+
+Tensor segment_reduce(const Arguments& args) {
+  const Tensor x = args.promoted("data");
+  require_float(x);
+  const int axis = args.axis("axis", x.rank());
+  const Tensor bounds = segment_bounds(args, x, axis);
+  const Expr count = args.shape()[axis];
+  const std::string how = args.text("reduce");
+  const auto [kind, combine] = named_reduction(how);
+
+  // Elements before the first segment and after the last go to spare ones.
+  Shape shape = args.shape();
+  shape[axis] = count + 2;
+  const Tensor target = (group_of_each(bounds, x.size(axis)) + 1).along(0, x.rank()).expand(x.shape());
+  const Tensor start =
+      args.has("initial") ? args.promoted("initial") : full(args.builder(), identity_of(kind, x.dtype()));
+  const Tensor result =
+      scatter(start.expand(shape), elements_along(shape, axis, target), x, combine).slice(axis, 1, count);
+  if (how != "mean") return result;
+  const Tensor lengths = (bounds.slice(axis, 1, count) - bounds.slice(axis, 0, count)).along(0, x.rank());
+  return result / (args.has("initial") ? maximum(lengths, 1) : lengths).to(x.dtype());
+}
+
+// The sum of the weights in each of `bins` bins. Elements that are not `counted` go to a spare one.
+Tensor tally(const Tensor& bin, const Tensor& counted, const Tensor& weights, const Expr& bins) {
+  const Shape shape = {bins + 1};
+  const Tensor last = size_like(bin, bins - 1);
+  const Selection target = slices_along(shape, 0, where(counted, minimum(bin, last), last + 1));
+  return scatter(literal(weights, 0).expand(shape), target, weights, Arith::Add).slice(0, 0, bins);
+}
+
+Tensor histogram_of_range(const Arguments& args) {
+  const Tensor x = args.promoted("self").flatten();
+  require_float(x);
+  Tensor low = args.promoted("min");
+  Tensor high = args.promoted("max");
+  if (!x.empty() && args.real("min") == args.real("max")) {
+    low = amin(x, {0});
+    high = amax(x, {0});
+  }
+  const Tensor margin = eq(low, high).to(x.dtype());
+  low = low - margin;
+  high = high + margin;
+  const Expr bins = args.shape()[0];
+  const Tensor bin = ((x - low) * size_like(x, bins) / (high - low)).to(DType::I64);
+  return check(tally(bin, (x >= low) & (x <= high), literal(bin, 1), bins),
+               is_finite(low) & is_finite(high) & (low < high), ErrorKind::Runtime,
+               "torch.histc: the range must be finite, and max must be larger than min");
+}
+
+Tensor repeat_interleave(const Arguments& args) {
+  const Tensor repeats = args.tensor("repeats").to(DType::I64);
+  const Expr count = args.shape()[0];
+  const Tensor ends = accumulate(op::Reduction::Sum, repeats, 0);
+  return check(search(ends, arange(args.builder(), count), true),
+               (amin(repeats, {0}) >= 0) & eq(sum(repeats, {0}), size_like(repeats, count)), ErrorKind::Runtime,
+               "repeats must not be negative, and must sum to output_size");
+}
+
+Tensor first_nonzeros(const Arguments& args) {
+  const Tensor x = args.self();
+  const Tensor fill = args.tensor("fill_value");
+  if (x.empty()) return fill;
+  const Tensor seen = accumulate(op::Reduction::Sum, x.flatten().to(DType::Bool).to(DType::I64), 0);
+  const Tensor position = search(seen, arange(args.builder(), args.shape()[0]), true).unsqueeze(1);
+  const std::vector<Expr> strides = row_major_strides(x.shape());
+  std::vector<Tensor> columns;
+  columns.reserve(x.rank());
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    const Tensor steps = elementwise(Arith::TruncDiv, {position, size_like(position, strides[axis])});
+    columns.push_back(elementwise(Arith::Rem, {steps, size_like(position, x.size(axis))}));
+  }
+  return where(position < size_like(position, x.count()), concat(columns, 1), fill);
+}
+
+}  // namespace
+
+void add_segment_rules(Rules& rules) {
+  rules.add("_embedding_bag _embedding_bag_forward_only", embedding_bag);
+  rules.add("embedding_renorm", renormalize_rows);
+  rules.add("segment_reduce", segment_reduce);
+  rules.add("histc", histogram_of_range);
+  rules.add("repeat_interleave.Tensor", repeat_interleave);
+  rules.add("nonzero_static", first_nonzeros);
+}
+
+}  // namespace spotweld::aten
