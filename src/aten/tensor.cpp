@@ -65,7 +65,7 @@ Tensor Tensor::remap(int axis, const Expr& size, const std::function<Expr(const 
   axis = wrap_axis(axis, rank());
   Shape result = shape();
   result[axis] = size;
-  if (element_count(result) == 0) return literal(*this, 0).expand(result);
+
   Coords map = dims_of(result);
   map[axis] = source(map[axis]);
   return view(std::move(result), std::move(map));
@@ -116,9 +116,12 @@ Tensor Tensor::slice(int axis, const Expr& start, const Expr& length, const Expr
 }
 
 Tensor Tensor::select(int axis, const Expr& position) const {
+  axis = wrap_axis(axis, rank());
   Shape result = shape();
-  result.erase(result.begin() + wrap_axis(axis, rank()));
-  return slice(axis, position, 1).reshape(std::move(result));
+  result.erase(result.begin() + axis);
+  Coords map = dims_of(result);
+  map.insert(map.begin() + axis, position);
+  return view(std::move(result), std::move(map));
 }
 
 Tensor Tensor::along(int axis, int result_rank) const {

@@ -10,11 +10,7 @@ using testing::HasSubstr;
 using testing::Not;
 using testing::Optional;
 
-std::string lowered(const std::string& text) {
-  const Graph graph = lower(parse_graph(text));
-  verify(graph);
-  return to_string(graph);
-}
+std::string lowered(const std::string& text) { return checked_text(lower(parse_graph(text))); }
 
 // Why the last call of the program is refused.
 std::optional<std::string> refusal(const std::string& text) {
