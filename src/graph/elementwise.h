@@ -23,9 +23,9 @@ enum class Signature : uint8_t {
 };
 
 // Every operation is total: none traps, and none has undefined results.
-//   Cast      As eager's `to` on x86. To a half type it goes by way of F32.
+//   Cast      As eager's `to` on x86. An integer goes to a half type by way of F32; a float is rounded once.
 //   Bitcast   Between dtypes of one size.
-//   Min, Max  NaN if either operand is. Of two zeros, the second, as in eager's vector code.
+//   Min, Max  NaN if either operand is. Of two zeros, the second, so for floats they do not commute.
 //   TruncDiv  Rounds towards zero; 0 for a zero divisor; the lowest integer divided by -1 wraps.
 //   Rem       Takes the dividend's sign, as C's % and fmod do; 0 for a zero integer divisor.
 //   Shl, Shr  A count that is negative or not below the width shifts every bit out. Shr keeps a signed type's sign.

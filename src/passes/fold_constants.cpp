@@ -65,7 +65,8 @@ bool is_idempotent(Arith arith) {
   return arith == Arith::And || arith == Arith::Or || arith == Arith::Min || arith == Arith::Max;
 }
 
-bool commutes(Arith arith) {
+// Whether the right identity is one on the left as well.
+bool has_two_sided_identity(Arith arith) {
   return is_idempotent(arith) || arith == Arith::Add || arith == Arith::Mul || arith == Arith::Xor;
 }
 
@@ -100,7 +101,7 @@ Folded drop_identity(const Builder& builder, Arith arith, const std::vector<Valu
   }
   if (const std::optional<Scalar> identity = right_identity(arith, dtype)) {
     if (constant_in(builder, last) == identity || (is_idempotent(arith) && first == last)) return first;
-    if (commutes(arith) && constant_in(builder, first) == identity) return last;
+    if (has_two_sided_identity(arith) && constant_in(builder, first) == identity) return last;
   }
   return std::nullopt;
 }
