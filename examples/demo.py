@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import transformers
 
-import spotweld
+from spotweld import _testing
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 QUERY = "How can I make my neural network run faster?"
@@ -39,9 +39,9 @@ def untrained(texts: list[str]) -> tuple[torch.nn.Module, Tokens]:
     return transformers.BertModel(config), {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
-def seconds(run: Callable[[], object]) -> float:
+def seconds(run: Callable[[Tokens], object], tokens: Tokens) -> float:
     start = time.perf_counter()
-    run()
+    run(tokens)
     return time.perf_counter() - start
 
 
@@ -57,15 +57,17 @@ def main() -> None:
         model, tokens = untrained(texts)
     model.eval()
 
-    def embed() -> torch.Tensor:
+    def embed(tokens: Tokens) -> torch.Tensor:
         states = model(**tokens).last_hidden_state
         mask = tokens["attention_mask"].unsqueeze(-1)
         return torch.nn.functional.normalize((states * mask).sum(1) / mask.sum(1))
 
-    # With these settings, anything left to eager is an error.
-    fast = torch.compile(embed, backend="spotweld", fullgraph=True, options={"fallback": False})
-    first_call = seconds(fast)
-    embeddings = fast()
+    # With `fullgraph` and without `fallback`, anything left to eager is an error.
+    fast = torch.compile(embed, backend="spotweld", fullgraph=True, options={"fallback": False, "freeze": True})
+    with _testing.record() as record:
+        first_call = seconds(fast, tokens)
+    kernels = sum(program.kernel_count for program in record.compiled)
+    embeddings = fast(tokens)
 
     print(f"Query: {QUERY}")
     scores = (embeddings[1:] @ embeddings[0]).tolist()
@@ -73,11 +75,12 @@ def main() -> None:
         print(f"  {score:6.3f}  {sentence}")
 
     # The two take turns, so a busy machine slows both alike.
-    rounds = [(seconds(fast), seconds(embed)) for _ in range(50)]
+    rounds = [(seconds(fast, tokens), seconds(embed, tokens)) for _ in range(50)]
     ours, eager = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"\nFirst call          {first_call:.2f} s, tracing included")
+    print(f"\nCompile time        {first_call:.2f} s (the whole first call, with PyTorch's tracing)")
+    print(f"Kernels             {kernels} distinct, in {record.launches} launches, and no operator left to eager")
     print(f"Latency             {ours * 1e3:.2f} ms, against {eager * 1e3:.2f} ms in eager ({eager / ours:.2f}x)")
-    print(f"Largest difference  {(embeddings - embed()).abs().max():.1e}")
+    print(f"Largest difference  {(embeddings - embed(tokens)).abs().max():.1e}")
 
 
 if __name__ == "__main__":
