@@ -39,11 +39,9 @@ Vec patch(const Vec& usual, const Vec& where, const std::function<Vec()>& rare);
 // For F32 and F64, on that instruction set only.
 namespace avx512 {
 
-Vec scale(const Vec& a, const Vec& power);            // a * 2^floor(power).
-Vec exponent(const Vec& a);                           // floor(log2(|a|)), as a float.
-Vec mantissa(const Vec& a);                           // Scaled by a power of two into [0.75, 1.5); NaN below zero.
-Vec reciprocal(const Vec& a);                         // Good to 14 bits.
-Vec clamp_magnitude(const Vec& a, const Vec& limit);  // min(|a|, limit) with the sign of `a`, or `limit` for NaN.
+Vec scale(const Vec& a, const Vec& power);  // a * 2^floor(power).
+Vec exponent(const Vec& a);                 // floor(log2(|a|)), as a float.
+Vec mantissa(const Vec& a);                 // Scaled by a power of two into [1, 2); NaN below zero.
 
 }  // namespace avx512
 }  // namespace spotweld::cpu

@@ -49,6 +49,15 @@ Vec divide(const Vec& a, const Vec& b, bool as_unsigned) {
   return patch(quotient, large, [&] { return machine_div(a, b, as_unsigned); });
 }
 
+// An F32 that rounds to a half type as eager rounds `a`: once for an F64, but twice for an integer.
+Vec on_the_way_to_half(const Vec& a) {
+  if (a.dtype != DType::F64) return cast(a, DType::F32);
+  // Keeps 13 digits, and sets the last if any that is dropped was set. That never makes a tie where there was none.
+  const Vec bits = bitcast(a, DType::I64);
+  const Vec dropped = like(bits, 0x1p40 - 1);
+  return convert(bitcast((bits | ((bits & dropped) + dropped)) & ~dropped, DType::F64), DType::F32);
+}
+
 Vec round_to_bfloat16(const Vec& a) {
   const Vec bits = bitcast(a, DType::I32);
   const Vec rounded = bits + 0x7fff + (unsigned_shr(bits, like(bits, 16)) & 1);
@@ -103,8 +112,8 @@ Vec cast(const Vec& a, DType to) {
   if (a.dtype == to) return a;
   if (is_half(a.dtype)) return cast(convert(a, DType::F32), to);
   if (to == DType::Bool) return a != 0;
-  if (to == DType::BF16) return round_to_bfloat16(cast(a, DType::F32));
-  if (to == DType::F16) return convert(cast(a, DType::F32), to);
+  if (to == DType::BF16) return round_to_bfloat16(on_the_way_to_half(a));
+  if (to == DType::F16) return convert(on_the_way_to_half(a), to);
   if (is_float(a.dtype) && !is_float(to)) return float_to_integer(a, to);
   if (a.dtype == DType::Bool && is_float(to)) {
     const Vec one = a.function->constant(Scalar::of_int(to, 1));

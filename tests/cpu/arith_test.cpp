@@ -16,7 +16,7 @@ std::vector<Scalar> edge_values(DType dtype) {
   std::vector<Scalar> values = {Scalar::lowest(dtype), Scalar::highest(dtype)};
   if (is_float(dtype)) {
     for (const double x : {0.0, 0.5, 1.0, 2.5, 0.1, 300.7, 65520.0, 0x1p31, 0x1p32 + 77, 0x1p63, 0x1.ffp127, 0x1.01p0,
-                           0x1.03p0, 0x1.0020000001p0, 0x1.8p-24, 0x1p-149, 0x1.4p-130, 0x1p-1074, std::nan("")}) {
+                           0x1.03p0, 0x1.002p0, 0x1.8p-24, 0x1p-149, 0x1.4p-130, 0x1p-1074, std::nan("")}) {
       for (const double sign : {1, -1}) values.push_back(Scalar::of_float(dtype, sign * x));
     }
   } else {
@@ -235,6 +235,17 @@ TEST(Arith, KeepsANanWhosePayloadWouldRoundAwayInBfloat16) {
     f.store(f.buffer(1, DType::BF16, false), cast(f.load(f.buffer(0, DType::F32, true), 4), DType::BF16));
   })({in.data(), out.data()});
   for (const uint16_t bits : out) EXPECT_GT(bits & 0x7fff, 0x7f80);
+}
+
+TEST(Arith, RoundsAnF64ToAHalfTypeOnce) {
+  // Each is just beyond a tie, onto which rounding to F32 would put it.
+  std::array<double, 4> in = {0x1.0020000001p0, 0x1.0000000001p-25, 0x1.0100000001p0, -0x1.0000000001p-134};
+  std::array<uint16_t, 4> out = {};
+  Executable(host_target(), [](Function& f) {
+    f.store(f.buffer(1, DType::F16, false), cast(f.load(f.buffer(0, DType::F64, true), 2), DType::F16));
+    f.store(f.buffer(1, DType::BF16, false) + 2, cast(f.load(f.buffer(0, DType::F64, true) + 2, 2), DType::BF16));
+  })({in.data(), out.data()});
+  EXPECT_EQ(out, (std::array<uint16_t, 4>{0x3c01, 0x0001, 0x3f81, 0x8001}));
 }
 
 TEST(Philox, GivesThePublishedAnswers) {

@@ -1,5 +1,6 @@
 // A kernel's frame, constants, control flow and calls.
 #include <llvm/ADT/StringExtras.h>
+#include <llvm/Bitcode/BitcodeWriter.h>
 #include <llvm/IR/MDBuilder.h>
 #include <llvm/Support/BLAKE3.h>
 #include <llvm/Support/raw_ostream.h>
@@ -230,10 +231,11 @@ void Function::finish() {
   ensure(state_->fingerprint.empty(), "a function is finished once");
   const Vec fault = state_->fault.get();
   state_->builder.CreateRet(select(fault == kNoFault, like(fault, 0), fault + 1).ir);
-  std::string text;
-  llvm::raw_string_ostream stream(text);
-  state_->module.print(stream, nullptr);
-  state_->fingerprint = llvm::toHex(llvm::BLAKE3::hash(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true);
+  // Bitcode holds the whole module, as text would, but is written many times faster.
+  std::string bitcode;
+  llvm::raw_string_ostream stream(bitcode);
+  llvm::WriteBitcodeToFile(state_->module, stream);
+  state_->fingerprint = llvm::toHex(llvm::BLAKE3::hash(llvm::arrayRefFromStringRef(bitcode)), /*LowerCase=*/true);
 }
 
 std::string Function::fingerprint() const {

@@ -88,9 +88,8 @@ Vec per_register(const Operands& in, const std::function<llvm::Value*(Values)>& 
   return in.model.lanes < width ? lane_range(parts[0], parts[0], 0, in.model.lanes) : parts[0];
 }
 
-// These intrinsics share a signature: operands, perhaps an immediate, a merge source, a mask and perhaps a rounding.
-Vec apply_avx512(intrinsic::ID for_f32, intrinsic::ID for_f64, const Operands& in, std::optional<int> immediate = {},
-                 bool takes_rounding = true) {
+// These intrinsics share a signature: operands, perhaps an immediate, a merge source, a mask and a rounding mode.
+Vec apply_avx512(intrinsic::ID for_f32, intrinsic::ID for_f64, const Operands& in, std::optional<int> immediate = {}) {
   constexpr int kCurrentRounding = 4;
   ensure(in.model.function->target().isa == Isa::Avx512, "this operation needs AVX-512");
   ensure(is_float(in.model.dtype) && !is_half(in.model.dtype), "this operation takes F32 or F64");
@@ -99,7 +98,7 @@ Vec apply_avx512(intrinsic::ID for_f32, intrinsic::ID for_f64, const Operands& i
     if (immediate) arguments.push_back(in.builder.getInt32(*immediate));
     arguments.push_back(llvm::Constant::getNullValue(type));
     arguments.push_back(llvm::Constant::getAllOnesValue(in.builder.getIntNTy(register_lanes(in.model))));
-    if (takes_rounding) arguments.push_back(in.builder.getInt32(kCurrentRounding));
+    arguments.push_back(in.builder.getInt32(kCurrentRounding));
     return in.builder.CreateIntrinsic(type, in.model.dtype == DType::F32 ? for_f32 : for_f64, arguments);
   });
 }
@@ -306,20 +305,9 @@ Vec exponent(const Vec& a) {
 }
 
 Vec mantissa(const Vec& a) {
-  constexpr int kAroundOneAndNanIfNegative = 0b1011;
+  constexpr int kFromOneAndNanIfNegative = 0b1100;
   return apply_avx512(intrinsic::x86_avx512_mask_getmant_ps_512, intrinsic::x86_avx512_mask_getmant_pd_512, {a},
-                      kAroundOneAndNanIfNegative);
-}
-
-Vec reciprocal(const Vec& a) {
-  return apply_avx512(intrinsic::x86_avx512_rcp14_ps_512, intrinsic::x86_avx512_rcp14_pd_512, {a}, {},
-                      /*takes_rounding=*/false);
-}
-
-Vec clamp_magnitude(const Vec& a, const Vec& limit) {
-  constexpr int kSmallerMagnitudeWithFirstSign = 0b0010;
-  return apply_avx512(intrinsic::x86_avx512_mask_range_ps_512, intrinsic::x86_avx512_mask_range_pd_512, {a, limit},
-                      kSmallerMagnitudeWithFirstSign);
+                      kFromOneAndNanIfNegative);
 }
 
 }  // namespace avx512
