@@ -114,6 +114,8 @@ class Site:
         arguments = {name: _spell(value, positions, opaque) for name, value in self.arguments.items()}
         if arguments.get("pin_memory") and not opaque:
             raise Inexpressible("it pins memory")
+        if torch.get_default_dtype() != torch.float32 and not opaque:  # Python's floats promote to it.
+            arguments["default_dtype"] = _host.DTYPES[torch.get_default_dtype()]
         operands = [operand.id for operand in self.operands]
         return _core.Call(
             self.name, arguments, operands, results, aliases, self.has_effect(len(results)), *locate(self.stack)

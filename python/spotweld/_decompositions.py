@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from spotweld import _torch
+from spotweld import _core, _torch
+
+_HAS_RULE = frozenset(_core.operator_names())
 
 
 def candidates(op: _torch.Operator) -> list[Callable[..., Any]]:
@@ -12,6 +14,8 @@ def candidates(op: _torch.Operator) -> list[Callable[..., Any]]:
     The first whose operators are all native, or can be decomposed in turn, is used. One may decline by raising or by
     returning NotImplemented.
     """
+    if str(op) in _HAS_RULE:
+        return []  # A rule refuses what eager rejects, and a decomposition might well accept that.
     found = [table.get(op) for table in _torch.decomposition_tables()]
     found += [_torch.composite_kernel(op), _torch.prim_in_aten(op)]
     return [function for function in found if function is not None]

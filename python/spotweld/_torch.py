@@ -63,6 +63,10 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    return torch._prims_common.suggest_memory_format(tensor) != torch.contiguous_format
+
+
 def storage_id(value: object) -> int | None:
     """Equal for tensors that are views of one another."""
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
@@ -215,6 +219,34 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+_RESIZES = (
+    *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+
+
+def _resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
+    *flags, scales = options
+    size = torch._decomp.decompositions.upsample_compute_output_size(image.shape, size, scales)
+    return op(image, size, *flags, *(scales or ()))
+
+
+@contextlib.contextmanager
+def _whole_resizes() -> Iterator[None]:
+    """Tracing would replace interpolations with gathers whose rounding and strides are not eager's."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with contextlib.ExitStack() as stack:
+        for packet in (getattr(torch.ops.aten, name) for name in _RESIZES):
+            for op in (packet.default, packet.vec):
+                kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in keys}
+                if op is packet.vec:
+                    kernels |= dict.fromkeys(keys, functools.partial(_resize, packet.default))
+                stack.callback(op._dispatch_cache.clear)
+                stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
+                op._dispatch_cache.clear()
+        yield
+
+
 def needs_gradients(module: torch.fx.GraphModule) -> bool:
     """Whether autograd follows an output of Dynamo's graph, or an input that it writes."""
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
@@ -293,7 +325,10 @@ def functionalize(
         raise NeedsGradients
 
     # AOTAutograd would turn floats into 0-d tensors, which promote differently, or else recompile for each value.
-    with mock.patch.object(aot_graph_compile, "tensorify_python_scalars", lambda *_: None, create=True):
+    with (
+        mock.patch.object(aot_graph_compile, "tensorify_python_scalars", lambda *_: None, create=True),
+        _whole_resizes(),
+    ):
         wrapped = aot_module_simplified(
             module,
             examples,

@@ -23,12 +23,22 @@ struct CallOperand {
   Strided root;  // The tensor that `own` is a view of in eager, or `own` again.
 };
 
+// What rules leave behind besides their results.
+struct Effects {
+  struct Assertion {
+    Tensor ok;
+    std::string message;
+  };
+  int64_t next_stream = 0;
+  std::vector<Assertion> assertions;  // Those that nothing checks yet.
+};
+
 // Asking for a plain number where the call has one that is known only at run time is an Unsupported error.
 class Arguments {
  public:
   Arguments(Builder& builder, const op::Call& call, std::span<const CallOperand> operands,
-            std::span<const Type> results, int64_t& next_stream)
-      : builder_(&builder), call_(&call), operands_(operands), results_(results), next_stream_(&next_stream) {}
+            std::span<const Type> results, Effects& effects)
+      : builder_(&builder), call_(&call), operands_(operands), results_(results), effects_(&effects) {}
 
   Builder& builder() const { return *builder_; }
   std::span<const Type> results() const { return results_; }
@@ -72,6 +82,8 @@ class Arguments {
 
   // A new draw of 64 random bits for each element.
   Tensor random_bits(Shape shape) const;
+  // Has the program raise a Runtime error unless the one element of `ok` is true, whatever else it uses.
+  void assert_that(const Tensor& ok, std::string message) const;
 
  private:
   const op::Argument* find(std::string_view name) const;
@@ -82,7 +94,7 @@ class Arguments {
   const op::Call* call_;
   std::span<const CallOperand> operands_;
   std::span<const Type> results_;
-  int64_t* next_stream_;
+  Effects* effects_;
 };
 
 // Eager's promote_types.

@@ -45,6 +45,7 @@ class Lowering {
     }
     std::vector<Value> outputs;
     for (const int output : lower_ops(graph, inputs)) outputs.push_back(host_value(output));
+    if (!effects_.assertions.empty()) fail(ErrorKind::Unsupported, "it computes nothing after an assertion");
     builder_.graph().set_outputs(std::move(outputs));
     return std::move(builder_.graph());
   }
@@ -74,11 +75,21 @@ class Lowering {
 
   Strided strided(int id) { return {Tensor(builder_, entries_[id].elements), entries_[id].type}; }
 
+  // A Check lives only while its value is used, so assertions ride on the next elements that the host receives.
+  Value with_assertions(Value elements) {
+    Tensor checked(builder_, elements);
+    if (checked.empty()) return elements;
+    for (const auto& [ok, message] : std::exchange(effects_.assertions, {}))
+      checked = check(checked, ok, ErrorKind::Runtime, message);
+    return checked.value();
+  }
+
   Value place(const Entry& entry) {
+    const Value elements = with_assertions(entry.elements);
     const std::vector<Expr> strides = layout_of(entry.type).strides;
     const Shape distinct = distinct_shape(entry.type.shape, strides);
-    if (entry.type.empty() || distinct == entry.type.shape) return builder_.place(entry.elements, strides);
-    const Value stored = builder_.place(builder_.view(entry.elements, distinct, dims_of(distinct)), strides);
+    if (entry.type.empty() || distinct == entry.type.shape) return builder_.place(elements, strides);
+    const Value stored = builder_.place(builder_.view(elements, distinct, dims_of(distinct)), strides);
     return builder_.alias(stored, entry.type, 0);
   }
 
@@ -140,7 +151,7 @@ class Lowering {
     std::vector<CallOperand> values;
     values.reserve(operands.size());
     for (const int id : operands) values.push_back({strided(id), strided(entries_[id].root)});
-    return apply_rule(call.name, Arguments(builder_, call, values, types, next_stream_));
+    return apply_rule(call.name, Arguments(builder_, call, values, types, effects_));
   }
 
   std::vector<Tensor> inline_region(const Graph& region, const std::vector<int>& operands,
@@ -157,7 +168,7 @@ class Lowering {
   int write(int target, Value elements) {
     const Value input = host_value(target);
     const Type type = entries_[target].type;
-    builder_.write(input, elements);
+    builder_.write(input, with_assertions(elements));
     const int id = define(elements, type);
     entries_[id].host = input;
     entries_[id].written = true;
@@ -187,7 +198,7 @@ class Lowering {
 
   Builder builder_;
   std::vector<Entry> entries_;
-  int64_t next_stream_ = 0;
+  Effects effects_;
   int depth_ = 0;  // Of regions being inlined.
 };
 
@@ -237,8 +248,8 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
     for (const Value operand : operands) values.push_back({stand_in(operand), stand_in(root_of(graph, operand))});
     std::ranges::for_each(result_types, require_native);
     require_storable(graph, call, operands, result_types);
-    int64_t next_stream = 0;
-    apply_rule(call.name, Arguments(builder, call, values, result_types, next_stream));
+    Effects effects;
+    apply_rule(call.name, Arguments(builder, call, values, result_types, effects));
     return std::nullopt;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::Unsupported) return error.what();

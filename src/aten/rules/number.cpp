@@ -29,6 +29,11 @@ Tensor modulo(const Tensor& a, const Tensor& b) {
 void add_number_rules(Rules& rules) {
   using Number = const Tensor&;
   rules.add("_local_scalar_dense", [](const Arguments& args) { return args.self(); });
+  rules.add("_assert_async _assert_async.msg", [](const Arguments& args) {
+    args.assert_that(args.self(), args.has("assert_msg") ? args.text("assert_msg")
+                                                         : "Expected Tensor with single nonzero value, but got zero");
+    return std::vector<Tensor>{};
+  });
   rules.add("operator.float", [](const Arguments& args) { return args.tensor("a"); });
   rules.add("operator.neg", [](const Arguments& args) { return -args.promoted("a"); });
   rules.add("operator.abs", [](const Arguments& args) { return abs(args.promoted("a")); });
