@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from spotweld import _core, _torch
+from spotweld import _core, _torch, _transformer
 
 _HAS_RULE = frozenset(_core.operator_names())
+_OWN: dict[str, Callable[..., Any]] = {
+    "aten._native_multi_head_attention.default": _transformer.multi_head_attention,
+    "aten._transformer_encoder_layer_fwd.default": _transformer.encoder_layer,
+}
 
 
 def candidates(op: _torch.Operator) -> list[Callable[..., Any]]:
@@ -16,6 +20,7 @@ def candidates(op: _torch.Operator) -> list[Callable[..., Any]]:
     """
     if str(op) in _HAS_RULE:
         return []  # A rule refuses what eager rejects, and a decomposition might well accept that.
-    found = [table.get(op) for table in _torch.decomposition_tables()]
+    found = [_OWN.get(str(op))]
+    found += [table.get(op) for table in _torch.decomposition_tables()]
     found += [_torch.composite_kernel(op), _torch.prim_in_aten(op)]
     return [function for function in found if function is not None]

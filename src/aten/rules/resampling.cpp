@@ -64,6 +64,10 @@ Tensor take_slices(const Tensor& x, int axis, const Tensor& index) {
 ResizeAxis nearest(bool from_centers) {
   return [from_centers](const Tensor& x, const Resize& resize) {
     const DType exact = x.dtype() == DType::F64 ? DType::F64 : DType::F32;
+    // For these two sizes eager ignores the scale.
+    if (!from_centers && (resize.to == resize.from || resize.to == 2 * resize.from)) {
+      return x.remap(resize.axis, resize.to, [&](const Expr& i) { return floor_div(i, resize.to / resize.from); });
+    }
     const double offset = from_centers ? 0.5 : 0;
     const auto in_integers = [&](const Expr& i) {
       return floor_div((2 * i + (from_centers ? 1 : 0)) * resize.from, 2 * resize.to);
