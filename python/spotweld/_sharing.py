@@ -15,17 +15,13 @@ from spotweld._layout import extent
 
 
 def _in_memory(arguments: Sequence[Any]) -> list[torch.Tensor]:
-    return [
-        x for x in arguments if type(x) in (torch.Tensor, torch.nn.Parameter) or _has_own_memory(x) if _is_strided(x)
-    ]
+    return [argument for argument in arguments if _has_memory(argument)]
 
 
-def _has_own_memory(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and _torch.is_dense_cpu(value)
-
-
-def _is_strided(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+def _has_memory(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested or not value.numel():
+        return False
+    return type(value) in (torch.Tensor, torch.nn.Parameter) or _torch.is_dense_cpu(value)  # Not a wrapper subclass.
 
 
 def shares_storage(arguments: Sequence[Any]) -> bool:
@@ -56,7 +52,7 @@ def _pattern(arguments: Sequence[Any]) -> tuple[Any, ...]:
         return None if tensor is None else (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
     def describe(value: Any) -> Any:
-        if not _in_memory([value]):
+        if not _has_memory(value):
             return (
                 value.shape
                 if isinstance(value, torch.Tensor)

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <limits>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "runtime/routines.h"
@@ -30,6 +31,15 @@ void pause() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif
+}
+
+// Generated code lacks the type marks that Clang's sanitizer looks for in front of a function.
+#if defined(__clang__)
+__attribute__((no_sanitize("function")))
+#endif
+int32_t
+call_kernel(KernelFunction kernel, void* const* buffers, int64_t begin, int64_t end, void* scratch) {
+  return kernel(buffers, begin, end, scratch, routine_table());
 }
 
 template <class T>
@@ -102,8 +112,8 @@ class Team {
   void run_tasks(size_t index, int64_t begin, int64_t end, int thread) {
     if (begin >= end) return;
     const Job& job = batch_.jobs[index];
-    const int32_t status = job.function(batch_.arguments.data() + job.first_argument, begin, end,
-                                        batch_.scratch[thread] + job.scratch_offset, routines_);
+    const int32_t status = call_kernel(job.function, batch_.arguments.data() + job.first_argument, begin, end,
+                                       batch_.scratch[thread] + job.scratch_offset);
     if (status == 0) return;
     const uint64_t fault = index << 32 | static_cast<uint32_t>(status);
     uint64_t first = kNoFault;
@@ -163,7 +173,6 @@ class Team {
   Isolated<uint64_t> first_fault_{kNoFault};  // The job in the high half, and its status in the low.
   Barrier barrier_;
   const Batch& batch_;
-  const void* const* routines_ = routine_table();
   size_t begin_ = 0;
   size_t end_ = 0;
   std::vector<Isolated<int64_t>> cursors_;
