@@ -24,11 +24,22 @@ nb::object exception_class(ErrorKind kind) {
   return nb::module_::import_("spotweld").attr("InternalError");
 }
 
+void set_error(ErrorKind kind, const std::exception& error) {
+  PyErr_Format(exception_class(kind).ptr(), "%s", error.what());  // It replaces bytes that are not UTF-8.
+}
+
+// Left to nanobind, a bug that meets a checked access would pass for the user's IndexError.
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    PyErr_Format(exception_class(error.kind()).ptr(), "%s", error.what());  // It replaces bytes that are not UTF-8.
+    set_error(error.kind(), error);
+  } catch (const std::logic_error& error) {
+    set_error(ErrorKind::Internal, error);
+  } catch (const std::bad_variant_access& error) {
+    set_error(ErrorKind::Internal, error);
+  } catch (const std::bad_optional_access& error) {
+    set_error(ErrorKind::Internal, error);
   }
 }
 

@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+_ARITHMETIC = ("operator.", "math.", "builtins.round", "torch.sym_", "torch._sym_")
 _NUMBER_CHECKS = (
     aten._assert_scalar.default,
     aten.sym_constrain_range.default,
@@ -66,7 +67,8 @@ class Site:
         """Whether it is Python's work on numbers and sizes, which is no loss to leave to Python."""
         if _torch.is_operator(self.target):
             return self.target in _NUMBER_CHECKS or self.target in SIZE_QUERIES
-        return not _torch.is_higher_order(self.target) and all(isinstance(x, NumberValue) for x in self.operands)
+        is_arithmetic = self.name.startswith(_ARITHMETIC)
+        return is_arithmetic and all(isinstance(operand, NumberValue) for operand in self.operands)
 
     @property
     def may_raise_in_python(self) -> bool:

@@ -1,13 +1,12 @@
 """Tells the user what runs in eager, or refuses to run it."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from spotweld import FallbackWarning, UnsupportedError
+from spotweld import FallbackWarning, UnsupportedError, _torch
 from spotweld._calls import locate
 from spotweld._importer import Refusal
 from spotweld._options import Options
@@ -53,25 +52,26 @@ class Reporter:
         """
 
         def run(*arguments: Any) -> Any:
-            if suspect and not self._allowed:
-                _rehearse(function, arguments)
+            if suspect:
+                self.raise_as_eager(function, arguments)
             if reason not in self._reported:
                 self.graph(reason)
             return function(*arguments)
 
         return run
 
+    def raise_as_eager(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        """Before a refusal, finds out whether eager would raise. With fallback, the call itself finds that out."""
+        if not self._allowed:
+            with torch.random.fork_rng(devices=[]):
+                function(*map(_copy, arguments))
 
-def _rehearse(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
-    """Runs on copies, with the same strides, so that only an exception comes of it."""
 
-    def copy(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        with contextlib.suppress(RuntimeError):  # Sparse tensors and subclasses have no storage.
-            memory = value.untyped_storage().clone()  # type: ignore[no-untyped-call]
-            return value.new_empty(0).set_(memory, value.storage_offset(), value.shape, value.stride())
+def _copy(value: Any) -> Any:
+    """With the same strides, on which errors can depend."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    if not _torch.is_dense_cpu(value):
         return value.detach().clone()
-
-    with torch.random.fork_rng(devices=[]):
-        function(*map(copy, arguments))
+    memory = value.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    return value.new_empty(0).set_(memory, value.storage_offset(), value.shape, value.stride())

@@ -30,4 +30,4 @@ def watch_optimizers() -> None:
         for sets in list(_by_recipe.values()):
             sets.forget(stepped)
 
-    register_optimizer_step_post_hook(torch.compiler.disable(forget))
+    register_optimizer_step_post_hook(torch.compiler.disable(forget))  # type: ignore[no-untyped-call]

@@ -50,8 +50,11 @@ def read_environment() -> Environment:
     guard = os.environ.get("SPOTWELD_GUARD_PAGES", "")
     if guard not in _GUARD_PAGES:
         raise ValueError(f"SPOTWELD_GUARD_PAGES is {guard!r}, but must be 0, 1, after or before")
+    isa = os.environ.get("SPOTWELD_TARGET", "")
+    if isa:
+        _core.describe_target(isa)  # Raises for one that is unknown, or that this machine lacks.
     return Environment(
-        isa=os.environ.get("SPOTWELD_TARGET", ""),
+        isa=isa,
         dump_folder=os.fsencode(os.environ.get("SPOTWELD_DUMP", "")),
         guard_pages=_GUARD_PAGES[guard],
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spotweld import _decompositions, _torch
+from spotweld import InternalError, _decompositions, _torch
 from spotweld._calls import Site
 from spotweld._importer import Importer, NotFunctional, Region
 from spotweld._propagation import Propagator, Results
@@ -74,7 +74,9 @@ class Decomposer:
                     importer.visit(node)
                 if importer.has_opaque_call:
                     return None
-        except NotFunctional:
+        except InternalError:
+            raise
+        except (NotFunctional, IndexError, RuntimeError, ValueError):  # Eager knows whether the operator raises too.
             return None
         outputs = leaves(importer.site_of(module.graph.output_node(), importer.values).args)
         if len(outputs) != len(results.known) or not all(map(_stands_for, outputs, results.known)):

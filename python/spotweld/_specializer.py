@@ -123,6 +123,8 @@ class _Specializer:
         except NotFunctional as operator_name:
             self._reporter.graph(f"{operator_name} changes a tensor in place")
             return None
+        if importer.refusals and {refusal.site.name for refusal in importer.refusals} <= set(_core.operator_names()):
+            self._reporter.raise_as_eager(self._graph.module, arguments)  # Rules also decline what eager refuses.
         whole_graph = bool(importer.refusals) and not importer.has_native_work
         self._reporter.operators(importer.refusals, whole_graph)
         if whole_graph:

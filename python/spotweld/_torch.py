@@ -112,7 +112,7 @@ def parameters(op: Operator) -> list[Parameter]:
         default = argument.default_value
         if kind in _ENUMERATIONS and isinstance(default, int):
             default = _ENUMERATIONS[kind][default]
-        found.append(Parameter(argument.name, kind, argument.N, default))
+        found.append(Parameter(argument.name, kind, argument.N, default))  # type: ignore[attr-defined]
     return found
 
 
@@ -126,7 +126,7 @@ def decomposition_tables() -> list[Mapping[Any, Callable[..., Any]]]:
 
 def composite_kernel(op: Operator) -> Callable[..., Any] | None:
     """The operator's definition in terms of others, for one that has no kernel of its own."""
-    return op.decompose if op._can_decompose() else None  # type: ignore[no-untyped-call]
+    return op.decompose if op._can_decompose() else None
 
 
 def prim_in_aten(op: Operator) -> Callable[..., Any] | None:

@@ -7,7 +7,7 @@ from programs import native
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import spotweld
-from spotweld import _testing
+from spotweld import _core, _options, _programs, _testing
 
 X = torch.ones(3)
 
@@ -60,12 +60,14 @@ def test_a_dump_folder_that_cannot_be_made(monkeypatch, tmp_path):
     assert (tmp_path / "file").read_text() == "kept"
 
 
-def test_a_broken_invariant_names_the_pass_and_the_line():
-    module = make_fx(lambda x: x.sin())(X)
-    (sine,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default)
-    sine.meta |= {"val": torch.empty(2, 2), "stack_trace": 'File "model.py", line 12, in forward'}
-    with pytest.raises(spotweld.InternalError, match=r"(?s)(?=.*lower)(?=.*model\.py:12)"):
-        _testing.compile_aten_graph(module)(X)
+def test_a_broken_invariant_names_the_users_line():
+    three = _core.Type.tensor(_core.DType.float32, [3], [1], 0)
+    graph = _core.Graph()
+    operands = [graph.add_input("x", three, False)]
+    call = _core.Call("aten.no_such_rule.default", {}, operands, [three], [-1], False, "model.py", 12)
+    graph.set_outputs(graph.add_call(call, id=0, opaque=False, region=_core.Graph()))
+    with pytest.raises(spotweld.InternalError, match=r"model\.py:12"):
+        _programs.cache.program_for(graph, _options.Options(), _options.read_environment())
     assert native(lambda x: x + 1)(X).tolist() == [2, 2, 2]
 
 

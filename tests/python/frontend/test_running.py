@@ -43,9 +43,9 @@ def test_a_fresh_process_needs_no_compiler_and_has_only_the_threads_that_torch_a
         print("torch" in sys.modules)
         import torch
         torch.set_num_threads(1)
-        f, x = torch.compile(lambda x: x.exp() + 1, backend="spotweld", options={"fallback": False}), torch.zeros(1 << 20)
+        f = torch.compile(lambda x: x.exp() + 1, backend="spotweld", options={"fallback": False})
+        x = torch.zeros(1 << 20)
         print(f(x).max().item())
-        alone = len(os.listdir("/proc/self/task"))
         for threads in (1, 3):
             torch.set_num_threads(threads)
             before = len(os.listdir("/proc/self/task"))

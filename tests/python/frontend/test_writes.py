@@ -77,9 +77,12 @@ def test_views_of_a_written_argument_are_returned_without_a_copy(dynamic):
         assert "allocate" not in record.ran[0].text
 
 
-def test_a_change_of_metadata():
-    def f(x):
-        x.t_()
-        return x.mul_(2) + 1
+def test_a_parameter_is_updated_as_an_optimiser_would():
+    def step(weight, gradient):
+        with torch.no_grad():
+            weight.sub_(gradient, alpha=0.5)
 
-    assert_like_eager(f, native(f), torch.randn(3, 4))
+    weight = torch.ones(3, requires_grad=True)
+    with torch.enable_grad():
+        native(step)(weight, torch.ones(3))
+    assert (weight.tolist(), weight.is_leaf) == ([0.5] * 3, True)
