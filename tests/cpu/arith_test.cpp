@@ -214,6 +214,31 @@ TEST(Arith, ConstantOperandsChangeNoResult) {
   });
 }
 
+TEST(Arith, DividesNumbersThatAreNeverNegative) {
+  for_each_shape({1, 16}, [](const Target& target, DType dtype, int lanes) {
+    if (!is_integer(dtype)) return;
+    const Scalar highest = Scalar::highest(dtype);
+    std::vector<Case> cases;
+    // The divisor 0 stands for the second operand, made positive.
+    for (const int divisor : {0, 1, 16, 49}) {
+      for (const bool remainder : {false, true}) {
+        const auto emit_case = [=](const Vec& a, const Vec& b) {
+          const Vec positive = a.function->constant(highest);
+          return (remainder ? unsigned_rem : unsigned_div)(a & positive,
+                                                           divisor == 0 ? (b & positive) | 1 : like(a, divisor));
+        };
+        const auto expect = [=](const Scalar& a, const Scalar& b) {
+          const auto [quotient, rest] =
+              std::ldiv(a.as_int() & highest.as_int(), divisor == 0 ? (b.as_int() & highest.as_int()) | 1 : divisor);
+          return Scalar::of_int(dtype, remainder ? rest : quotient);
+        };
+        cases.push_back({fmt::format("{} by {}", remainder ? "remainder" : "quotient", divisor), emit_case, expect});
+      }
+    }
+    for (const int second_lanes : {1, lanes}) check(target, dtype, lanes, second_lanes, cases);
+  });
+}
+
 TEST(Arith, CastsAsScalarsDoAlsoThereAndBack) {
   for_each_shape({1, 2, 4, 8, 16, 32}, [](const Target& target, DType dtype, int lanes) {
     std::vector<Case> cases;

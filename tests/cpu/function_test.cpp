@@ -201,6 +201,16 @@ TEST(Function, RaisesOnMisuseAndCarriesOn) {
   EXPECT_EQ(Executable(host_target(), [](Function&) {})({}), 0);
 }
 
+TEST(Function, RaisesWhereLlvmWouldEndTheProcess) {
+  // Lying about the target gets an instruction past our checks that LLVM cannot select.
+  Function f(Target{Isa::Avx2});
+  const_cast<Target&>(f.target()).isa = Isa::Avx512;
+  f.store(f.buffer(1, DType::F32, false), avx512::exponent(f.load(f.buffer(0, DType::F32, true), 16)));
+  f.finish();
+  EXPECT_THAT([&] { f.compile(); }, testing::ThrowsMessage<Error>(HasSubstr("LLVM failed")));
+  EXPECT_EQ(Executable(host_target(), [](Function&) {})({}), 0);
+}
+
 TEST(Target, ListsTheKnownNamesForAnUnknownOne) {
   EXPECT_THAT([] { host_target("sse2"); }, testing::ThrowsMessage<Error>(HasSubstr("'avx2' and 'avx512'")));
   EXPECT_EQ(host_target("avx2").vector_bytes(), 32);

@@ -9,12 +9,15 @@
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
 #include <llvm/Pass.h>
+#include <llvm/PassInfo.h>
 #include <llvm/Support/ErrorHandling.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/Transforms/Scalar.h>
 #include <llvm/Transforms/Utils.h>
 #include <llvm/Transforms/Utils/Cloning.h>
 
+#include <algorithm>
+#include <array>
 #include <mutex>
 
 #include "cpu/link.h"
@@ -59,6 +62,44 @@ std::unique_ptr<llvm::TargetMachine> make_machine() {
       kTriple, "x86-64", "", options, llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Default));
 }
 
+// LLVM's code generator, less the optional passes that find nothing in a kernel or would undo its selects. Most of
+// their cost is in the analyses that they ask for. A name that a later LLVM lacks does no harm.
+class LeanPasses : public llvm::legacy::PassManager {
+ public:
+  void add(llvm::Pass* pass) override {
+    static constexpr auto kNeedless = std::to_array<std::string_view>({"mergeicmps",
+                                                                       "expand-memcmp",
+                                                                       "consthoist",
+                                                                       "replace-with-veclib",
+                                                                       "partially-inline-libcalls",
+                                                                       "tlshoist",
+                                                                       "interleaved-access",
+                                                                       "x86-partial-reduction",
+                                                                       "x86-domain-reassignment",
+                                                                       "early-tailduplication",
+                                                                       "stack-coloring",
+                                                                       "early-ifcvt",
+                                                                       "machine-combiner",
+                                                                       "x86-cmov-conversion",
+                                                                       "x86-cf-opt",
+                                                                       "x86-avoid-SFB",
+                                                                       "x86-lvi-load",
+                                                                       "removeredundantdebugvalues",
+                                                                       "postra-machine-sink",
+                                                                       "shrink-wrap",
+                                                                       "tailduplication",
+                                                                       "post-RA-sched",
+                                                                       "livedebugvalues",
+                                                                       "stack-frame-layout"});
+    const llvm::PassInfo* known = llvm::Pass::lookupPassInfo(pass->getPassID());
+    if (known != nullptr && std::ranges::count(kNeedless, std::string_view(known->getPassArgument())) > 0) {
+      delete pass;
+    } else {
+      PassManager::add(pass);
+    }
+  }
+};
+
 // Everything that compiles one module at a time. Setting it up costs more than compiling a small kernel.
 class Pipeline {
  public:
@@ -91,7 +132,7 @@ class Pipeline {
   llvm::SmallVector<char, 0> output_;
   llvm::raw_svector_ostream stream_{output_};
   llvm::legacy::PassManager optimizer_;
-  llvm::legacy::PassManager emitter_;
+  LeanPasses emitter_;
 };
 
 // Pipelines that are not in use. They hold nothing that a later result depends on.
