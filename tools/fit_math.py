@@ -172,7 +172,7 @@ def nearly_exact(candidates: Any, f: Curve) -> Real:
 
 
 def emit_log_table() -> None:
-    inverses, logs = [1], [0]
+    inverses, logs = [1.0], [0.0]
     for j in range(1, 16):
         # An input just below 1 subtracts the rounded ln(2) from the upper entries, so they carry its error too.
         def entry(inverse: Real, upper: bool = j >= 7) -> Real:

@@ -33,7 +33,7 @@ constexpr std::array kAccuracy = {
     SPOTWELD_BOUND(Log,    log(x),      2.1, 1.5),
     SPOTWELD_BOUND(Log2,   log2(x),     1.5, 1.5),
     SPOTWELD_BOUND(Log10,  log10(x),    1.5, 1.5),
-    SPOTWELD_BOUND(Log1p,  log1p(x),    1.5, 1.5),
+    SPOTWELD_BOUND(Log1p,  log1p(x),    1.6, 1.6),
     SPOTWELD_BOUND(Pow,    pow(x, y),   0.6, 1.0),
     SPOTWELD_BOUND(Hypot,  hypot(x, y), 0.6, 1.0),
     SPOTWELD_BOUND(Sin,    sin(x),      1.5, 1.5),

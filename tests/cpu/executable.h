@@ -50,9 +50,7 @@ class Executable {
     memory_.protect(PROT_READ | PROT_EXEC);
   }
 
-  // Generated code carries none of the type marks that the sanitizer looks for before a function.
-  __attribute__((no_sanitize("undefined"))) int32_t operator()(const std::vector<void*>& buffers, int64_t tasks = 1,
-                                                               void* scratch = nullptr) const {
+  int32_t operator()(const std::vector<void*>& buffers, int64_t tasks = 1, void* scratch = nullptr) const {
 #define SPOTWELD_UNARY(name) reinterpret_cast<const void*>(static_cast<double (*)(double)>(std::name)),
 #define SPOTWELD_BINARY(name) reinterpret_cast<const void*>(static_cast<double (*)(double, double)>(std::name)),
     static const std::vector<const void*> routines = {

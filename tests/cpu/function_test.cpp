@@ -207,8 +207,16 @@ TEST(Function, RaisesWhereLlvmWouldEndTheProcess) {
   const_cast<Target&>(f.target()).isa = Isa::Avx512;
   f.store(f.buffer(1, DType::F32, false), avx512::exponent(f.load(f.buffer(0, DType::F32, true), 16)));
   f.finish();
-  EXPECT_THAT([&] { f.compile(); }, testing::ThrowsMessage<Error>(HasSubstr("LLVM failed")));
-  EXPECT_EQ(Executable(host_target(), [](Function&) {})({}), 0);
+  // What LLVM was working on is leaked, so this runs in a process of its own.
+  const auto fail_and_carry_on = [&] {
+    try {
+      f.compile();
+    } catch (const Error& error) {
+      std::fputs(error.what(), stderr);
+      std::_Exit(Executable(host_target(), [](Function&) {})({}));
+    }
+  };
+  EXPECT_EXIT(fail_and_carry_on(), testing::ExitedWithCode(0), "LLVM failed");
 }
 
 TEST(Target, ListsTheKnownNamesForAnUnknownOne) {
