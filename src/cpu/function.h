@@ -78,6 +78,8 @@ class Function {
   void scatter(const Pointer& base, const Vec& offsets, const Vec& value, const Vec& mask = {});
   // A gather whose I32 offsets all lie in a readable table of `length` elements. Small tables are held in registers.
   Vec lookup(const Pointer& table, int64_t length, const Vec& offsets);
+  // Whether `lookup` would do so. It then touches nothing outside the table, whatever the offsets.
+  bool holds_in_registers(DType dtype, int64_t length, int lanes);
   void prefetch(const Pointer& address, int cache_level);  // 1 or 2. Any address is safe.
 
   // Runs `body` for i = begin, begin + 1... below `end`, which are scalar I64s with begin < end.

@@ -81,7 +81,7 @@ Scalar Scalar::of_int(DType dtype, int64_t value) {
 Scalar Scalar::of_float(DType dtype, double value) {
   if (dtype == DType::Bool) return of_int(dtype, value != 0 ? 1 : 0);
   if (!is_float(dtype)) return of_int(dtype, truncate(value, dtype));
-  if (dtype != DType::F64) value = round_to_format(value, 24, 127);
+  if (dtype == DType::F32) value = round_to_format(value, 24, 127);
   if (dtype == DType::F16) value = round_to_format(value, 11, 15);
   if (dtype == DType::BF16) value = round_to_format(value, 8, 127);
   return {dtype, std::bit_cast<int64_t>(value)};

@@ -25,7 +25,8 @@ std::optional<DType> parse_dtype(std::string_view name);
 class Scalar {
  public:
   Scalar() = default;
-  // Both convert as a cast does: integers wrap, and floats round to nearest even (to a half type by way of F32).
+  // Both convert as a cast does: integers wrap, and floats round to nearest even (an integer to a half type by way of
+  // F32).
   static Scalar of_int(DType dtype, int64_t value);
   static Scalar of_float(DType dtype, double value);
   static Scalar lowest(DType dtype);   // Minus infinity for floats.

@@ -205,13 +205,15 @@ void Function::scatter(const Pointer& base, const Vec& offsets, const Vec& value
       [&](int lane, const Pointer& address) { store(address, extract(values, lane)); });
 }
 
+bool Function::holds_in_registers(DType dtype, int64_t length, int lanes) {
+  return lanes >= kFewestGatherLanes && byte_size(dtype) <= 4 &&
+         length <= int64_t{kMostTableRegisters} * register_lanes(ramp(DType::I32, lanes));
+}
+
 Vec Function::lookup(const Pointer& table, int64_t length, const Vec& offsets) {
   ensure(length > 0 && offsets.dtype == DType::I32, "a lookup has I32 offsets into a table with elements");
   const int width = register_lanes(offsets);
-  if (offsets.lanes < kFewestGatherLanes || byte_size(table.dtype) > 4 ||
-      length > int64_t{kMostTableRegisters} * width) {
-    return gather(table, offsets);
-  }
+  if (!holds_in_registers(table.dtype, length, offsets.lanes)) return gather(table, offsets);
   // Narrow elements are widened, which like the loads happens once outside the loop.
   const DType bits = table.dtype == DType::BF16 || table.dtype == DType::F16 ? DType::I16 : stored_type(table.dtype);
   const Pointer words{this, table.ir, bits, table.read_only};

@@ -1,0 +1,113 @@
+#include "cpu/backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <unordered_map>
+
+#include "cpu/schedule.h"
+#include "loops/analysis.h"
+
+namespace spotweld::cpu {
+namespace {
+
+using loops::Kernel;
+
+constexpr size_t kNamedOps = 4;
+
+// Everything that a kernel's code depends on, with its buffers numbered by position.
+std::string signature(Kernel kernel, const std::vector<loops::Buffer>& buffers) {
+  const std::vector<int> arguments = buffer_arguments(kernel);
+  const std::vector<Fault> faults = fault_table(kernel);
+  std::string text;
+  for (const int buffer : arguments) text += to_string(buffers[buffer].length) + " ";
+  for (loops::Instr& instr : kernel.body) {
+    if (instr.buffer >= 0)
+      instr.buffer = static_cast<int>(std::ranges::find(arguments, instr.buffer) - arguments.begin());
+    if (const Fault* fault = fault_of(instr))
+      text += fmt::format("!{}", std::ranges::find(faults, *fault) - faults.begin());
+  }
+  return text + to_string(kernel);
+}
+
+// The kernel's costliest operations and its domain, as in "exp_amax_sum_9456x197".
+std::string name_of(const Kernel& kernel) {
+  std::vector<std::pair<int, std::string>> ops;
+  for (const loops::Instr& instr : kernel.body) {
+    if (instr.operands.empty() || instr.is<loops::ins::Store>() || instr.is<loops::ins::Result>()) continue;
+    ops.emplace_back(instr.is<loops::ins::Reduce>() ? -1000 : -cost_of(instr), mnemonic(instr));
+  }
+  std::ranges::sort(ops);
+  ops.erase(std::unique(ops.begin(), ops.end()), ops.end());
+  ops.resize(std::min(ops.size(), kNamedOps));
+  std::string name = kernel.scatters ? "scatter" : (ops.empty() ? "copy" : "");
+  for (const auto& op : ops) name += (name.empty() ? "" : "_") + op.second;
+  for (int var = 0; var < kernel.rank(); ++var) name += (var == 0 ? "_" : "x") + to_string(kernel.extents[var]);
+  return name;
+}
+
+int64_t emit_body(Emitter& emitter, const Schedule& schedule) {
+  switch (schedule.family) {
+    case Family::AcrossRows:
+    case Family::AlongRow: return emit_rows(emitter, schedule);
+    case Family::Transposed: return emit_transposed(emitter, schedule);
+    case Family::Contraction: break;
+  }
+  return emit_contraction(emitter, schedule);
+}
+
+CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target,
+                       std::string* listing) {
+  try {
+    const Schedule schedule = choose_schedule(kernel, buffers, target);
+    Function function(target);
+    Emitter emitter(function, kernel, buffers);
+    const int64_t tasks = emit_body(emitter, schedule);
+    function.finish();
+    Function::Listing text;
+    CompiledKernel compiled{name_of(kernel), function.compile(listing != nullptr ? &text : nullptr), tasks,
+                            std::llround(schedule.cycles), emitter.scratch_bytes()};
+    if (listing != nullptr) {
+      *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, to_string(schedule), tasks,
+                             to_string(kernel), text.llvm_ir, text.assembly);
+    }
+    return compiled;
+  } catch (const Error& error) {
+    if (kernel.locations.empty()) throw;
+    fail(error.kind(), "{}, in the kernel for {}", error.what(), to_string(kernel.locations.front()));
+  }
+}
+
+}  // namespace
+
+Code emit(const loops::Program& program, const Target& target, int threads, bool with_listings) {
+  Code code;
+  std::vector<const Kernel*> distinct;
+  std::unordered_map<std::string, int> numbers;
+  for (const loops::Task& task : program.tasks) {
+    const auto* kernel = std::get_if<Kernel>(&task);
+    if (kernel == nullptr) continue;
+    const auto [entry, added] = numbers.emplace(signature(*kernel, program.buffers), distinct.size());
+    if (added) distinct.push_back(kernel);
+    code.launches.push_back({entry->second, buffer_arguments(*kernel), fault_table(*kernel)});
+  }
+
+  code.kernels.resize(distinct.size());
+  code.listings.resize(with_listings ? distinct.size() : 0);
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t k = next++; k < distinct.size(); k = next++) {
+      code.kernels[k] = compile(*distinct[k], program.buffers, target, with_listings ? &code.listings[k] : nullptr);
+    }
+  };
+  std::vector<std::future<void>> workers;
+  for (int k = 1; k < std::min<int64_t>(threads, std::ssize(distinct)); ++k) {
+    workers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (std::future<void>& worker : workers) worker.get();
+  return code;
+}
+
+}  // namespace spotweld::cpu

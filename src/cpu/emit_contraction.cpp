@@ -1,0 +1,255 @@
+// Matmul and convolution. A tile of sums stays in registers: each step broadcasts one element of the first operand for
+// each of the tile's rows, and multiplies it by a few vectors of the second. A panel is a tile's width of the second
+// operand; a block of panels stays in the second-level cache while rows stream past it.
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "cpu/nest.h"
+#include "cpu/schedule.h"
+#include "cpu/vec.h"
+#include "loops/analysis.h"
+
+namespace spotweld::cpu {
+namespace {
+
+using loops::Instr;
+using loops::Kernel;
+namespace ins = loops::ins;
+
+// Elements summed in one run. It bounds the growth of rounding error as well as a panel's size.
+constexpr int64_t kMaxDepth = 1024;
+// The depth when each step along it lands on another page: the pages of one run then fit in the TLB.
+constexpr int64_t kStridedDepth = 64;
+constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kUnrolledProducts = 96;  // Multiply-adds in one step, which hides the loop's own instructions.
+constexpr int64_t kMinTasks = 8;
+constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
+
+class ContractionEmitter {
+ public:
+  ContractionEmitter(Emitter& emitter, const Schedule& schedule)
+      : emitter_(emitter),
+        function_(emitter.function()),
+        kernel_(emitter.kernel()),
+        lanes_(schedule.lanes),
+        lane_var_(kernel_.parallel - 1),
+        row_var_(kernel_.parallel - 2),
+        dot_(static_cast<Id>(std::ranges::find_if(kernel_.body, &Instr::is<ins::Reduce>) - kernel_.body.begin())),
+        dtype_(kernel_.body[dot_].dtype),
+        rows_(std::min<int64_t>(kernel_.tile.value().rows, extent(row_var_))),
+        width_(kernel_.tile.value().lanes),
+        panels_(uniform_axis(extent(lane_var_), width_)),
+        effects_(outer_effects(kernel_)) {
+    const loops::VarSet second = dependences(kernel_)[kernel_.body[dot_].operands[1]];
+    for (int var = 0; var < row_var_; ++var) {
+      const bool batch = (second & loops::var_bit(var)) != 0;
+      (batch ? batch_vars_ : shared_vars_).push_back(var);
+      (batch ? batch_shape_ : tiles_shape_).push_back(kernel_.extents[var]);
+    }
+    tiles_shape_.push_back(ceil_div(extent(row_var_), rows_));
+    choose_blocks();
+  }
+
+  int64_t run() {
+    const int64_t tiles = element_count(tiles_shape_).value();
+    sums_ = emitter_.allocate_scratch(dtype_, rows_ * width_ * (runs_ > 1 ? chunk_ * block_ : 1));
+    Shape counts = batch_shape_;
+    counts.push_back(ceil_div(panels_.steps(), block_));
+    counts.push_back(ceil_div(tiles, chunk_));
+    const int64_t tasks = element_count(counts).value();
+    emitter_.for_each_task(tasks, [&](const Expr& task) {
+      Coords at = delinearize(task, counts);
+      for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
+      Coords vars(kernel_.rank());
+      for (size_t k = 0; k < batch_vars_.size(); ++k) vars[batch_vars_[k]] = at[k];
+      const Expr first_panel = at[at.size() - 2] * block_;
+      const Expr first_tile = at.back() * chunk_;
+      emitter_.loop(runs_, [&](const Expr& run) {
+        emitter_.loop(first_tile, min(first_tile + chunk_, tiles), {0, tiles - 1}, [&](const Expr& tile) {
+          const Coords place = delinearize(tile, tiles_shape_);
+          for (size_t k = 0; k < shared_vars_.size(); ++k) vars[shared_vars_[k]] = emitter_.name(place[k]);
+          // The last tile steps back to stay whole, and its epilogue skips the rows that the one before has done.
+          const Expr own_row = emitter_.name(place.back()) * rows_;
+          vars[row_var_] = emitter_.name(min(own_row, extent(row_var_) - rows_));
+          const Expr end_panel = min(first_panel + block_, panels_.steps());
+          for_each_step(emitter_, panels_, first_panel, end_panel, [&](const Step& panel) {
+            const Expr slot = (tile - first_tile) * block_ + floor_div(panel.start, width_) - first_panel;
+            const Pointer sums = sums_ + emitter_.scalar(runs_ > 1 ? slot * (rows_ * width_) : 0);
+            multiply(vars, panel, run, sums);
+            emitter_.when_positive(run + 2 - runs_, [&] { epilogue(vars, panel, own_row - vars[row_var_], sums); });
+          });
+        });
+      });
+    });
+    return tasks;
+  }
+
+ private:
+  int64_t extent(int var) const { return kernel_.extents[var].value(); }
+
+  // The load behind an operand, if it is no more than one load, perhaps widened.
+  std::optional<loops::Access> source(int operand) const {
+    Id id = kernel_.body[dot_].operands[operand];
+    if (kernel_.body[id].kind == ins::Kind(ins::Apply{Arith::Cast})) id = kernel_.body[id].operands[0];
+    for (loops::Access& access : accesses(kernel_)) {
+      if (access.id == id) return std::move(access);
+    }
+    return std::nullopt;
+  }
+
+  void choose_blocks() {
+    const int64_t cache = function_.target().l2_bytes / 2;
+    const int64_t element = byte_size(dtype_);
+    const int64_t vectors = width_ / lanes_;
+    const int64_t unroll = std::clamp<int64_t>(
+        static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(kUnrolledProducts / (rows_ * vectors)))), 1, 16);
+    for (int var = kernel_.parallel; var < kernel_.rank(); ++var) {
+      depth_.push_back(uniform_axis(extent(var), var + 1 == kernel_.rank() ? unroll : 1));
+    }
+    const std::optional<loops::Access> first = source(0);
+    const std::optional<loops::Access> second = source(1);
+    if (first && first->bytes > cache) streamed_ = first;
+    const auto strided = [&](const std::optional<loops::Access>& access) {
+      return access && access->bytes > cache && access->strides.back() * element >= kPageBytes / 4;
+    };
+    const int64_t total = kernel_.row_length().value();
+    const int64_t deepest =
+        strided(first) || strided(second) ? kStridedDepth : std::min(kMaxDepth, cache / (width_ * element));
+    runs_ = std::min(ceil_div(total, deepest).value(), depth_[0].steps());
+    run_steps_ = ceil_div(depth_[0].steps(), runs_).value();
+    runs_ = ceil_div(depth_[0].steps(), run_steps_).value();
+    const int64_t depth = ceil_div(total, runs_).value();
+
+    // Whichever operand is larger passes through the cache once, and tasks divide it.
+    const bool rows_larger = !first || !second || first->bytes >= second->bytes;
+    const int64_t tiles = element_count(tiles_shape_).value();
+    block_ = rows_larger ? std::clamp<int64_t>(cache / (depth * width_ * element), 1, panels_.steps()) : 1;
+    block_ = ceil_div(panels_.steps(), ceil_div(panels_.steps(), block_)).value();
+    if (runs_ == 1) {
+      chunk_ = ceil_div(kMinTaskProducts, block_ * rows_ * vectors * depth).value();
+    } else {
+      const Expr others = element_count(batch_shape_) * ceil_div(panels_.steps(), block_);
+      const Expr fitting = std::max<int64_t>(cache / 2 / (block_ * rows_ * width_ * element), 1);
+      chunk_ = ceil_div(tiles, max(ceil_div(tiles, fitting), ceil_div(kMinTasks, others))).value();
+    }
+    chunk_ = std::min(chunk_, tiles);
+  }
+
+  Point vector_point(Coords vars, const Step& vector) const {
+    const int active = static_cast<int>(vector.width);
+    vars[lane_var_] = vector.start + lane(active);
+    return emitter_.point(std::move(vars), lanes_, active);
+  }
+
+  // Sums one run of the depth from zero, and adds it to `sums`.
+  void multiply(Coords vars, const Step& panel, const Expr& run, const Pointer& sums) {
+    const std::vector<Step> vectors = vectors_of(panel, lanes_);
+    std::vector<Variable> tile;
+    for (size_t k = 0; k < rows_ * vectors.size(); ++k) {
+      tile.push_back(function_.variable(function_.constant(Scalar::of_int(dtype_, 0), lanes_)));
+    }
+    const Expr first = run * run_steps_;
+    for_each_step(emitter_, depth_[0], first, min(first + run_steps_, depth_[0].steps()), [&](const Step& outer) {
+      for_each_step(emitter_, std::span(depth_).subspan(1), [&](std::vector<Step> at) {
+        at.insert(at.begin(), outer);
+        for (size_t k = 0; k < at.size(); ++k) vars[kernel_.parallel + k] = at[k].start;
+        for (int64_t k = 0; k < at.back().width; ++k) {
+          vars.back() = at.back().start + k;
+          prefetch(vars, k, at.back().width);
+          multiply_step(vars, vectors, tile);
+        }
+      });
+    });
+    const auto for_each_sum = [&](const auto& visit) {
+      for (size_t k = 0; k < tile.size(); ++k) {
+        visit(tile[k], sums + static_cast<int64_t>(k / vectors.size() * width_ + k % vectors.size() * lanes_));
+      }
+    };
+    emitter_.when_positive(run, [&] {
+      for_each_sum(
+          [&](const Variable& sum, const Pointer& kept) { sum.set(sum.get() + function_.load(kept, lanes_)); });
+    });
+    for_each_sum([&](const Variable& sum, const Pointer& kept) { function_.store(kept, sum.get()); });
+  }
+
+  void multiply_step(Coords vars, const std::vector<Step>& vectors, const std::vector<Variable>& tile) {
+    const std::vector<Id>& operands = kernel_.body[dot_].operands;
+    std::vector<Vec> loaded;
+    for (const Step& vector : vectors) {
+      Point point = vector_point(vars, vector);
+      loaded.push_back(emitter_.value(point, operands[1]));
+    }
+    auto sum = tile.begin();
+    for (int64_t row = 0; row < rows_; ++row) {
+      Point point = emitter_.point(vars);
+      const Vec element = emitter_.value(point, operands[0]);
+      for (const Vec& vector : loaded) {
+        sum->set(fma(element, vector, sum->get()));
+        ++sum;
+      }
+      vars[row_var_] = vars[row_var_] + 1;
+    }
+  }
+
+  // Fetches the rows of a later tile while this one computes, a few at each of the `count` steps of an unrolled loop.
+  void prefetch(Coords vars, int64_t step, int64_t count) {
+    if (!streamed_) return;
+    const Expr row = vars[row_var_];
+    const auto fetch = [&](int64_t ahead) {
+      vars[row_var_] = row + ahead;
+      Point point = emitter_.point(vars);
+      emitter_.prefetch(point, streamed_->id, 2);
+    };
+    if (streamed_->strides[row_var_] == 1)
+      return fetch(2 * kBufferAlignment / byte_size(kernel_.body[streamed_->id].dtype));
+    for (int64_t k = step; k < rows_; k += count) fetch(rows_ + k);
+  }
+
+  void epilogue(Coords vars, const Step& panel, const Expr& first_row, const Pointer& sums) {
+    const Expr top = vars[row_var_];
+    const Expr first = extent(row_var_) % rows_ == 0 ? 0 : first_row;
+    emitter_.loop(first, rows_, {0, rows_ - 1}, [&](const Expr& row) {
+      vars[row_var_] = top + row;
+      for_each_step(emitter_, std::array{uniform_axis(panel.width, lanes_)}, [&](const std::vector<Step>& at) {
+        Point point = vector_point(vars, {panel.start + at[0].start, at[0].width});
+        point.values[dot_] = function_.load(sums + emitter_.scalar(row * width_ + at[0].start), lanes_);
+        emitter_.run(point, effects_);
+      });
+    });
+  }
+
+  Emitter& emitter_;
+  Function& function_;
+  const Kernel& kernel_;
+  int lanes_;
+  int lane_var_;
+  int row_var_;
+  Id dot_;
+  DType dtype_;
+  int64_t rows_;   // Of a tile.
+  int64_t width_;  // Of a tile, and a panel.
+  Axis panels_;
+  std::vector<Id> effects_;
+
+  std::vector<int> batch_vars_;   // Outer variables with a second operand of their own.
+  std::vector<int> shared_vars_;  // Those without, which only add more tiles.
+  Shape batch_shape_;
+  Shape tiles_shape_;
+
+  std::vector<Axis> depth_;
+  int64_t runs_ = 1;                       // Parts of the depth.
+  int64_t run_steps_ = 1;                  // Steps of the depth's first axis in each.
+  int64_t block_ = 1;                      // Panels in a task.
+  int64_t chunk_ = 1;                      // Tiles in a task, for each panel.
+  std::optional<loops::Access> streamed_;  // The first operand, if it is too large to be in the cache already.
+  Pointer sums_;
+};
+
+}  // namespace
+
+int64_t emit_contraction(Emitter& emitter, const Schedule& schedule) {
+  return ContractionEmitter(emitter, schedule).run();
+}
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,102 @@
+// Loads and stores, each in the cheapest form that its address allows: scalar, contiguous, shuffled or gathered.
+#include <algorithm>
+#include <bit>
+
+#include "cpu/arith.h"
+#include "cpu/emitter.h"
+#include "cpu/vec.h"
+
+namespace spotweld::cpu {
+namespace {
+
+// Vectors: up to this span, loading everything and shuffling beats a gather.
+constexpr int kMaxShuffledSpan = 4;
+
+}  // namespace
+
+using loops::Instr;
+
+Emitter::Address Emitter::address(const Point& point, const Instr& instr) const {
+  const Expr index = in_steps(point, instr.index);
+  Expr offsets = 0;
+  for (const Term& term : index.terms()) {
+    if (varies(point, term.factor)) offsets = offsets + term.factor * term.coefficient;
+  }
+  return {pointers_.at(instr.buffer), index - offsets, offsets};
+}
+
+// The constant is added last, so that unrolled accesses share one register and differ in their displacements.
+Pointer Emitter::pointer(const Point& point, const Pointer& buffer, const Expr& offset) {
+  return buffer + compute(point, offset - offset.offset(), DType::I64) + offset.offset();
+}
+
+void Emitter::prefetch(Point& point, Id load, int cache_level) {
+  const Instr& instr = kernel_.body[load];
+  if (instr.index.uses(VarKind::Value)) {
+    instr.for_each_input([&](Id input) { value(point, input); });
+  }
+  const Address from = address(point, instr);
+  function_.prefetch(pointer(point, from.buffer, from.base), cache_level);
+}
+
+Vec Emitter::load(const Point& point, const Instr& instr) {
+  const Address from = address(point, instr);
+  if (from.offsets == 0) {
+    const Vec element = function_.load(pointer(point, from.buffer, from.base), 1, mask_of(point, instr, 1));
+    if (instr.mask == loops::kNoMask || point.values[instr.mask].lanes == 1) return element;
+    return select(point.values[instr.mask], element, function_.constant(Scalar::of_int(instr.dtype, 0)));
+  }
+  if (from.offsets == lane(point.active)) {
+    return function_.load(pointer(point, from.buffer, from.base), point.lanes, mask_of(point, instr, point.lanes));
+  }
+  if (const auto shuffled = load_nearby(point, instr, from)) return *shuffled;
+  return gather(point, instr, from, compute(point, from.offsets, index_type(from.offsets)));
+}
+
+// For a fixed pattern of offsets. Whatever lies between two elements of a buffer is readable too.
+std::optional<Vec> Emitter::load_nearby(const Point& point, const Instr& instr, const Address& from) {
+  const Vec mask = mask_of({{}, 1, 1, point.values, point.known}, instr, point.lanes);
+  if (mask.lanes > 1 || from.offsets.vars().size() != 1 || !from.offsets.uses(VarKind::Step, 0)) return std::nullopt;
+  std::vector<int64_t> offsets(point.lanes);
+  for (int k = 0; k < point.lanes; ++k) {
+    offsets[k] = evaluate(from.offsets, [&](const Var&) { return std::min(k, point.active - 1); });
+  }
+  const auto [lowest, highest] = std::ranges::minmax(offsets);
+  if (highest - lowest >= int64_t{kMaxShuffledSpan} * point.lanes) return std::nullopt;
+  const int span = static_cast<int>(highest - lowest) + 1;
+  const int width = std::max(point.lanes, static_cast<int>(std::bit_ceil(static_cast<unsigned>(span))));
+  const Vec wanted = function_.first_lanes(span, width);
+  const Vec all = function_.load(pointer(point, from.buffer, from.base + lowest), width, mask ? wanted & mask : wanted);
+  std::vector<int> picks;
+  picks.reserve(offsets.size());
+  for (const int64_t offset : offsets) picks.push_back(static_cast<int>(offset - lowest));
+  return shuffle(all, all, picks);
+}
+
+Vec Emitter::gather(const Point& point, const Instr& instr, const Address& from, const Vec& offsets) {
+  const Vec mask = mask_of(point, instr, offsets.lanes);
+  const Pointer base = pointer(point, from.buffer, from.base);
+  if (offsets.lanes == 1) return function_.load(base + cast(offsets, DType::I64), 1, mask);
+  const int64_t length = buffers_[instr.buffer].length.range().hi;
+  if (!function_.holds_in_registers(instr.dtype, length, offsets.lanes)) return function_.gather(base, offsets, mask);
+  const Vec position = cast(offsets, DType::I32) + compute(point, from.base, DType::I32);
+  const Vec found = function_.lookup(from.buffer, length, position);
+  return instr.mask == loops::kNoMask || !mask
+             ? found
+             : select(mask, found, function_.constant(Scalar::of_int(instr.dtype, 0)));
+}
+
+void Emitter::store(const Point& point, const Instr& instr) {
+  const Address to = address(point, instr);
+  Vec value = point.values[instr.operands[0]];
+  if (const std::optional<Arith> combine = instr.as<loops::ins::Store>()->combine) {
+    value = emit_arith(*combine, std::array{load(point, instr), value}, instr.dtype)[0];
+  }
+  const Pointer base = pointer(point, to.buffer, to.base);
+  if (to.offsets == 0) return function_.store(base, value.lanes == 1 ? value : extract(value, point.active - 1));
+  value = broadcast(value, point.lanes);
+  if (to.offsets == lane(point.active)) return function_.store(base, value, active_lanes(point));
+  function_.scatter(base, compute(point, to.offsets, index_type(to.offsets)), value, active_lanes(point));
+}
+
+}  // namespace spotweld::cpu

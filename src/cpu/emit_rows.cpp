@@ -1,0 +1,230 @@
+// Pointwise kernels, reductions, scans, sorts and scatters: for each row, or vector of rows, one loop for each pass.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <map>
+
+#include "cpu/accumulator.h"
+#include "cpu/nest.h"
+#include "cpu/row_passes.h"
+#include "cpu/schedule.h"
+#include "cpu/vec.h"
+#include "loops/analysis.h"
+
+namespace spotweld::cpu {
+namespace {
+
+using loops::Instr;
+using loops::Kernel;
+namespace ins = loops::ins;
+
+// Vector instructions in one step of a loop: enough independent work to hide the latency of an accumulator.
+constexpr int64_t kUnrolledCost = 64;
+constexpr int64_t kMaxChains = 4;  // Along a row.
+constexpr int64_t kMaxStrip = 8;   // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
+constexpr int64_t kMinStrips = 4;  // So that threads have something to share.
+
+// Vector registers that one chain's accumulators take.
+int64_t registers_per_chain(const Kernel& kernel, const RowPass& pass, int lanes, const Target& target) {
+  int64_t bytes = 0;
+  for (const std::vector<Id>* ids : {&pass.reductions, &pass.scans}) {
+    for (const Id id : *ids) bytes += (byte_size(kernel.body[id].dtype) + (kernel.body[id].index == 0 ? 0 : 4)) * lanes;
+  }
+  return std::max<int64_t>(ceil_div(bytes, target.vector_bytes()).value(), 1);
+}
+
+class RowEmitter {
+ public:
+  RowEmitter(Emitter& emitter, const Schedule& schedule)
+      : emitter_(emitter),
+        function_(emitter.function()),
+        kernel_(emitter.kernel()),
+        schedule_(schedule),
+        along_row_(schedule.family == Family::AlongRow) {
+    const int64_t row_bytes = kernel_.row_length().value() * 4 * (along_row_ ? 1 : schedule.lanes);
+    plan_ = plan_row_passes(kernel_, row_bytes <= function_.target().l2_bytes / 4);
+    if (!along_row_ && schedule.lane_var >= 0) strip_ = choose_strip();
+  }
+
+  int64_t run() {
+    std::vector<int> order;
+    std::vector<Axis> axes;
+    for (int var = 0; var < kernel_.parallel; ++var) {
+      if (var == schedule_.lane_var) continue;
+      order.push_back(var);
+      axes.push_back(uniform_axis(kernel_.extents[var].value()));
+    }
+    const bool across = !along_row_ && schedule_.lane_var >= 0;
+    if (across) {
+      order.push_back(schedule_.lane_var);
+      axes.push_back(split_axis(kernel_, schedule_.lane_var, schedule_.lanes, strip_));
+    }
+    allocate_scratch();
+    double steps = 1;
+    for (const Axis& axis : axes) steps *= static_cast<double>(axis.steps());
+    return for_each_step_in_tasks(emitter_, axes, std::max(schedule_.cycles / steps, 1.0), [&](const auto& at) {
+      Coords vars(kernel_.rank());
+      for (size_t k = 0; k < at.size(); ++k) vars[order[k]] = at[k].start;
+      std::vector<Point> rows;
+      if (!across) rows.push_back(emitter_.point(vars));
+      for (const Step& vector : across ? vectors_of(at.back(), schedule_.lanes) : std::vector<Step>{}) {
+        const int active = static_cast<int>(vector.width);
+        vars[schedule_.lane_var] = vector.start + lane(active);
+        rows.push_back(emitter_.point(vars, schedule_.lanes, active));
+      }
+      for (const RowPass& pass : plan_.passes) emit_pass(pass, rows);
+      for (Point& row : rows) emitter_.run(row, plan_.effects);
+    });
+  }
+
+ private:
+  // The state of one pass over one vector of rows, or over one of several interleaved parts of a row.
+  struct Chain {
+    std::map<Id, Accumulator> accumulators;
+    std::vector<Scanner> scanners;
+  };
+
+  int unroll(const RowPass& pass, int64_t most) const {
+    const int64_t by_registers = function_.target().vector_registers() / 2 /
+                                 registers_per_chain(kernel_, pass, schedule_.lanes, function_.target());
+    const int64_t by_cost = kUnrolledCost / (pass.cost + std::ssize(pass.reductions) + 1);
+    return static_cast<int>(
+        std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(std::min({most, by_registers, by_cost}), 1))));
+  }
+
+  int choose_strip() const {
+    if (plan_.passes.empty()) return 1;
+    int64_t strip = std::min(kMaxStrip, kernel_.parallel_count().value() / schedule_.lanes / kMinStrips);
+    for (const RowPass& pass : plan_.passes) strip = unroll(pass, strip);
+    return static_cast<int>(strip);
+  }
+
+  // The row, with its last variable rounded up to whole vectors if lanes run along it.
+  Shape padded_row() const {
+    Shape row(kernel_.extents.begin() + kernel_.parallel, kernel_.extents.end());
+    if (along_row_) row.back() = ceil_div(row.back(), schedule_.lanes) * schedule_.lanes;
+    return row;
+  }
+
+  void allocate_scratch() {
+    const int64_t length = element_count(padded_row()).value() * (along_row_ ? 1 : strip_ * schedule_.lanes);
+    for (const RowPass& pass : plan_.passes) {
+      for (const Id id : pass.saved) saved_[id] = emitter_.allocate_scratch(kernel_.body[id].dtype, length);
+      for (const Id id : pass.reductions) {
+        // A key and a position for each item, and as much again for merging.
+        if (kernel_.body[id].is<ins::Sort>()) saved_[id] = emitter_.allocate_scratch(DType::I64, 4 * length);
+      }
+    }
+  }
+
+  void emit_pass(const RowPass& pass, std::vector<Point>& rows) {
+    for (Point& row : rows) emitter_.run(row, pass.invariants);
+    const int parts = along_row_ && pass.scans.empty() && !pass.reductions.empty() ? unroll(pass, kMaxChains) : 1;
+    std::vector<Axis> axes;
+    int64_t steps = 1;
+    for (int var = kernel_.parallel; var < kernel_.rank(); ++var) {
+      axes.push_back(var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, parts)
+                                               : uniform_axis(kernel_.extents[var].value()));
+      steps *= axes.back().steps();
+    }
+    std::vector<Chain> chains(along_row_
+                                  ? std::min<int64_t>(parts, ceil_div(kernel_.extents.back(), schedule_.lanes).value())
+                                  : std::ssize(rows));
+    bool flushes = false;
+    for (Chain& chain : chains) {
+      for (const Id id : pass.reductions) {
+        if (kernel_.body[id].is<ins::Sort>()) continue;
+        flushes |= chain.accumulators.try_emplace(id, emitter_, id, schedule_.lanes, steps).first->second.needs_flush();
+      }
+      for (const Id id : pass.scans) chain.scanners.emplace_back(emitter_, id, schedule_.lanes, along_row_);
+    }
+    const Variable counter = function_.variable(function_.index(0));
+    for_each_step(emitter_, axes, [&](const std::vector<Step>& at) {
+      emit_step(pass, rows, chains, at);
+      if (!flushes) return;
+      counter.set(counter.get() + 1);
+      const auto flush = [&] {
+        for (Chain& chain : chains) {
+          for (auto& entry : chain.accumulators) entry.second.flush();
+        }
+      };
+      function_.when((counter.get() & (Accumulator::kFlushInterval - 1)) == 0, flush, true);
+    });
+    finish_pass(pass, rows, chains);
+  }
+
+  void emit_step(const RowPass& pass, const std::vector<Point>& rows, std::vector<Chain>& chains,
+                 const std::vector<Step>& at) {
+    Coords place;
+    for (const Step& step : at) place.push_back(step.start);
+    const std::vector<Step> vectors = along_row_ ? vectors_of(at.back(), schedule_.lanes) : std::vector<Step>{};
+    for (size_t k = 0; k < (along_row_ ? vectors.size() : rows.size()); ++k) {
+      Point point = rows[along_row_ ? 0 : k];
+      if (along_row_) place.back() = vectors[k].start;
+      std::ranges::copy(place, point.vars.begin() + kernel_.parallel);
+      Expr slot = linearize(place, padded_row());
+      if (along_row_) {
+        point.lanes = schedule_.lanes;
+        point.active = static_cast<int>(vectors[k].width);
+        point.vars.back() = point.vars.back() + lane(point.active);
+      } else {
+        slot = (slot * strip_ + static_cast<int64_t>(k)) * schedule_.lanes;
+      }
+      emit_element(pass, point, chains[k], slot);
+    }
+  }
+
+  // `slot` is the element's place in each saved row.
+  void emit_element(const RowPass& pass, Point& point, Chain& chain, const Expr& slot) {
+    const auto saved = [&](Id id, const Expr& offset) { return saved_.at(id) + emitter_.scalar(offset); };
+    for (const Id id : pass.restored) {
+      const bool sorted = kernel_.body[id].is<ins::Sort>();
+      point.values[id] = function_.load(saved(id, sorted ? slot * 2 + 1 : slot), schedule_.lanes);
+    }
+    for (Scanner& scanner : chain.scanners) scanner.advance(point);
+    for (const Id id : pass.reductions) {
+      const Instr& instr = kernel_.body[id];
+      if (const auto* sort = instr.as<ins::Sort>()) {
+        function_.store(saved(id, slot * 2), sort_key(emitter_.value(point, instr.operands[0]), sort->descending));
+        function_.store(saved(id, slot * 2 + 1), emitter_.scalar(slot));
+      } else {
+        chain.accumulators.at(id).add(point, along_row_ ? emitter_.active_lanes(point) : Vec{});
+      }
+    }
+    for (const Id id : pass.saved)
+      function_.store(saved(id, slot), broadcast(emitter_.value(point, id), schedule_.lanes));
+    emitter_.run(point, pass.effects);
+  }
+
+  void finish_pass(const RowPass& pass, std::vector<Point>& rows, const std::vector<Chain>& chains) {
+    for (const Id id : pass.reductions) {
+      if (const auto* sort = kernel_.body[id].as<ins::Sort>()) {
+        static constexpr std::array kRoutines = {Routine::stable_sort, Routine::top_sorted, Routine::top_unsorted};
+        function_.call_sort(kRoutines.at(static_cast<size_t>(sort->ordering)), saved_.at(id),
+                            kernel_.row_length().value(), sort->count);
+      } else if (along_row_) {
+        std::vector<Accumulator> parts;
+        parts.reserve(chains.size());
+        for (const Chain& chain : chains) parts.push_back(chain.accumulators.at(id));
+        emitter_.supply(rows[0], id, Accumulator::finish_together(parts));
+      } else {
+        for (size_t k = 0; k < rows.size(); ++k) emitter_.supply(rows[k], id, chains[k].accumulators.at(id).finish());
+      }
+    }
+  }
+
+  Emitter& emitter_;
+  Function& function_;
+  const Kernel& kernel_;
+  const Schedule& schedule_;
+  bool along_row_;
+  RowPasses plan_;
+  int strip_ = 1;  // Vectors of rows in one step.
+  std::map<Id, Pointer> saved_;
+};
+
+}  // namespace
+
+int64_t emit_rows(Emitter& emitter, const Schedule& schedule) { return RowEmitter(emitter, schedule).run(); }
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,219 @@
+// Loops, points and instructions. Index arithmetic and memory access have their own files.
+#include "cpu/emitter.h"
+
+#include <algorithm>
+#include <bit>
+#include <set>
+
+#include "cpu/arith.h"
+#include "cpu/vec.h"
+#include "loops/analysis.h"
+#include "support/overloaded.h"
+
+namespace spotweld::cpu {
+
+using loops::Instr;
+namespace ins = loops::ins;
+
+std::vector<int> buffer_arguments(const loops::Kernel& kernel) {
+  std::vector<int> buffers;
+  for (const Instr& instr : kernel.body) {
+    if (instr.buffer >= 0 && std::ranges::count(buffers, instr.buffer) == 0) buffers.push_back(instr.buffer);
+  }
+  return buffers;
+}
+
+std::vector<Fault> fault_table(const loops::Kernel& kernel) {
+  std::vector<Fault> faults;
+  for (const Instr& instr : kernel.body) {
+    const Fault* fault = fault_of(instr);
+    if (fault != nullptr && std::ranges::count(faults, *fault) == 0) faults.push_back(*fault);
+  }
+  return faults;
+}
+
+Emitter::Emitter(Function& function, const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers)
+    : function_(function), kernel_(kernel), buffers_(buffers), faults_(fault_table(kernel)), steps_(1) {
+  const std::vector<int> written = buffers_written(kernel);
+  int position = 0;
+  for (const int buffer : buffer_arguments(kernel)) {
+    pointers_[buffer] =
+        function.buffer(position++, buffers[buffer].type.dtype, !std::ranges::binary_search(written, buffer));
+  }
+  for (Id id = 0; id < std::ssize(kernel.body); ++id) {
+    if (kernel.body[id].is<ins::Result>()) extra_results_.emplace(kernel.body[id].operands[0], id);
+  }
+}
+
+void Emitter::loop(const Expr& begin, const Expr& end, Range range, const std::function<void(const Expr&)>& body) {
+  if (range.lo == range.hi) return body(range.lo);
+  if (end - begin == 1) return body(begin);
+  const Vec first = scalar(begin);
+  function_.loop(first, scalar(end), [&](const Vec& counter) {
+    steps_.push_back(counter);
+    body(Expr(Var{VarKind::Step, static_cast<int>(steps_.size()) - 1, range}));
+  });
+}
+
+void Emitter::for_each_task(int64_t tasks, const std::function<void(const Expr&)>& body) {
+  const int first = static_cast<int>(steps_.size());
+  steps_.push_back(function_.first_task());
+  steps_.push_back(function_.end_task());
+  loop(Expr(Var{VarKind::Step, first, {0, tasks}}), Expr(Var{VarKind::Step, first + 1, {0, tasks}}), {0, tasks - 1},
+       body);
+}
+
+void Emitter::when_positive(const Expr& condition, const std::function<void()>& body) {
+  if (condition.range().lo > 0) return body();
+  if (condition.range().hi > 0) function_.when(scalar(condition) > 0, body);
+}
+
+Expr Emitter::name(const Expr& e) {
+  if (e.complexity() == 1) return e;
+  steps_.push_back(scalar(e));
+  return Expr(Var{VarKind::Step, static_cast<int>(steps_.size()) - 1, e.range()});
+}
+
+Pointer Emitter::allocate_scratch(DType dtype, int64_t elements) {
+  const Pointer start = function_.scratch(scratch_bytes_, dtype);
+  scratch_bytes_ += ceil_div(elements * byte_size(dtype), kBufferAlignment).value() * kBufferAlignment;
+  return start;
+}
+
+Point Emitter::point(Coords vars, int lanes, int active) const {
+  vars.resize(kernel_.rank());
+  return {std::move(vars), lanes, active, std::vector<Vec>(kernel_.body.size())};
+}
+
+Vec Emitter::active_lanes(const Point& point) const {
+  return point.active == point.lanes ? Vec{} : function_.first_lanes(point.active, point.lanes);
+}
+
+Vec Emitter::value(Point& point, Id id) {
+  if (point.values[id]) return point.values[id];
+  std::set<Id> missing = {id};
+  for (auto next = missing.end(); next != missing.begin();) {
+    kernel_.body[*--next].for_each_input([&](Id input) {
+      if (!point.values[input]) missing.insert(input);
+    });
+  }
+  for (const Id needed : missing) {
+    if (!point.values[needed]) emit(point, needed);
+  }
+  return point.values[id];
+}
+
+void Emitter::run(Point& point, std::span<const Id> ids) {
+  for (const Id id : ids) kernel_.body[id].for_each_input([&](Id input) { value(point, input); });
+  for (const Id id : ids) value(point, id);
+}
+
+void Emitter::supply(Point& point, Id id, std::span<const Vec> results) const {
+  point.values[id] = results[0];
+  for (auto [entry, end] = extra_results_.equal_range(id); entry != end; ++entry) {
+    point.values[entry->second] = results[kernel_.body[entry->second].as<ins::Result>()->number];
+  }
+}
+
+void Emitter::emit(Point& point, Id id) {
+  const Instr& instr = kernel_.body[id];
+  Vec& result = point.values[id];
+  const auto settle = [&](bool holds) {
+    point.known[id] = holds;
+    result = function_.constant(Scalar::of_int(DType::Bool, holds ? 1 : 0));
+  };
+  if (const auto mask = point.known.find(instr.mask); mask != point.known.end() && !mask->second) {
+    result = function_.constant(Scalar::of_int(instr.dtype, 0));
+    return;
+  }
+  std::visit(Overloaded{
+                 [&](const ins::Constant& constant) { result = function_.constant(constant.value); },
+                 [&](const ins::Index&) { result = index(point, instr.index, DType::I64); },
+                 [&](const ins::Holds&) {
+                   const Expr condition = in_steps(point, instr.index);
+                   if (condition.range().lo >= 0 || condition.range().hi < 0) return settle(condition.range().lo >= 0);
+                   result =
+                       compute(point, condition, varies(point, condition) ? index_type(condition) : DType::I64) >= 0;
+                 },
+                 [&](const ins::Load&) { result = load(point, instr); },
+                 [&](const ins::Store&) { store(point, instr); },
+                 [&](const ins::Apply& arithmetic) { apply(point, id, arithmetic.arith); },
+                 [&](const ins::Indirect&) { result = indirect(point, instr); },
+                 [&](const ins::Check&) {
+                   report(point, instr, ~point.values[instr.operands[1]]);
+                   result = point.values[instr.operands[0]];
+                 },
+                 [&](const ins::Search&) { result = search(point, instr); },
+                 [](const auto&) { broken_invariant("a schedule supplies the results of a row"); },
+             },
+             instr.kind);
+}
+
+void Emitter::apply(Point& point, Id id, Arith arith) {
+  const Instr& instr = kernel_.body[id];
+  const auto same_as = [&](Id other) {
+    point.values[id] = point.values[other];
+    if (point.known.contains(other)) point.known[id] = point.known[other];
+  };
+  const std::vector<Id>& in = instr.operands;
+  if (arith == Arith::Select && point.known.contains(in[0])) return same_as(in[point.known[in[0]] ? 1 : 2]);
+  for (int k = 0; k < 2 && arith == Arith::And; ++k) {
+    if (point.known.contains(in[k])) return same_as(in[point.known[in[k]] ? 1 - k : k]);
+  }
+  std::vector<Vec> operands;
+  operands.reserve(in.size());
+  for (const Id operand : in) operands.push_back(point.values[operand]);
+  supply(point, id, emit_arith(arith, operands, instr.dtype));
+}
+
+// The lanes in which an access of `lanes` lanes happens. A scalar access happens if any lane wants it.
+Vec Emitter::mask_of(const Point& point, const Instr& instr, int lanes) const {
+  Vec mask = instr.mask == loops::kNoMask || point.known.contains(instr.mask) ? Vec{} : point.values[instr.mask];
+  if (lanes == 1 && mask.lanes == 1) return mask;
+  if (const Vec active = active_lanes(point)) mask = mask ? mask & active : active;
+  return mask && lanes == 1 ? any(mask) : mask;
+}
+
+void Emitter::report(const Point& point, const Instr& instr, const Vec& failed) {
+  const Vec mask = mask_of(point, instr, failed.lanes);
+  function_.report(mask ? failed & mask : failed,
+                   static_cast<int>(std::ranges::find(faults_, *fault_of(instr)) - faults_.begin()));
+}
+
+Vec Emitter::indirect(Point& point, const Instr& instr) {
+  const ins::Indirect& indirect = *instr.as<ins::Indirect>();
+  Vec position = cast(point.values[instr.operands[0]], DType::I64);
+  const Vec size = scalar(instr.index);
+  if (indirect.wrap) position = select(position < 0, position + size, position);
+  if (!indirect.clamp) return position;
+  const Vec clamped = max(min(position, size - 1), like(position, 0));
+  if (indirect.fault) report(point, instr, clamped != position);
+  return clamped;
+}
+
+// Eager's binary search with every lane in step. It probes the same places, so it agrees even on unsorted boundaries.
+Vec Emitter::search(Point& point, const Instr& instr) {
+  const ins::Search& search = *instr.as<ins::Search>();
+  const Address from = address(point, instr);
+  const Vec key = point.values[instr.operands[0]];
+  const Expr reach = from.offsets + Expr::counter(VarKind::Dim, 0, search.length + 1) * search.stride;
+  const DType narrow = index_type(reach + Expr::counter(VarKind::Dim, 1, search.length + 1));
+  const auto number = [&](int64_t value) { return function_.constant(Scalar::of_int(narrow, value)); };
+  const Vec first = compute(point, from.offsets, narrow);
+  // With 2^n - 1 boundaries, every lane has the same number left at each step.
+  const bool even = std::has_single_bit(static_cast<uint64_t>(search.length) + 1);
+  Vec start = number(0);
+  Vec left = number(search.length);
+  for (int64_t most = search.length; most > 0; most /= 2) {
+    const Vec half = even ? number(most / 2) : left >> 1;
+    const Vec middle = even ? start + half : min(start + half, number(search.length - 1));
+    const Vec boundary = gather(point, instr, from, first + middle * number(search.stride));
+    Vec after = ~(search.right ? boundary > key : boundary >= key);
+    if (!even) after = after & (left > 0);
+    start = select(after, middle + 1, start);
+    left = select(after, left - half - 1, half);
+  }
+  return cast(start, DType::I64);
+}
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,102 @@
+// Emits a kernel's instructions at a point of its domain, as scalars or vectors. Schedules supply the points.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "cpu/function.h"
+#include "loops/program.h"
+
+namespace spotweld::cpu {
+
+using loops::Id;
+
+// One iteration of a kernel or, where a variable uses the lane, as many as there are active lanes.
+struct Point {
+  Coords vars;  // Each Loop variable, in Step variables.
+  int lanes = 1;
+  int active = 1;
+  std::vector<Vec> values = {};   // Those emitted so far. One that is the same in every lane is a scalar.
+  std::map<Id, bool> known = {};  // Conditions that the variables' ranges settle.
+};
+
+// The Step variable that counts the active lanes of a vector.
+inline Expr lane(int active) { return Expr::counter(VarKind::Step, 0, active); }
+
+// A kernel's buffers in the order of their first use, which is how it receives them. Likewise its faults.
+std::vector<int> buffer_arguments(const loops::Kernel& kernel);
+std::vector<Fault> fault_table(const loops::Kernel& kernel);
+
+class Emitter {
+ public:
+  Emitter(Function& function, const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers);
+
+  Function& function() const { return function_; }
+  const loops::Kernel& kernel() const { return kernel_; }
+
+  // Runs `body` for each value in [begin, end), which is never empty and lies in `range`.
+  void loop(const Expr& begin, const Expr& end, Range range, const std::function<void(const Expr&)>& body);
+  void loop(int64_t count, const std::function<void(const Expr&)>& body) { loop(0, count, {0, count - 1}, body); }
+  // The kernel's own loop, over the tasks that it is given.
+  void for_each_task(int64_t tasks, const std::function<void(const Expr&)>& body);
+  void when_positive(const Expr& condition, const std::function<void()>& body);
+  // A variable for the value of `e`, so that it is computed once and indices stay linear in it.
+  Expr name(const Expr& e);
+  Vec scalar(const Expr& e);  // Of Step variables other than the lane.
+
+  Pointer allocate_scratch(DType dtype, int64_t elements);
+  int64_t scratch_bytes() const { return scratch_bytes_; }
+
+  Point point(Coords vars, int lanes = 1, int active = 1) const;
+  Vec active_lanes(const Point& point) const;  // Empty if all are.
+  // Emits the instruction and what it needs, unless the point has it. The caller supplies Reduce, Scan and Sort.
+  Vec value(Point& point, Id id);
+  // Emits all of `ids`, with the stores last, so that none overtakes a load.
+  void run(Point& point, std::span<const Id> ids);
+  void supply(Point& point, Id id, std::span<const Vec> results) const;
+  Vec index(Point& point, const Expr& index, DType dtype);
+  // Asks the cache for what a load will read at `point`, which may lie outside the domain.
+  void prefetch(Point& point, Id load, int cache_level);
+
+ private:
+  // base + offsets, where the offsets change from lane to lane.
+  struct Address {
+    Pointer buffer;
+    Expr base;
+    Expr offsets;
+  };
+
+  void emit(Point& point, Id id);
+  void apply(Point& point, Id id, Arith arith);
+  Vec mask_of(const Point& point, const loops::Instr& instr, int lanes) const;
+  Vec indirect(Point& point, const loops::Instr& instr);
+  Vec search(Point& point, const loops::Instr& instr);
+  void report(const Point& point, const loops::Instr& instr, const Vec& failed);
+
+  Expr in_steps(const Point& point, const Expr& index) const;
+  bool varies(const Point& point, const Expr& e) const;
+  Vec compute(const Point& point, const Expr& e, DType dtype);
+  Vec divide(const Point& point, const Expr& e);
+
+  Address address(const Point& point, const loops::Instr& instr) const;
+  Pointer pointer(const Point& point, const Pointer& buffer, const Expr& offset);
+  Vec load(const Point& point, const loops::Instr& instr);
+  std::optional<Vec> load_nearby(const Point& point, const loops::Instr& instr, const Address& from);
+  Vec gather(const Point& point, const loops::Instr& instr, const Address& from, const Vec& offsets);
+  void store(const Point& point, const loops::Instr& instr);
+
+  Function& function_;
+  const loops::Kernel& kernel_;
+  const std::vector<loops::Buffer>& buffers_;
+  std::map<int, Pointer> pointers_;
+  std::vector<Fault> faults_;
+  std::multimap<Id, Id> extra_results_;
+  std::vector<Vec> steps_;  // The value of each Step variable.
+  int64_t scratch_bytes_ = 0;
+};
+
+// The narrower of I32 and I64 that holds every value of `e`.
+DType index_type(const Expr& e);
+
+}  // namespace spotweld::cpu

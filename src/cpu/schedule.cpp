@@ -1,0 +1,150 @@
+// Chooses the variable to vectorise by estimating the instructions that each choice executes.
+#include "cpu/schedule.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "cpu/row_passes.h"
+#include "loops/analysis.h"
+
+namespace spotweld::cpu {
+namespace {
+
+using loops::Access;
+using loops::Instr;
+using loops::Kernel;
+namespace ins = loops::ins;
+
+// Costs are in vector instructions, of which a core retires about two in a cycle.
+constexpr double kCyclesPerInstruction = 0.5;
+constexpr double kAccessCost = 3;         // A vector from the second-level cache.
+constexpr double kGatherCostPerLane = 4;  // Between Intel's gathers and AMD's.
+constexpr double kScatterCostPerLane = 6;
+constexpr double kTurnCost = 10;       // A vector's share of a transpose.
+constexpr double kLookupCost = 4;      // A table held in registers.
+constexpr double kShuffleLatency = 6;  // One level of a reduction across lanes.
+constexpr int64_t kMaxShuffledStride = 4;
+constexpr int64_t kMaxTableLength = 64;
+
+class Estimator {
+ public:
+  Estimator(const Kernel& kernel, const std::vector<loops::Buffer>& buffers)
+      : kernel_(kernel), buffers_(buffers), depends_(dependences(kernel)), accesses_(accesses(kernel)) {}
+
+  // The accesses that `cross_var` would make contiguous.
+  std::vector<Id> turned(int lane_var, int cross_var) const {
+    std::vector<Id> ids;
+    for (const Access& access : accesses_) {
+      if (access.strides[cross_var] == 1 && access.strides[lane_var] > 1 &&
+          !kernel_.body[access.id].is<ins::Search>()) {
+        ids.push_back(access.id);
+      }
+    }
+    return ids;
+  }
+
+  double cycles(const Schedule& schedule) const {
+    const auto rows = static_cast<double>(kernel_.parallel_count().value());
+    const auto length = static_cast<double>(kernel_.row_length().value());
+    const bool along_row = schedule.family == Family::AlongRow;
+    double per_row = 0;
+    double per_element = 0;
+    for (Id id = 0; id < std::ssize(kernel_.body); ++id) {
+      const Instr& instr = kernel_.body[id];
+      const bool in_row = (depends_[id] & row_vars(kernel_)) != 0 || instr.is<ins::Reduce>();
+      (in_row ? per_element : per_row) += instr.is<ins::Scan>() && !along_row ? 2 : cost_of(instr);
+      if (along_row && instr.is<ins::Reduce>()) {
+        per_row += kShuffleLatency * std::countr_zero(static_cast<unsigned>(schedule.lanes));
+      }
+    }
+    for (const Access& access : accesses_) {
+      ((depends_[access.id] & row_vars(kernel_)) != 0 ? per_element : per_row) += cost(access, schedule);
+    }
+    const double share = fill(schedule.lane_var, schedule.lanes);
+    const double total = rows * (per_row * (along_row ? 1 : share) + length * per_element * share);
+    if (schedule.cross_var < 0) return kCyclesPerInstruction * total;
+    const double turning = kTurnCost * static_cast<double>(schedule.turned.size()) * schedule.lanes *
+                           fill(schedule.cross_var, schedule.lanes);
+    return kCyclesPerInstruction * (total + rows * share * turning);
+  }
+
+ private:
+  // Vectors for each element along `var`.
+  double fill(int var, int lanes) const {
+    if (var < 0) return 1;
+    const Expr& extent = kernel_.extents[var];
+    return static_cast<double>(ceil_div(extent, lanes).value()) / static_cast<double>(extent.value());
+  }
+
+  double cost(const Access& access, const Schedule& schedule) const {
+    const int64_t stride = schedule.lane_var < 0 ? 0 : access.strides[schedule.lane_var];
+    if (stride == 0) return 0;
+    if (stride == 1 || std::ranges::count(schedule.turned, access.id) != 0) return kAccessCost;
+    if (access.writes) return kScatterCostPerLane * schedule.lanes;
+    if (buffers_[access.buffer].length.range().hi <= kMaxTableLength) return kLookupCost;
+    return stride <= kMaxShuffledStride ? kAccessCost * static_cast<double>(stride)
+                                        : kGatherCostPerLane * schedule.lanes;
+  }
+
+  const Kernel& kernel_;
+  const std::vector<loops::Buffer>& buffers_;
+  std::vector<loops::VarSet> depends_;
+  std::vector<Access> accesses_;
+};
+
+// One register of F32, or of the 64-bit type if every access has one. Narrower types fill part of a register.
+int natural_lanes(const Kernel& kernel, const Target& target) {
+  const bool wide = std::ranges::all_of(
+      kernel.body, [](const Instr& instr) { return instr.buffer < 0 || byte_size(instr.dtype) == 8; });
+  return target.vector_bytes() / (wide ? 8 : 4);
+}
+
+Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
+  const auto dot = std::ranges::find_if(kernel.body, [](const Instr& instr) { return instr.is<ins::Reduce>(); });
+  const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dot->dtype));
+  const auto products = static_cast<double>(element_count(kernel.extents).value());
+  return {Family::Contraction, lanes, kernel.parallel - 1, -1, {}, kCyclesPerInstruction * products / lanes};
+}
+
+}  // namespace
+
+std::vector<Id> outer_effects(const Kernel& kernel) { return plan_row_passes(kernel, false).effects; }
+
+Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target) {
+  if (kernel.tile) return contraction_schedule(kernel, target);
+  const Estimator estimator(kernel, buffers);
+  Schedule best;
+  best.cycles = estimator.cycles(best);
+  if (op_counts(kernel.body).contains("sort")) return best;
+  const auto consider = [&](Schedule schedule) {
+    schedule.cycles = estimator.cycles(schedule);
+    if (schedule.cycles <= best.cycles) best = std::move(schedule);  // Of equals, the innermost.
+  };
+  const int widest = natural_lanes(kernel, target);
+  const auto lanes_for = [&](int64_t extent) {
+    return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(extent, widest))));
+  };
+  for (int var = 0; var < kernel.parallel; ++var) {
+    const int64_t extent = kernel.extents[var].value();
+    consider({Family::AcrossRows, lanes_for(extent), var});
+    for (int cross = 0; cross < kernel.parallel && !kernel.has_row() && !kernel.scatters; ++cross) {
+      std::vector<Id> turned = estimator.turned(var, cross);
+      const int lanes = lanes_for(std::max(extent, kernel.extents[cross].value()));
+      if (!turned.empty()) consider({Family::Transposed, lanes, var, cross, std::move(turned)});
+    }
+  }
+  if (kernel.has_row() && !kernel.scatters) {
+    consider({Family::AlongRow, lanes_for(kernel.extents.back().value()), kernel.rank() - 1});
+  }
+  return best;
+}
+
+std::string to_string(const Schedule& schedule) {
+  static constexpr std::array kFamilies = {"across rows", "along the row", "transposed", "contraction"};
+  if (schedule.lane_var < 0) return "scalar";
+  return fmt::format("{}, {} lanes along i{}{}", kFamilies.at(static_cast<size_t>(schedule.family)), schedule.lanes,
+                     schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var));
+}
+
+}  // namespace spotweld::cpu

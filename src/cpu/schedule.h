@@ -1,0 +1,38 @@
+// How a kernel's domain is laid over vectors and tasks, and the emitters for each family of schedules.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cpu/emitter.h"
+
+namespace spotweld::cpu {
+
+enum class Family : uint8_t {
+  AcrossRows,   // Lanes run along a parallel variable: pointwise kernels, outer reductions and scatters.
+  AlongRow,     // Lanes run along the last row variable, and the row stays in cache between passes.
+  Transposed,   // Pointwise, in square tiles, some of whose accesses are turned in registers.
+  Contraction,  // A tile of sums in registers, with an epilogue.
+};
+
+struct Schedule {
+  Family family = Family::AcrossRows;
+  int lanes = 1;
+  int lane_var = -1;            // None for scalar code.
+  int cross_var = -1;           // The other side of a transposed tile...
+  std::vector<Id> turned = {};  // ...and the accesses that are contiguous along it.
+  double cycles = 0;            // An estimate for the whole kernel.
+};
+
+Schedule choose_schedule(const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target);
+std::string to_string(const Schedule& schedule);
+
+// Each emits a whole kernel and returns its number of tasks.
+int64_t emit_rows(Emitter& emitter, const Schedule& schedule);  // AcrossRows and AlongRow.
+int64_t emit_transposed(Emitter& emitter, const Schedule& schedule);
+int64_t emit_contraction(Emitter& emitter, const Schedule& schedule);
+
+// A kernel's stores and checks that do not depend on its row.
+std::vector<Id> outer_effects(const loops::Kernel& kernel);
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,18 @@
+// Register tiles for contractions.
+#pragma once
+
+#include "cpu/target.h"
+#include "graph/ops.h"
+
+namespace spotweld::cpu {
+
+struct TileChoice {
+  op::Tile tile;
+  double cycles = 0;  // For each step of the depth, over the whole result.
+};
+
+// The fastest tile for a result of `rows` by `columns`. `row_stride_bytes` separates the first operand's rows, or is 0
+// if that is not known.
+TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target);
+
+}  // namespace spotweld::cpu

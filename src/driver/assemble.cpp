@@ -1,0 +1,170 @@
+#include "driver/assemble.h"
+
+#include <algorithm>
+
+#include "driver/memory.h"
+#include "loops/analysis.h"
+#include "plan/abi.h"
+#include "support/overloaded.h"
+
+namespace spotweld {
+namespace {
+
+using loops::Origin;
+
+std::vector<int> buffers_used(const loops::Task& task) {
+  std::vector<int> buffers = buffers_read(task);
+  for (const int buffer : buffers_written(task)) buffers.push_back(buffer);
+  return buffers;
+}
+
+bool prepares(const loops::Task& task) {
+  const auto* kernel = std::get_if<loops::Kernel>(&task);
+  return kernel != nullptr && kernel->prepare;
+}
+
+class Assembler {
+ public:
+  explicit Assembler(const loops::Program& program)
+      : program_(program), numbers_(program.buffers.size(), -1), uses_(program.buffers.size()) {
+    for (int time = 0; time < std::ssize(program.tasks); ++time) {
+      for (const int buffer : buffers_used(program.tasks[time])) {
+        Use& use = uses_[buffer];
+        if (use.first < 0) use.first = time;
+        use.last = time;
+        use.per_call |= !prepares(program.tasks[time]);
+      }
+    }
+    for (const int buffer : program.outputs) uses_[buffer].returned = true;
+  }
+
+  Plan run(cpu::Code code) {
+    plan_.kernels = std::move(code.kernels);
+    plan_.inputs = numbers(program_.inputs);
+    auto launch = code.launches.begin();
+    for (int time = 0; time < std::ssize(program_.tasks); ++time) {
+      const loops::Task& task = program_.tasks[time];
+      std::vector<int> used = buffers_used(task);
+      std::ranges::sort(used);
+      used.erase(std::unique(used.begin(), used.end()), used.end());
+      for (const int buffer : used) {
+        if (origin(buffer) == Origin::Placed && uses_[buffer].first == time) allocate(buffer);
+      }
+      std::visit(
+          Overloaded{
+              [&](const loops::Kernel& kernel) { add_launch(kernel, std::move(*launch++)); },
+              [&](const loops::AliasStep& alias) {
+                plan_.steps.emplace_back(step::Alias{number(alias.buffer), number(alias.base), alias.byte_offset});
+              },
+              [&](const loops::OpaqueStep& call) {
+                plan_.steps.emplace_back(
+                    step::Opaque{call.id, call.name, numbers(call.operands), numbers(call.results)});
+              },
+          },
+          task);
+      for (const int buffer : used) {
+        const bool made =
+            origin(buffer) == Origin::Placed || origin(buffer) == Origin::Aliased || origin(buffer) == Origin::Opaque;
+        if (made && uses_[buffer].last == time && !uses_[buffer].returned) {
+          plan_.steps.emplace_back(step::Release{number(buffer)});
+        }
+      }
+    }
+    for (const int buffer : program_.outputs) {
+      if (origin(buffer) == Origin::Placed && numbers_[buffer] < 0) allocate(buffer);  // It is empty.
+      plan_.outputs.push_back(number(buffer));
+    }
+    lay_out();
+    return std::move(plan_);
+  }
+
+ private:
+  struct Use {
+    int first = -1;
+    int last = -1;
+    bool per_call = false;
+    bool returned = false;
+  };
+
+  Origin origin(int buffer) const { return program_.buffers[buffer].origin; }
+  void allocate(int buffer) { plan_.steps.emplace_back(step::Allocate{number(buffer)}); }
+
+  Storage storage(int id) const {
+    const loops::Buffer& buffer = program_.buffers[id];
+    if (buffer.origin == Origin::Seed) return Storage::Seed;
+    if (buffer.origin == Origin::Temporary)
+      return buffer.constant && uses_[id].per_call ? Storage::Prepared : Storage::Arena;
+    switch (buffer.type.form) {
+      case Form::Tensor: return Storage::Tensor;
+      case Form::Number: return Storage::Number;
+      case Form::Object: break;
+    }
+    return Storage::Object;
+  }
+
+  // The plan has only the buffers that something uses.
+  int number(int id) {
+    if (numbers_[id] >= 0) return numbers_[id];
+    const loops::Buffer& buffer = program_.buffers[id];
+    const bool temporary = buffer.origin == Origin::Temporary;
+    plan_.buffers.push_back({storage(id), buffer.type.dtype, temporary ? Shape{buffer.length} : buffer.type.shape,
+                             !temporary && buffer.type.layout ? buffer.type.layout->strides : std::vector<Expr>{}, 0,
+                             buffer.name});
+    return numbers_[id] = static_cast<int>(plan_.buffers.size()) - 1;
+  }
+
+  std::vector<int> numbers(std::vector<int> ids) {
+    for (int& id : ids) id = number(id);
+    return ids;
+  }
+
+  void add_launch(const loops::Kernel& kernel, step::Launch launch) {
+    launch.buffers = numbers(std::move(launch.buffers));
+    for (const int buffer : buffers_written(kernel)) {
+      if (origin(buffer) == Origin::Input && std::ranges::count(plan_.written, number(buffer)) == 0) {
+        plan_.written.push_back(number(buffer));
+      }
+    }
+    if (kernel.prepare) {
+      plan_.prepare.push_back(std::move(launch));
+    } else {
+      plan_.steps.emplace_back(std::move(launch));
+    }
+  }
+
+  // Lays out the temporaries that `accept` takes in one arena, and returns its size.
+  template <class Accept>
+  int64_t lay_out(const Accept& accept, bool forever) {
+    std::vector<int> ids;
+    std::vector<Lifetime> lifetimes;
+    for (int id = 0; id < std::ssize(numbers_); ++id) {
+      const loops::Buffer& buffer = program_.buffers[id];
+      if (numbers_[id] < 0 || buffer.origin != Origin::Temporary || !accept(buffer, uses_[id])) continue;
+      const Expr bytes = ceil_div(buffer.length * byte_size(buffer.type.dtype), kBufferAlignment) * kBufferAlignment;
+      ids.push_back(id);
+      lifetimes.push_back({bytes.value(), forever ? 0 : uses_[id].first, forever ? 0 : uses_[id].last});
+    }
+    const ArenaLayout layout = plan_memory(lifetimes);
+    for (size_t k = 0; k < ids.size(); ++k) plan_.buffers[numbers_[ids[k]]].offset = layout.offsets[k];
+    return layout.bytes;
+  }
+
+  void lay_out() {
+    plan_.arena_bytes = lay_out([](const auto& buffer, const Use&) { return !buffer.constant; }, false);
+    plan_.prepare_arena_bytes =
+        lay_out([](const auto& buffer, const Use& use) { return buffer.constant && !use.per_call; }, false);
+    plan_.prepared_bytes =
+        lay_out([](const auto& buffer, const Use& use) { return buffer.constant && use.per_call; }, true);
+  }
+
+  const loops::Program& program_;
+  std::vector<int> numbers_;  // Each buffer's number in the plan.
+  std::vector<Use> uses_;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan assemble(const loops::Program& program, cpu::Code code) { return Assembler(program).run(std::move(code)); }
+
+}  // namespace spotweld

@@ -1,0 +1,43 @@
+#include "driver/dump.h"
+
+#include <fstream>
+
+#include "support/error.h"
+
+namespace spotweld {
+namespace {
+
+namespace fs = std::filesystem;
+
+[[noreturn]] void cannot_write(const fs::path& path, const std::error_code& error) {
+  fail(ErrorKind::Value, "cannot write the dump to '{}': {}", path.string(), error.message());
+}
+
+}  // namespace
+
+Dump::Dump(const fs::path& parent) {
+  if (parent.empty()) return;
+  std::error_code error;
+  fs::create_directories(parent, error);
+  if (error) cannot_write(parent, error);
+  // Creating a folder is atomic, so threads and processes never share one.
+  for (int number = 0; !fs::create_directory(folder_ = parent / std::to_string(number), error); ++number) {
+    if (error && error != std::errc::file_exists) cannot_write(folder_, error);
+  }
+}
+
+void Dump::write(std::string_view name, std::string_view text) {
+  const fs::path path = folder_ / fmt::format("{:02}_{}.txt", files_++, name);
+  const fs::path partial = folder_ / ".partial";
+  std::ofstream file(partial);
+  file << text;
+  file.close();
+  std::error_code error = file ? std::error_code() : std::make_error_code(std::errc::io_error);
+  if (!error) fs::rename(partial, path, error);
+  if (!error) return;
+  std::error_code ignored;
+  fs::remove(partial, ignored);
+  cannot_write(path, error);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,112 @@
+#include "loops/merge_kernels.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "loops/analysis.h"
+#include "loops/body_builder.h"
+#include "loops/match_domains.h"
+#include "loops/reindex.h"
+
+namespace spotweld::loops {
+namespace {
+
+// Vector instructions. By this size the saved memory traffic is noise, and code generation slows down.
+constexpr int64_t kMaxKernelCost = 1500;
+// More streams than this overflow the address registers and the hardware prefetchers.
+constexpr size_t kMaxKernelBuffers = 24;
+// Lanes: no target's vectors span more, so an epilogue that is contiguous over this many is contiguous enough.
+constexpr int kWidestVector = 16;
+
+bool sorts(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.body, [](const Instr& instr) { return instr.is<ins::Sort>(); });
+}
+
+std::optional<Refusal> refuse_outright(const Kernel& first, const Kernel& second) {
+  if (first.prepare != second.prepare) return "one runs once and the other in every call";
+  if (first.scatters || second.scatters) return "a scatter needs all of its target";
+  if (sorts(first) || sorts(second)) return "a sort runs one element at a time";
+  if (second.tile) return "a contraction reads each element many times";
+  if (cost_of(first.body) + cost_of(second.body) > kMaxKernelCost) return "the kernel would be too long";
+  if ((first.has_row() && transposes(second) && !second.has_row()) ||
+      (second.has_row() && transposes(first) && !first.has_row())) {
+    return "a transpose runs in tiles, and a row does not";
+  }
+  return std::nullopt;
+}
+
+// Overwriting an input is safe if each iteration reads only the element that it then writes.
+std::optional<Refusal> refuse_in_place(const Kernel& kernel, const std::vector<Buffer>& buffers) {
+  for (const Instr& store : kernel.body) {
+    if (!store.is<ins::Store>() || buffers[store.buffer].origin != Origin::Input) continue;
+    if (can_fault(kernel.body)) return "a fault would leave an input half written";
+    for (const Instr& read : kernel.body) {
+      if (read.buffer < 0 || read.is<ins::Store>()) continue;
+      const bool same_element = read.is<ins::Load>() && read.index == store.index && !kernel.has_row();
+      if (buffers[read.buffer].origin == Origin::Opaque || (read.buffer == store.buffer && !same_element)) {
+        return "a write to an input could overtake a read of it";
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+bool epilogue_follows_lanes(const Kernel& kernel) {
+  const int lane_var = kernel.parallel - 1;
+  const int width = std::gcd(kernel.tile.value().lanes, kWidestVector);
+  Coords vars = counters(VarKind::Loop, kernel.extents);
+  vars[lane_var] = Expr::counter(VarKind::Step, 1, ceil_div(kernel.extents[lane_var], width)) * width +
+                   Expr::counter(VarKind::Step, 0, width);
+  const std::vector<VarSet> depends = dependences(kernel);
+  return std::ranges::all_of(accesses(kernel), [&](const Access& access) {
+    if ((depends[access.id] & row_vars(kernel)) != 0) return true;
+    const int64_t stride = coefficient(substitute(access.index, VarKind::Loop, vars), VarKind::Step, 0).value_or(-1);
+    return stride == 0 || stride == 1;
+  });
+}
+
+}  // namespace
+
+std::variant<Kernel, Refusal> merge_kernels(const Kernel& first, const Kernel& second,
+                                            const std::vector<Buffer>& buffers, const std::vector<int>& internal) {
+  if (const auto refusal = refuse_outright(first, second)) return *refusal;
+  const std::optional<SharedDomain> domain = match_domains(first, second);
+  if (!domain) return "their loops do not line up";
+
+  BodyBuilder builder;
+  builder.splice(first.body, domain->first);
+  std::multimap<int, Instr> stores;
+  for (const Instr& instr : builder.body()) {
+    if (instr.is<ins::Store>()) stores.emplace(instr.buffer, instr);
+  }
+  bool forwarded = true;
+  builder.splice(second.body, domain->second, [&](const Instr& instr) -> std::optional<Id> {
+    const auto [begin, end] = stores.equal_range(instr.buffer);
+    if (begin == end || instr.is<ins::Store>()) return std::nullopt;
+    const auto store = std::find_if(begin, end, [&](const auto& entry) { return entry.second.index == instr.index; });
+    if (store == end || !instr.is<ins::Load>()) {
+      forwarded = false;
+      return std::nullopt;
+    }
+    const Id value = store->second.operands[0];
+    if (instr.mask == kNoMask) return value;
+    return builder.select(instr.mask, value, builder.constant(Scalar::of_int(instr.dtype, 0)));
+  });
+  if (!forwarded) return "the consumer reads elements that other iterations write";
+
+  Kernel merged{domain->extents, domain->parallel, {}, first.tile, false, first.prepare, first.locations};
+  merged.body = without_dead_code(builder.body(),
+                                  [&](const Instr& store) { return std::ranges::count(internal, store.buffer) == 0; });
+  for (const Location& location : second.locations) {
+    if (std::ranges::count(merged.locations, location) == 0) merged.locations.push_back(location);
+  }
+  if (buffers_read(merged).size() + buffers_written(merged).size() > kMaxKernelBuffers) {
+    return "the kernel would use too many buffers";
+  }
+  if (const auto refusal = refuse_in_place(merged, buffers)) return *refusal;
+  if (merged.tile && !epilogue_follows_lanes(merged)) return "the epilogue would cross the tile's lanes";
+  return normalize_loops(std::move(merged));
+}
+
+}  // namespace spotweld::loops

@@ -1,0 +1,71 @@
+// A whole graph as kernels and host steps over buffers, in an order in which they can run.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "loops/body.h"
+
+namespace spotweld::loops {
+
+enum class Origin : uint8_t {
+  Input,
+  Placed,     // A new tensor of the host's, which kernels fill.
+  Aliased,    // Made by an AliasStep.
+  Opaque,     // Made by an OpaqueStep. It may share memory with anything of the host's.
+  Seed,       // The call's random seed.
+  Temporary,  // Only kernels see it.
+};
+
+struct Buffer {
+  Origin origin = Origin::Temporary;
+  Type type;
+  Expr length = 0;        // In elements, from the first to the last.
+  bool constant = false;  // It holds the same data in every call.
+  std::string name = {};
+};
+
+struct AliasStep {
+  int buffer = 0;
+  int base = 0;
+  Expr byte_offset;
+};
+
+struct OpaqueStep {
+  int64_t id = 0;
+  std::string name;
+  std::vector<int> operands;
+  std::vector<int> results;
+};
+
+using Task = std::variant<Kernel, AliasStep, OpaqueStep>;
+
+struct Program {
+  std::vector<Buffer> buffers;
+  std::vector<Task> tasks;
+  std::vector<int> inputs;
+  std::vector<int> outputs;
+  std::vector<std::string> refusals;  // Why neighbouring kernels were not fused.
+};
+
+std::vector<int> buffers_read(const Task& task);
+std::vector<int> buffers_written(const Task& task);
+
+// Turns a graph of primitives and opaque Calls into one kernel for each value that is worth keeping in memory.
+// Matmuls and convolutions must have been rewritten as Dots, which is the back end's choice to make.
+Program lower(const Graph& graph);
+
+// Cuts a reduction with few, long rows into pieces that can run in parallel, and one more kernel that combines them.
+// Sizes alone decide, so results do not depend on the number of threads.
+Program split_reductions(Program program);
+
+// Merges producers into consumers, siblings that read the same data, and consecutive reductions over one row.
+Program fuse(Program program);
+
+std::string to_string(const Kernel& kernel);
+std::string to_string(const Program& program);
+
+// Throws an Internal error that names the user's line.
+void verify(const Program& program);
+
+}  // namespace spotweld::loops

@@ -1,0 +1,196 @@
+#include "loops/residence.h"
+
+#include <algorithm>
+#include <map>
+
+namespace spotweld::loops {
+namespace {
+
+// Elements: a 3 by 3 window is the longest that gains more from fusing freely than it costs in code.
+constexpr int64_t kMaxUnrolledRow = 9;
+// Instructions. Bounds recursion and code growth; fusion joins the pieces again where they line up.
+constexpr double kMaxInlinedSize = 96;
+// Vector instructions: about the time to store a vector and load it again.
+constexpr double kMaxRepeatedWork = 6;
+// Vector instructions, for a value that is read many times over, as by a broadcast or a window.
+constexpr double kMaxBroadcastWork = 1;
+constexpr double kBroadcastReads = 4;
+// Recomputing must not read much more memory than reading the stored value would.
+constexpr double kMaxTrafficRatio = 1.25;
+// Every part of an inlined concatenation may be computed for every element.
+constexpr double kMaxConcatWork = 24;
+// Deeper indices, from chains of reshapes and transposes, cost more than a copy.
+constexpr int64_t kMaxIndexComplexity = 120;
+// Bytes. A larger tensor made from nothing, such as a mask, is not worth keeping between calls.
+constexpr double kMaxGeneratedConstant = 16 << 20;
+
+double elements(const Type& type) { return static_cast<double>(element_count(type.shape).range().hi); }
+double bytes(const Type& type) { return elements(type) * static_cast<double>(byte_size(type.dtype)); }
+
+// What is asked of a value.
+struct Demand {
+  double reads = 0;        // Elements, over all its uses.
+  bool in_memory = false;  // A tile reads it in its innermost loop.
+  bool per_call = false;   // Something that is not constant uses it.
+};
+
+// What it takes to compute one element of a value in place.
+struct Expense {
+  double work = 0;
+  double size = 1;
+  int64_t index_complexity = 0;
+  std::map<int, double> sources;  // Bytes of each stored value that it reads.
+  bool after_tile = false;        // It could be a contraction's epilogue.
+};
+
+bool is_tiled(const Op& op) { return op.is<op::Reduce>() && op.as<op::Reduce>()->tile.has_value(); }
+
+int64_t row_length(const Graph& graph, const Op& op) {
+  const Shape& shape = graph.type(op.operands[0]).shape;
+  if (const auto* scan = op.as<op::Scan>()) return shape[scan->axis].range().hi;
+  if (const auto* sort = op.as<op::Sort>()) return shape[sort->axis].range().hi;
+  int64_t length = 1;
+  for (const int axis : op.as<op::Reduce>()->axes) length *= shape[axis].range().hi;
+  return length;
+}
+
+bool has_row(const Op& op) { return op.is<op::Reduce>() || op.is<op::Scan>() || op.is<op::Sort>(); }
+
+bool needs_own_kernel(const Graph& graph, const Op& op) {
+  if (has_row(op)) return !is_unrolled(graph, op);
+  return op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() || op.is<op::Alias>() || op.is<op::Call>();
+}
+
+void find_constants(const Graph& graph, std::vector<Residence>& residences) {
+  std::vector<bool> from_inputs(graph.value_count());
+  for (const Input& input : graph.inputs()) {
+    residences[input.value.id].constant = input.constant;
+    from_inputs[input.value.id] = true;
+  }
+  for (const Op& op : graph.ops()) {
+    const bool constant = !op.is<op::Random>() && !op.is<op::Call>() && !op.is<op::Place>() && !op.is<op::Alias>() &&
+                          std::ranges::all_of(op.operands, [&](Value v) { return residences[v.id].constant; });
+    const bool derived = std::ranges::any_of(op.operands, [&](Value v) { return from_inputs[v.id]; });
+    for (const Value result : op.results) {
+      from_inputs[result.id] = derived;
+      residences[result.id].constant = constant && (derived || op.is<op::View>() || op.operands.empty() ||
+                                                    bytes(graph.type(result)) <= kMaxGeneratedConstant);
+    }
+  }
+}
+
+std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& residences) {
+  std::vector<Demand> demands(graph.value_count());
+  for (auto op = graph.ops().rbegin(); op != graph.ops().rend(); ++op) {
+    const Demand own = op->results.empty() ? Demand{} : demands[op->results[0].id];
+    const bool constant = !op->results.empty() && residences[op->results[0].id].constant;
+    const auto* elementwise = op->as<op::Elementwise>();
+    for (auto operand = op->operands.begin(); operand != op->operands.end(); ++operand) {
+      if (std::find(op->operands.begin(), operand, *operand) != operand && !op->is<op::Concat>()) continue;
+      const Type& type = graph.type(*operand);
+      Demand& demand = demands[operand->id];
+      residences[operand->id].used = true;
+      const bool source = operand == op->operands.begin();
+      if (op->is<op::View>()) {
+        demand.reads += own.reads;
+      } else {
+        demand.reads += op->is<op::Gather>() && source ? elements(graph.type(op->results[0])) : elements(type);
+      }
+      // A tile widens half types in its registers.
+      const bool transparent =
+          op->is<op::View>() || (elementwise != nullptr && elementwise->arith == Arith::Cast && is_half(type.dtype));
+      demand.in_memory |= is_tiled(*op) || (transparent && own.in_memory);
+      demand.per_call |= !constant || (op->is<op::View>() && own.per_call);
+      if (op->is<op::Search>() && source) residences[operand->id].stored = true;
+      if (op->is<op::Pack>() || (op->is<op::Place>() && !residences[operand->id].constant)) {
+        residences[operand->id].destination = &*op;
+      }
+    }
+  }
+  return demands;
+}
+
+Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>& expenses) {
+  Expense total;
+  for (auto operand = op.operands.begin(); operand != op.operands.end(); ++operand) {
+    if (std::find(op.operands.begin(), operand, *operand) != operand && !op.is<op::Concat>()) continue;
+    const Expense& part = expenses[operand->id];
+    total.work += part.work;
+    total.size += part.size;
+    total.index_complexity = std::max(total.index_complexity, part.index_complexity);
+    total.sources.insert(part.sources.begin(), part.sources.end());
+    total.after_tile |= part.after_tile;
+  }
+  if (const auto* elementwise = op.as<op::Elementwise>()) total.work += info(elementwise->arith).cost;
+  if (op.is<op::Random>()) total.work += info(Arith::Philox).cost;
+  if (op.is<op::Search>()) total.work += 4 * kMaxRepeatedWork;
+  if (op.is<op::Gather>()) total.work += kMaxRepeatedWork;
+  if (op.is<op::Concat>()) total.work += static_cast<double>(op.operands.size());
+  if (const auto* view = op.as<op::View>()) {
+    int64_t deepest = 1;
+    for (const Expr& coordinate : view->map) deepest = std::max(deepest, coordinate.complexity());
+    total.index_complexity += deepest - 1;
+  }
+  if (has_row(op)) {
+    const auto length = static_cast<double>(row_length(graph, op));
+    total.work = (total.work + 2) * length;
+    total.size *= length;
+  }
+  return total;
+}
+
+bool worth_storing(const Op& op, const Type& type, const Expense& expense, const Demand& demand,
+                   const Residence& residence) {
+  if (op.is<op::Constant>() || op.is<op::Iota>()) return false;
+  if (expense.size > kMaxInlinedSize) return true;
+  if (op.is<op::View>()) return expense.index_complexity > kMaxIndexComplexity;
+  if (demand.in_memory) {
+    const auto* elementwise = op.as<op::Elementwise>();
+    return elementwise == nullptr || elementwise->arith != Arith::Cast || expense.work > 1 || type.dtype != DType::F32;
+  }
+  if (op.is<op::Concat>() && (residence.destination != nullptr || expense.work > kMaxConcatWork)) return true;
+  if (elements(type) <= 1) return false;  // It leaves every loop.
+  if (residence.constant && demand.per_call && expense.work > kMaxRepeatedWork) return true;
+  const double repeats = demand.reads / elements(type);
+  if (repeats <= 1) return false;
+  double traffic = 0;
+  for (const auto& source : expense.sources) traffic += source.second;
+  return expense.work > (repeats > kBroadcastReads ? kMaxBroadcastWork : kMaxRepeatedWork) || expense.after_tile ||
+         traffic > kMaxTrafficRatio * bytes(type);
+}
+
+}  // namespace
+
+bool is_unrolled(const Graph& graph, const Op& op) {
+  const auto* reduce = op.as<op::Reduce>();
+  const bool plain = reduce != nullptr && op.results.size() == 1;
+  return !is_tiled(op) && row_length(graph, op) <= (plain ? kMaxUnrolledRow : 1);
+}
+
+std::vector<Residence> choose_residences(const Graph& graph) {
+  std::vector<Residence> residences(graph.value_count());
+  find_constants(graph, residences);
+  const std::vector<Demand> demands = find_demands(graph, residences);
+  std::vector<Expense> expenses(graph.value_count());
+  const auto loaded = [&](Value value, bool after_tile) {
+    residences[value.id].stored = true;
+    expenses[value.id] = {.sources = {{value.id, bytes(graph.type(value))}}, .after_tile = after_tile};
+  };
+  for (const Input& input : graph.inputs()) loaded(input.value, false);
+  for (const Op& op : graph.ops()) {
+    const bool own_kernel = needs_own_kernel(graph, op);
+    const Expense expense = own_kernel ? Expense{} : expense_of(graph, op, expenses);
+    for (const Value result : op.results) {
+      const Residence& residence = residences[result.id];
+      if (own_kernel || residence.stored ||
+          worth_storing(op, graph.type(result), expense, demands[result.id], residence)) {
+        loaded(result, is_tiled(op));
+      } else {
+        expenses[result.id] = expense;
+      }
+    }
+  }
+  return residences;
+}
+
+}  // namespace spotweld::loops

@@ -1,0 +1,23 @@
+// Decides which values of a graph are kept in memory. The rest are computed afresh wherever they are read.
+#pragma once
+
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace spotweld::loops {
+
+struct Residence {
+  bool stored = false;
+  bool constant = false;            // It is the same in every call.
+  bool used = false;                // Something reads it.
+  const Op* destination = nullptr;  // A Place or Pack of it, whose memory a stored value can be computed into.
+};
+
+// One entry for each value.
+std::vector<Residence> choose_residences(const Graph& graph);
+
+// Whether a Reduce or Scan is short enough to be written out as straight-line code.
+bool is_unrolled(const Graph& graph, const Op& op);
+
+}  // namespace spotweld::loops

@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include "loops/analysis.h"
+#include "loops/body_builder.h"
+#include "loops/program.h"
+#include "loops/reindex.h"
+
+namespace spotweld::loops {
+namespace {
+
+constexpr int64_t kPieceElements = 1 << 16;  // Tens of microseconds of work, which hides the cost of combining.
+constexpr int64_t kMaxPieces = 64;           // Enough for the threads of a large machine.
+constexpr int64_t kFewRows = 16;
+// Rows that lie side by side in memory are reduced a strip at a time, so many more of them count as few.
+constexpr int64_t kFewAdjacentRows = 2048;
+constexpr int64_t kPieceMultiple = 64;  // Elements: a whole number of unrolled vectors on every target.
+
+struct Cut {
+  int var;
+  int64_t length;
+};
+
+// The Reduce of a kernel that does nothing but store it, as lowering leaves them.
+const Instr* sole_reduction(const Kernel& kernel) {
+  const Body& body = kernel.body;
+  if (kernel.tile || body.size() < 2 || !body.back().is<ins::Store>()) return nullptr;
+  const Instr& reduce = body[body.size() - 2];
+  if (!reduce.is<ins::Reduce>()) return nullptr;
+  const op::Reduction kind = reduce.as<ins::Reduce>()->kind;
+  return kind == op::Reduction::ArgMin || kind == op::Reduction::ArgMax ? nullptr : &reduce;
+}
+
+std::optional<Cut> choose_cut(const Kernel& kernel) {
+  if (sole_reduction(kernel) == nullptr || !element_count(kernel.extents).is_constant()) return std::nullopt;
+  const int64_t rows = kernel.parallel_count().value();
+  const int64_t wanted = std::min(element_count(kernel.extents).value() / kPieceElements, kMaxPieces);
+  const bool adjacent = memory_order(kernel).back() < kernel.parallel;
+  const bool few = rows < kFewRows || (adjacent && rows < kFewAdjacentRows && wanted >= kMaxPieces / 4);
+  if (!few || wanted < 2) return std::nullopt;
+  const auto longest = std::max_element(kernel.extents.begin() + kernel.parallel, kernel.extents.end(),
+                                        [](const Expr& a, const Expr& b) { return a.value() < b.value(); });
+  int64_t length = ceil_div(*longest, wanted).value();
+  if (length * kMaxPieces > longest->value() && longest->value() >= 2 * kPieceMultiple) {
+    length = ceil_div(length, kPieceMultiple).value() * kPieceMultiple;
+  }
+  if (length < 2 || length >= longest->value()) return std::nullopt;
+  return Cut{static_cast<int>(longest - kernel.extents.begin()), length};
+}
+
+// Reduces `count` pieces of `length`, the first of which is piece number `first`, into partial[piece][row].
+Kernel partial_kernel(const Kernel& whole, Cut cut, int64_t first, int64_t count, int64_t length, int partial) {
+  Kernel kernel = whole;
+  kernel.extents[cut.var] = length;
+  const int shift = count > 1 ? 1 : 0;
+  Coords vars = counters(VarKind::Loop, kernel.extents, shift);
+  const Expr piece = Expr::counter(VarKind::Loop, 0, count) + first;
+  vars[cut.var] = vars[cut.var] + piece * cut.length;
+  const Expr row = linearize(std::span(vars).first(whole.parallel), std::span(whole.extents).first(whole.parallel));
+  BodyBuilder builder;
+  builder.splice(whole.body, vars, [&](const Instr& instr) -> std::optional<Id> {
+    if (!instr.is<ins::Store>()) return std::nullopt;
+    builder.store(partial, piece * whole.parallel_count() + row, instr.operands[0]);
+    return instr.operands[0];
+  });
+  if (shift == 1) kernel.extents.insert(kernel.extents.begin(), count);
+  kernel.parallel += shift;
+  kernel.body = without_dead_code(builder.body());
+  return normalize_loops(std::move(kernel));
+}
+
+Kernel combining_kernel(const Kernel& whole, int64_t pieces, int partial) {
+  Kernel kernel = whole;
+  kernel.extents.resize(whole.parallel);
+  const Expr row = linearize(counters(VarKind::Loop, kernel.extents), kernel.extents);
+  kernel.extents.emplace_back(pieces);
+  const Instr& store = whole.body.back();
+  const op::Reduction kind = sole_reduction(whole)->as<ins::Reduce>()->kind;
+  BodyBuilder builder;
+  const Id part = builder.load(partial, store.dtype, kernel.var(whole.parallel) * whole.parallel_count() + row);
+  builder.store(
+      store.buffer, store.index,
+      builder.add({ins::Reduce{kind == op::Reduction::Dot ? op::Reduction::Sum : kind}, store.dtype, {part}}));
+  kernel.body = builder.body();
+  return kernel;
+}
+
+}  // namespace
+
+Program split_reductions(Program program) {
+  std::vector<Task> tasks;
+  for (Task& task : program.tasks) {
+    const auto* kernel = std::get_if<Kernel>(&task);
+    const std::optional<Cut> cut = kernel != nullptr ? choose_cut(*kernel) : std::nullopt;
+    if (!cut) {
+      tasks.push_back(std::move(task));
+      continue;
+    }
+    const int64_t extent = kernel->extents[cut->var].value();
+    const int64_t full = extent / cut->length;
+    const int64_t rest = extent % cut->length;
+    const int64_t pieces = full + (rest != 0 ? 1 : 0);
+    const Expr length = kernel->parallel_count() * pieces;
+    const int partial = static_cast<int>(program.buffers.size());
+    program.buffers.push_back({Origin::Temporary, {kernel->body.back().dtype, {length}}, length, kernel->prepare});
+    tasks.emplace_back(partial_kernel(*kernel, *cut, 0, full, cut->length, partial));
+    if (rest != 0) tasks.emplace_back(partial_kernel(*kernel, *cut, full, 1, rest, partial));
+    tasks.emplace_back(combining_kernel(*kernel, pieces, partial));
+  }
+  program.tasks = std::move(tasks);
+  return program;
+}
+
+}  // namespace spotweld::loops

@@ -1,0 +1,117 @@
+#include "loops/task_graph.h"
+
+#include <algorithm>
+#include <queue>
+#include <unordered_set>
+
+namespace spotweld::loops {
+namespace {
+
+constexpr size_t kMaxSearch = 512;  // Tasks: far more than lie between kernels that gain from being fused.
+
+}  // namespace
+
+TaskGraph::TaskGraph(const std::vector<Buffer>& buffers)
+    : buffers_(buffers), readers_(buffers.size()), writers_(buffers.size()) {}
+
+int TaskGraph::current(int id) const {
+  while (nodes_[id].merged_into >= 0) id = nodes_[id].merged_into;
+  return id;
+}
+
+void TaskGraph::depend(int task, int on) {
+  if (on < 0 || current(on) == task) return;
+  nodes_[task].predecessors.insert(current(on));
+  nodes_[current(on)].successors.insert(task);
+}
+
+int TaskGraph::add(Task task) {
+  const int id = static_cast<int>(nodes_.size());
+  nodes_.push_back({std::move(task)});
+  const Task& added = nodes_.back().task;
+  if (std::holds_alternative<OpaqueStep>(added)) depend(id, std::exchange(last_opaque_, id));
+  for (const int buffer : buffers_read(added)) {
+    for (const int writer : writers_[buffer]) depend(id, writer);
+    readers_[buffer].push_back(id);
+    if (buffers_[buffer].origin == Origin::Opaque) opaque_readers_.push_back(id);
+  }
+  const auto* kernel = std::get_if<Kernel>(&added);
+  for (const int buffer : buffers_written(added)) {
+    for (const int reader : readers_[buffer]) depend(id, reader);
+    // The parts of a concatenation write different elements, so only a scatter follows other writers.
+    if (kernel != nullptr && kernel->scatters) {
+      for (const int writer : writers_[buffer]) depend(id, writer);
+    }
+    if (buffers_[buffer].origin == Origin::Input) {  // Eager may have seen it, or made a view of it, under any name.
+      depend(id, last_opaque_);
+      for (const int reader : opaque_readers_) depend(id, reader);
+    }
+    writers_[buffer].push_back(id);
+  }
+  return id;
+}
+
+std::vector<int> TaskGraph::latest_readers(int buffer, size_t count) const {
+  const std::vector<int>& readers = readers_[buffer];
+  return {readers.rbegin(), readers.rbegin() + static_cast<ptrdiff_t>(std::min(count, readers.size()))};
+}
+
+bool TaskGraph::may_reach(std::vector<int> frontier, int target) const {
+  std::unordered_set<int> seen(frontier.begin(), frontier.end());
+  while (!frontier.empty()) {
+    const int id = frontier.back();
+    frontier.pop_back();
+    if (id == target || seen.size() > kMaxSearch) return true;
+    for (const int next : nodes_[id].successors) {
+      if (seen.insert(next).second) frontier.push_back(next);
+    }
+  }
+  return false;
+}
+
+bool TaskGraph::can_adjoin(int first, int second) const {
+  if (nodes_[first].successors.size() > kMaxSearch) return false;
+  std::vector<int> others;
+  std::ranges::copy_if(nodes_[first].successors, std::back_inserter(others), [&](int id) { return id != second; });
+  return !may_reach(std::move(others), second) && !may_reach({second}, first);
+}
+
+int TaskGraph::merge(int first, int second, Kernel merged) {
+  const int kept = std::max(first, second);
+  const int gone = std::min(first, second);
+  nodes_[kept].task = std::move(merged);
+  const Node old = std::exchange(nodes_[gone], {AliasStep{}, kept});
+  for (const int before : old.predecessors) {
+    nodes_[before].successors.erase(gone);
+    depend(kept, before);
+  }
+  for (const int after : old.successors) {
+    nodes_[after].predecessors.erase(gone);
+    depend(after, kept);
+  }
+  return kept;
+}
+
+std::vector<Task> TaskGraph::schedule() && {
+  std::priority_queue<int, std::vector<int>, std::greater<>> ready;
+  size_t expected = 0;
+  for (int id = 0; id < std::ssize(nodes_); ++id) {
+    if (nodes_[id].merged_into >= 0) continue;
+    ++expected;
+    if (nodes_[id].predecessors.empty()) ready.push(id);
+  }
+  std::vector<Task> tasks;
+  while (!ready.empty()) {
+    const int id = ready.top();
+    ready.pop();
+    tasks.push_back(std::move(nodes_[id].task));
+    for (const int after : nodes_[id].successors) {
+      nodes_[after].predecessors.erase(id);
+      if (nodes_[after].predecessors.empty()) ready.push(after);
+    }
+  }
+  ensure(tasks.size() == expected, "fusion makes no cycles");
+  return tasks;
+}
+
+}  // namespace spotweld::loops
