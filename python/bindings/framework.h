@@ -35,7 +35,9 @@ class Framework {
  public:
   explicit Framework(nb::handle host);
 
-  bool is_tensor(nb::handle object) const { return nb::isinstance(object, tensor_type_); }
+  bool is_tensor(nb::handle object) const {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+  }
   TensorView read(nb::handle tensor, std::vector<int64_t>& spill) const;
   // (shape, strides, dtype), as the callables take it.
   nb::tuple layout_of(const Buffer& buffer) const;

@@ -176,7 +176,11 @@ def compiling() -> Iterator[None]:
         torch._C._DisableAutocast(),
         torch.inference_mode(False),
         torch.no_grad(),
+        # Fake tensors log each failure, and deprecation warnings would blame the user for a decomposition.
+        mock.patch.object(fake_tensor.log, "disabled", True),
+        warnings.catch_warnings(),
     ):
+        warnings.simplefilter("ignore")
         yield
 
 
@@ -198,25 +202,17 @@ class Fakes:
         return fake_tensor.FakeTensor(self._mode, meta.as_strided(shape, strides, offset), torch.device("cpu"))
 
     def run(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with self._mode, enable_python_dispatcher(), _quiet():
+        with self._mode, enable_python_dispatcher():
             return op(*args, **kwargs)
 
     def trace(self, function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
         """A graph of functional ATen operators. It may not write to its inputs."""
         mode = functional_tensor.FunctionalTensorMode()
         functional = functional_tensor.dispatch_functionalize(function, mode)
-        with self._mode, enable_python_dispatcher(), torch._C._EnableTorchFunction(), _quiet():
+        with self._mode, enable_python_dispatcher(), torch._C._EnableTorchFunction():
             module: torch.fx.GraphModule = make_fx(functional)(*fakes)
         module.graph.eliminate_dead_code()
         return module
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Fake tensors log each failure, and deprecation warnings would blame the user for a decomposition."""
-    with mock.patch.object(fake_tensor.log, "disabled", True), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
 
 
 _RESIZES = (
@@ -248,14 +244,12 @@ def _whole_resizes() -> Iterator[None]:
 
 
 def needs_gradients(module: torch.fx.GraphModule) -> bool:
-    """Whether autograd follows an output of Dynamo's graph, or an input that it writes."""
+    """Whether autograd follows a tensor that Dynamo's graph makes. AOTAutograd finds the rarer cases, more slowly."""
     inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    given = {id(value) for value in inputs}
-    return any(
-        isinstance(value, torch.Tensor) and value.requires_grad and id(value) not in given and not value._is_view()
-        for value in outputs
-    )
+    given = {id(x) for value in inputs if isinstance(value, torch.Tensor) for x in (value, value._base)}
+    owners = (x._base if x._is_view() else x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad)
+    return any(owner is not None and owner.requires_grad and id(owner) not in given for owner in owners)
 
 
 def is_autocast_enabled() -> bool:
