@@ -118,7 +118,9 @@ class RowEmitter {
   }
 
   void emit_pass(const RowPass& pass, std::vector<Point>& rows) {
-    for (Point& row : rows) emitter_.run(row, pass.invariants);
+    for (Point& row : rows) {
+      for (const Id id : pass.invariants) emitter_.value(row, id);
+    }
     const int parts = along_row_ && pass.scans.empty() && !pass.reductions.empty() ? unroll(pass, kMaxChains) : 1;
     std::vector<Axis> axes;
     int64_t steps = 1;
