@@ -66,6 +66,18 @@ Tensor integer_power(const Tensor& base, const Tensor& exponent) {
   return is_signed(base.dtype()) ? where((exponent < 0) & ne(abs(base), 1), 0, result) : result;
 }
 
+// Each half is measured from its own end.
+Tensor evenly_spaced(const Tensor& start, const Tensor& end, const Expr& steps, DType storage) {
+  if (steps == 1) return start;
+  const auto stored = [&](const Tensor& x) { return is_half(storage) ? x.rounded(storage) : x; };
+  const Tensor step = stored(stored(end - start) / stored(size_like(start, steps - 1)));
+  const Tensor i = arange(start.builder(), steps);
+  const Tensor from_start = i < size_like(i, floor_div(steps, 2));
+  const Tensor distance = stored(where(from_start, i, i - size_like(i, steps - 1)).to(start.dtype()));
+  const Tensor origin = where(from_start, start, end);
+  return is_half(storage) ? origin + stored(step * distance) : fma(step, distance, origin);
+}
+
 Tensor sigmoid(const Tensor& x) { return 1 / (1 + exp(-x)); }
 
 Tensor log_add_exp(const Tensor& a, const Tensor& b) {

@@ -13,6 +13,9 @@ Tensor remainder(const Tensor& a, const Tensor& b);
 // Wraps on overflow. A negative exponent gives the quotient rounded towards zero.
 Tensor integer_power(const Tensor& base, const Tensor& exponent);
 
+// `steps` floats from `start` to `end`, which are both exact. Eager rounds each step to `storage`.
+Tensor evenly_spaced(const Tensor& start, const Tensor& end, const Expr& steps, DType storage);
+
 Tensor sigmoid(const Tensor& x);
 Tensor log_add_exp(const Tensor& a, const Tensor& b);
 Tensor softmax(const Tensor& x, int axis);

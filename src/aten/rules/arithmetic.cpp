@@ -126,6 +126,21 @@ Tensor log2_add_exp2(const Tensor& a, const Tensor& b) {
   return where(eq(a, b) & is_infinite(a), a, maximum(a, b) + gain);
 }
 
+// Euclid's algorithm, unrolled for its worst case: consecutive Fibonacci numbers, each 0.69 bits longer than the last.
+Tensor greatest_common_divisor(Tensor a, Tensor b) {
+  if (!is_integer(a.dtype())) fail(ErrorKind::Unsupported, "it is not defined for {}", name_of(a.dtype()));
+  for (int64_t step = 0; step < 12 * byte_size(a.dtype()); ++step) {
+    const Tensor rest = elementwise(Arith::Rem, {a, b});
+    a = where(eq(b, 0), a, b);
+    b = rest;
+  }
+  return abs(a);
+}
+
+Tensor least_common_multiple(const Tensor& a, const Tensor& b) {
+  return abs(elementwise(Arith::TruncDiv, {a, greatest_common_divisor(a, b)}) * b);
+}
+
 Tensor require_mask(const Tensor& mask) {
   if (mask.dtype() != DType::Bool) fail(ErrorKind::Runtime, "the mask must be bool, but got {}", name_of(mask.dtype()));
   return mask;
@@ -210,9 +225,13 @@ void add_arithmetic_rules(Rules& rules) {
             [](const Arguments& args) { return clamp_between(args, "min", "max"); });
   rules.add("hardtanh", [](const Arguments& args) {
     if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
-    return clamp_between(args, "min_val", "max_val");
+    if (is_float(args.dtype())) return clamp_between(args, "min_val", "max_val");
+    const auto bound = [&](std::string_view name) { return args.tensor(name).to(DType::I64); };
+    return clamp(args.self().to(DType::I64), bound("min_val"), bound("max_val"));
   });
 
+  add_binary(rules, "gcd", greatest_common_divisor);
+  add_binary(rules, "lcm", least_common_multiple);
   add_binary(rules, "atan2", Arith::Atan2);
   add_binary(rules, "hypot", Arith::Hypot);
   add_binary(rules, "copysign.Tensor copysign.Scalar", Arith::CopySign);

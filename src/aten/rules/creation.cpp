@@ -1,6 +1,7 @@
 // Operators that make a tensor from numbers alone.
 #include <numbers>
 
+#include "aten/formulas.h"
 #include "aten/rules.h"
 
 namespace spotweld::aten {
@@ -34,20 +35,10 @@ Tensor arithmetic_sequence(const Arguments& args) {
   return fma(arange(args.builder(), args.shape()[0]).to(exact), step, start);
 }
 
-// Each half is measured from its own end, so that both ends are exact.
-Tensor evenly_spaced(const Arguments& args, DType storage) {
+Tensor linspace(const Arguments& args, DType storage) {
   const DType exact = is_float(storage) ? arithmetic_type(storage) : DType::F64;
   const Tensor start = args.tensor("start").to(storage).to(exact);
-  const Tensor end = args.tensor("end").to(storage).to(exact);
-  const Expr steps = args.shape()[0];
-  if (steps == 1) return start;
-  const auto stored = [&](const Tensor& x) { return is_half(storage) ? x.rounded(storage) : x; };
-  const Tensor step = stored(stored(end - start) / stored(size_like(start, steps - 1)));
-  const Tensor i = arange(args.builder(), steps);
-  const Tensor from_start = i < size_like(i, floor_div(steps, 2));
-  const Tensor distance = stored(where(from_start, i, i - size_like(i, steps - 1)).to(exact));
-  const Tensor origin = where(from_start, start, end);
-  return is_half(storage) ? origin + stored(step * distance) : fma(step, distance, origin);
+  return evenly_spaced(start, args.tensor("end").to(storage).to(exact), args.shape()[0], storage);
 }
 
 // From 0 to 1 across a window. A periodic window is a symmetric one that is one longer, without its last element.
@@ -77,9 +68,9 @@ void add_creation_rules(Rules& rules) {
   rules.add("scalar_tensor", filled_from("s"));
   rules.add("arange arange.start arange.start_step range range.step prims.iota", arithmetic_sequence);
   rules.add("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
-            [](Args args) { return evenly_spaced(args, args.dtype()); });
+            [](Args args) { return linspace(args, args.dtype()); });
   rules.add("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor",
-            [](Args args) { return pow(args.tensor("base").to(DType::F64), evenly_spaced(args, DType::F64)); });
+            [](Args args) { return pow(args.tensor("base").to(DType::F64), linspace(args, DType::F64)); });
   rules.add("eye eye.m", [](Args args) {
     const Coords coords = dims_of(args.shape());
     return eq(iota(args.builder(), args.shape(), coords[0] - coords[1]), 0);

@@ -41,6 +41,10 @@ Tensor scatter_slices(const Arguments& args, const Tensor& updates, const std::s
   require_same_dtype(x, updates);
   const Selection selection =
       slices_along(x.shape(), args.axis("dim", x.rank()), args.tensor("index").flatten(), bounds);
+  if (args.has("source") && updates.at_least_1d().shape() != selection.shape()) {
+    fail(ErrorKind::Runtime, "the source has shape {}, but the index selects {}", to_string(updates.shape()),
+         to_string(selection.shape()));
+  }
   return scatter_reduce(args, x, selection, updates, how);
 }
 

@@ -109,23 +109,59 @@ Tensor tally(const Tensor& bin, const Tensor& counted, const Tensor& weights, co
   return scatter(literal(weights, 0).expand(shape), target, weights, Arith::Add).slice(0, 0, bins);
 }
 
+struct Interval {
+  Tensor low;
+  Tensor high;
+};
+
+// The given interval, or else that of the data; widened by `margin` each way if it is a single point.
+Interval binned_interval(const Tensor& x, const std::optional<Interval>& given, double margin) {
+  const auto [low, high] =
+      given.value_or(x.empty() ? Interval{literal(x, 0), literal(x, 1)} : Interval{amin(x, {0}), amax(x, {0})});
+  const Tensor widening = eq(low, high).to(x.dtype()) * margin;
+  return {low - widening, high + widening};
+}
+
+Tensor within_valid(const Tensor& result, const Interval& range) {
+  return check(result, is_finite(range.low) & is_finite(range.high) & (range.low <= range.high), ErrorKind::Runtime,
+               "the range of a histogram must be finite, and max must be larger than min");
+}
+
 Tensor histogram_of_range(const Arguments& args) {
   const Tensor x = args.promoted("self").flatten();
   require_float(x);
-  Tensor low = args.promoted("min");
-  Tensor high = args.promoted("max");
-  if (!x.empty() && args.real("min") == args.real("max")) {
-    low = amin(x, {0});
-    high = amax(x, {0});
-  }
-  const Tensor margin = eq(low, high).to(x.dtype());
-  low = low - margin;
-  high = high + margin;
+  const Interval given{args.promoted("min"), args.promoted("max")};
+  const Interval range =
+      binned_interval(x, x.empty() || args.real("min") != args.real("max") ? std::optional(given) : std::nullopt, 1);
   const Expr bins = args.shape()[0];
-  const Tensor bin = ((x - low) * size_like(x, bins) / (high - low)).to(DType::I64);
-  return check(tally(bin, (x >= low) & (x <= high), literal(bin, 1), bins),
-               is_finite(low) & is_finite(high) & (low < high), ErrorKind::Runtime,
-               "torch.histc: the range must be finite, and max must be larger than min");
+  const auto stored = [&](const Tensor& t) { return t.rounded(args.dtype()); };
+  const Tensor scaled = stored(stored(x - range.low) * stored(size_like(x, bins)));
+  const Tensor bin = stored(scaled / stored(range.high - range.low)).to(DType::I64);
+  return within_valid(tally(bin, (x >= range.low) & (x <= range.high), literal(bin, 1), bins), range);
+}
+
+// Each bin holds its lower edge, and the last its upper edge too.
+Results histogram_between(const Arguments& args, const Tensor& x, const Tensor& edges) {
+  const Expr bins = args.shape()[0];
+  const Tensor weights = args.has("weight") ? args.promoted("weight").flatten() : literal(x, 1);
+  const Tensor counted = (x >= edges.select(0, 0)) & (x <= edges.select(0, bins));
+  const Tensor sums = tally(search(edges, x, true) - 1, counted, weights, bins);
+  if (!args.flag("density")) return {sums, edges};
+  return {sums / sum(sums, {0}) / (edges.slice(0, 1, bins) - edges.slice(0, 0, bins)), edges};
+}
+
+Results histogram(const Arguments& args) {
+  const Tensor x = args.self().flatten();
+  if (x.dtype() != DType::F32 && x.dtype() != DType::F64) fail(ErrorKind::Unsupported, "it needs f32 or f64");
+  if (!args.is_number("bins")) {
+    require_same_dtype(x, args.tensor("bins"));
+    return histogram_between(args, x, args.tensor("bins"));
+  }
+  std::optional<Interval> given;
+  if (args.has("range")) given = {args.tensors("range").at(0).to(x.dtype()), args.tensors("range").at(1).to(x.dtype())};
+  const Interval range = binned_interval(x, given, 0.5);
+  return histogram_between(args, x,
+                           within_valid(evenly_spaced(range.low, range.high, args.shape()[0] + 1, x.dtype()), range));
 }
 
 Tensor repeat_interleave(const Arguments& args) {
@@ -159,6 +195,7 @@ void add_segment_rules(Rules& rules) {
   rules.add("_embedding_bag _embedding_bag_forward_only", embedding_bag);
   rules.add("embedding_renorm", renormalize_rows);
   rules.add("segment_reduce", segment_reduce);
+  rules.add("histogram.bin_ct histogram.bins_tensor", histogram);
   rules.add("histc", histogram_of_range);
   rules.add("repeat_interleave.Tensor", repeat_interleave);
   rules.add("nonzero_static", first_nonzeros);

@@ -1,4 +1,6 @@
 // Sorting, order statistics and searches in sorted sequences.
+#include <algorithm>
+
 #include "aten/rules.h"
 #include "aten/selection.h"
 
@@ -63,6 +65,13 @@ Tensor search_sorted(const Arguments& args, std::string_view sequence) {
   const DType common = args.common_dtype({sequence, "self"});
   Tensor boundaries = args.tensor(sequence).rounded(common);
   const Tensor values = args.self().rounded(common);
+  const int batch = boundaries.rank() - 1;
+  const auto same_size = [&](int axis) { return values.size(axis) == boundaries.size(axis); };
+  if (batch != 0 && (sequence == "boundaries" || batch < 0 || values.rank() != batch + 1 ||
+                     !std::ranges::all_of(axis_range(0, batch), same_size))) {
+    fail(ErrorKind::Runtime, "boundaries of shape {} do not fit values of shape {}", to_string(boundaries.shape()),
+         to_string(values.shape()));
+  }
   const std::string side = args.text("side");
   if (!side.empty() && side != "right" && (side != "left" || args.flag("right"))) {
     fail(ErrorKind::Runtime, "side must be 'left' or 'right', and agree with right");
