@@ -1,0 +1,67 @@
+"""Compares random programs with eager. A failure is shrunk, and printed as a script."""
+
+import argparse
+import gc
+import itertools
+import logging
+import math
+import os
+import random
+import sys
+import time
+import warnings
+
+# The workers share the cores, so idle threads must sleep. OpenMP reads this when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import torch
+
+from fuzz import campaign
+from fuzz.worker import Worker
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./dev fuzz", description=__doc__)
+    parser.add_argument("--seed", type=int, help="of the first program; the next has the next (default: at random)")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--count", type=int, help="how many programs to compare")
+    length.add_argument("--seconds", type=float, default=60, help="how long to go on (default: 60)")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="(default: one for each core)")
+    parser.add_argument("--failures", type=int, default=3, help="stop after so many (default: 3)")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds until a program hangs (default: 120)")
+    parser.add_argument("--no-shrink", action="store_true", help="print failing programs whole")
+    arguments = parser.parse_args()
+    for name in ("count", "seconds", "jobs", "failures", "timeout"):
+        if (value := getattr(arguments, name)) is not None and not value > 0:
+            parser.error(f"--{name} must be positive")
+    return arguments
+
+
+def warm_up() -> None:
+    """Imports what tracing needs once, and not in each worker."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
+    gc.freeze()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    seed = random.randrange(10**9) if arguments.seed is None else arguments.seed
+    counted = arguments.count is not None
+    limits = campaign.Limits(
+        arguments.count or math.inf, math.inf if counted else arguments.seconds, arguments.failures
+    )
+    warm_up()
+    start = time.monotonic()
+    workers = [Worker(arguments.timeout) for _ in range(arguments.jobs)]
+    tally = campaign.run(itertools.count(seed), workers, limits, not arguments.no_shrink)
+    summary = ", ".join(f"{count} {kind}" for kind, count in tally.most_common())
+    print(f"# From seed {seed}, in {time.monotonic() - start:.0f} s: {summary}")
+    gc.unfreeze()  # Or the extension would see its types leak at exit.
+    return 0 if 0 < tally[campaign.AGREED] == tally.total() - tally[campaign.UNDEFINED] else 1
+
+
+sys.exit(main())

@@ -1,0 +1,63 @@
+"""The ways from a Python function to Spotweld. Dynamo is slow, so most programs take a shorter one."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from fuzz.oracle import Function
+from spotweld import _backend, _testing
+
+OPTIONS = {"fallback": False, "cache": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """`tracer` is 'aten' (make_fx), 'aot' (AOTAutograd), 'dynamo', or 'dynamic' (Dynamo with symbolic sizes)."""
+
+    tracer: str
+    target: str = ""
+    guard_pages: str = ""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"SPOTWELD_TARGET": self.target, "SPOTWELD_GUARD_PAGES": self.guard_pages}
+
+
+def route_for(seed: int) -> Route:
+    """The periods have no common factor, so every combination comes up."""
+    tracer = "dynamic" if seed % 199 == 0 else "dynamo" if seed % 23 == 0 else "aot" if seed % 11 == 0 else "aten"
+    target = os.environ.get("SPOTWELD_TARGET") or ("", "avx2")[seed % 2]
+    return Route(tracer, target, {0: "after", 1: "before"}.get(seed % 9, ""))
+
+
+def _through_aten(f: Function, *args: torch.Tensor) -> Any:
+    """make_fx does not functionalise, so a graph that writes needs AOTAutograd after all."""
+    with torch._dispatch.python.enable_python_dispatcher():
+        module = make_fx(f, tracing_mode="fake")(*args)
+    if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
+        return _through_aot(f, *args)
+    return _testing.compile_aten_graph(module, **OPTIONS)(*args)
+
+
+def _through_aot(f: Function, *args: torch.Tensor) -> Any:
+    """Calls the back end as Dynamo would, with a graph whose one node is the function."""
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(f, tuple(graph.placeholder(f"x{k}") for k in range(len(args)))))
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    with torch._guards.tracing(torch._guards.TracingContext(mode)):
+        fakes = [mode.from_tensor(x) for x in args]
+        compiled = _backend.compile_graph(torch.fx.GraphModule({}, graph), fakes, options=OPTIONS)
+    return compiled(*args)
+
+
+def compile_by(tracer: str, f: Function, writes: bool = False) -> Function:
+    if tracer in ("dynamo", "dynamic"):
+        torch.compiler.reset()
+        return torch.compile(f, backend="spotweld", fullgraph=True, dynamic=tracer == "dynamic", options=dict(OPTIONS))
+    through = _through_aot if writes or tracer == "aot" else _through_aten
+    return lambda *args: through(f, *args)
