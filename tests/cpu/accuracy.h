@@ -11,6 +11,9 @@
 
 namespace spotweld::cpu {
 
+// The bound of an F64 function that is left to the C library: the very result that the library gives.
+constexpr double kAsLibrary = 0;
+
 struct Accuracy {
   Arith op;
   double f32_ulp;
@@ -34,8 +37,8 @@ constexpr std::array kAccuracy = {
     SPOTWELD_BOUND(Log2,   log2(x),     1.5, 1.5),
     SPOTWELD_BOUND(Log10,  log10(x),    1.5, 1.5),
     SPOTWELD_BOUND(Log1p,  log1p(x),    1.6, 1.6),
-    SPOTWELD_BOUND(Pow,    pow(x, y),   0.6, 1.0),
-    SPOTWELD_BOUND(Hypot,  hypot(x, y), 0.6, 1.0),
+    SPOTWELD_BOUND(Pow,    pow(x, y),   0.6, kAsLibrary),
+    SPOTWELD_BOUND(Hypot,  hypot(x, y), 0.6, kAsLibrary),
     SPOTWELD_BOUND(Sin,    sin(x),      1.5, 1.5),
     SPOTWELD_BOUND(Cos,    cos(x),      1.5, 1.5),
     SPOTWELD_BOUND(Tan,    tan(x),      2.0, 2.0),
@@ -50,8 +53,8 @@ constexpr std::array kAccuracy = {
     SPOTWELD_BOUND(Acosh,  acosh(x),    2.5, 2.5),
     SPOTWELD_BOUND(Atanh,  atanh(x),    2.0, 2.0),
     SPOTWELD_BOUND(Erf,    erf(x),      2.5, 2.0),
-    SPOTWELD_BOUND(Erfc,   erfc(x),     0.6, 5.0),
-    SPOTWELD_BOUND(Lgamma, lgamma(x),   0.6, 7.0),
+    SPOTWELD_BOUND(Erfc,   erfc(x),     0.6, kAsLibrary),
+    SPOTWELD_BOUND(Lgamma, lgamma(x),   0.6, kAsLibrary),
 };
 // clang-format on
 #undef SPOTWELD_BOUND
@@ -137,7 +140,8 @@ WorstCase measure(const Accuracy& function, std::vector<T> x, std::vector<T> y) 
     MathKernel<T>(target, function.op, kLanes)(x, y, results.emplace_back());
   WorstCase worst;
   for (size_t i = 0; i < x.size(); ++i) {
-    const long double exact = sizeof(T) == 4 ? function.in_double(x[i], y[i]) : function.in_long_double(x[i], y[i]);
+    const long double exact = sizeof(T) == 4 || function.f64_ulp == kAsLibrary ? function.in_double(x[i], y[i])
+                                                                               : function.in_long_double(x[i], y[i]);
     for (const std::vector<T>& result : results) worst.consider({ulp_error(result[i], exact), x[i], y[i]});
   }
   return worst;
