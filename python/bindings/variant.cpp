@@ -56,9 +56,10 @@ class Variant::Call final : public runtime::Host {
       const int buffer = call.results[i];
       Held& held = objects_[buffer];
       held.given = results[i];
+      if (!variant_.layouts_[buffer].is_valid()) continue;
       if (plan_.buffers[buffer].storage == Storage::Number) {
         addresses[buffer] = store_number(buffer);
-      } else if (variant_.layouts_[buffer].is_valid()) {
+      } else {
         held.conformed = framework_.conform(held.given, variant_.layouts_[buffer], call.name.c_str());
         addresses[buffer] = address_of(held.conformed);
       }
@@ -129,7 +130,8 @@ Variant::Variant(std::shared_ptr<Framework> framework, std::shared_ptr<Program> 
 
   layouts_.resize(plan.buffers.size());
   const auto describe = [&](int buffer) {
-    if (plan.buffers[buffer].storage == Storage::Tensor && !layouts_[buffer].is_valid()) {
+    const Storage storage = plan.buffers[buffer].storage;
+    if ((storage == Storage::Tensor || storage == Storage::Number) && !layouts_[buffer].is_valid()) {
       layouts_[buffer] = framework_->layout_of(plan.buffers[buffer]);
     }
   };

@@ -40,7 +40,7 @@ class Variant {
   std::vector<nb::object> constants_;
   nb::dict calls_;
   nb::object finish_;
-  std::vector<nb::object> layouts_;    // For each tensor that a step makes, if the runtime needs its address.
+  std::vector<nb::object> layouts_;    // For each of the host's buffers whose address the runtime needs.
   std::vector<size_t> weight_inputs_;  // The positions of the inputs that the prepare steps read.
 };
 

@@ -27,6 +27,7 @@ def compile_graph(
     reporter = Reporter(chosen)
     if _torch.needs_gradients(module):
         return reporter.in_eager(module.forward, _GRADIENTS)
+    _torch.inline_regions(module)
     try:
         compiled, graph = _torch.functionalize(module, examples, lambda graph: dispatcher(graph, chosen, reporter))
     except _torch.NeedsGradients:

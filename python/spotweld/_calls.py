@@ -26,6 +26,16 @@ _NUMBER_CHECKS = (
 SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.sym_storage_offset.default)
 
 
+def addresses_storage(target: object) -> bool:
+    """Whether what it does depends on where in their storage its operands start."""
+    return any(name in str(target) for name in ("as_strided", "sym_storage_offset", "_reshape_alias"))
+
+
+def makes_view(target: object) -> bool:
+    """Whether it gives views of its first argument, or picks one from a list."""
+    return target is operator.getitem or getattr(target, "is_view", False)
+
+
 class Inexpressible(Exception):
     """An argument has no spelling in the compiler's graph."""
 
@@ -68,7 +78,7 @@ class Site:
         if _torch.is_operator(self.target):
             return self.target in _NUMBER_CHECKS or self.target in SIZE_QUERIES
         is_arithmetic = self.name.startswith(_ARITHMETIC)
-        return is_arithmetic and all(isinstance(operand, NumberValue) for operand in self.operands)
+        return is_arithmetic and not any(isinstance(operand.traced, torch.Tensor) for operand in self.operands)
 
     @property
     def may_raise_in_python(self) -> bool:

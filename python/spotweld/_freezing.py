@@ -26,8 +26,10 @@ def watch_optimizers() -> None:
     """Fused optimisers write parameters without counting a version, and may change only a few rows."""
 
     def forget(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():  # A compiled step counts versions.
+            return
         stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         for sets in list(_by_recipe.values()):
             sets.forget(stepped)
 
-    register_optimizer_step_post_hook(torch.compiler.disable(forget))  # type: ignore[no-untyped-call]
+    register_optimizer_step_post_hook(forget)

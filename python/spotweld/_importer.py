@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spotweld import _core, _host, _torch
-from spotweld._calls import SIZE_QUERIES, Inexpressible, Site
+from spotweld._calls import SIZE_QUERIES, Inexpressible, Site, addresses_storage, makes_view
 from spotweld._propagation import Propagator, Results
 from spotweld._values import Number, NumberValue, TensorValue, Value, fits_int64, leaves, map_leaves, type_of
 
@@ -86,7 +86,22 @@ class Importer:
         elif node.op != "call_function" or _torch.mutates(node.target):
             raise NotFunctional(str(node.target))
         else:
-            self.values[node] = self.evaluate(self.site_of(node, self.values), node.meta.get("val"))
+            site, traced = self.site_of(node, self.values), node.meta.get("val")
+            gathers = _selects_by_data(site) and not _shows_its_memory(node)
+            self.values[node] = self._gather(site, traced) if gathers else self.evaluate(site, traced)
+
+    def _gather(self, site: Site, traced: torch.Tensor) -> Value:
+        """`x[i]` with a 0-d tensor `i` is a view at an offset that only the data knows, so it is read as a copy."""
+        source, dim, index = site.args
+        scalar = self._propagator.fakes.make(torch.int64, (), (), 0)
+        to_tensor = Site(aten.scalar_tensor.default, (index,), {"dtype": torch.int64}, site.stack)
+        (position,) = self._define(to_tensor, Results([scalar], [scalar], [-1]))
+        axis = dim % source.fake.dim()
+        shape = [size for k, size in enumerate(source.fake.shape) if k != axis]
+        strides = [stride for k, stride in enumerate(source.fake.stride()) if k != axis]
+        fake = self._propagator.fakes.make(source.fake.dtype, shape, strides, 0)
+        gather = Site(aten.index.Tensor, (source, [None] * axis + [position]), {}, site.stack)
+        return self._define(gather, Results([traced], [fake], [-1]))[0]
 
     def evaluate(self, site: Site, traced: Any) -> Any:
         """The site's results, nested as `traced` is: Python constants where the signature settles them."""
@@ -196,6 +211,21 @@ class Importer:
         self.graph.set_outputs([(x if isinstance(x, Value) else self.add_constant(x)).id for x in outputs])
 
 
+def _selects_by_data(site: Site) -> bool:
+    if site.target is not aten.select.int:
+        return False
+    source, _, index = site.args
+    return isinstance(source, TensorValue) and isinstance(index, NumberValue) and index.example is None
+
+
+def _shows_its_memory(node: torch.fx.Node) -> bool:
+    """Whether the program could tell the node's result from a copy."""
+    return any(
+        user.op == "output" or addresses_storage(user.target) or (makes_view(user.target) and _shows_its_memory(user))
+        for user in node.users
+    )
+
+
 def _known_numbers(site: Site) -> list[NumberValue]:
     return [x for x in site.operands if isinstance(x, NumberValue) and x.example is not None]
 
@@ -216,7 +246,8 @@ def _obstacle(site: Site, results: Results) -> str | None:
     if results.error is not None:
         return results.error
     if site.is_bookkeeping:
-        return "Python raises its errors" if site.may_raise_in_python else None
+        gives_int = any(isinstance(x, torch.SymInt) or type(x) is int for x in results.known)  # It may pass 64 bits.
+        return "only Python gets it right" if gives_int or site.may_raise_in_python else None
     if not _torch.is_operator(site.target):
         return "it has side effects or holds a graph"
     for operand in site.operands:

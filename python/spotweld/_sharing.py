@@ -30,17 +30,14 @@ def shares_storage(arguments: Sequence[Any]) -> bool:
 
 
 def _overlaps_unseen(arguments: Sequence[Any]) -> bool:
-    """Whether distinct storages cover the same bytes, as two tensors made from one NumPy array do."""
-    spans = sorted(
-        (x.data_ptr(), extent(x.shape, x.stride()) * x.element_size(), _torch.storage_id(x) or 0)
-        for x in _in_memory(arguments)
-    )
-    reach, owner = 0, 0
-    for start, size, storage in spans:
-        if start < reach and storage != owner:
+    """Whether tensors cover the same bytes in a way that a trace gets wrong: by distinct storages, as when both come
+    from one NumPy array, or as different kinds of element."""
+    reach, owner = 0, None
+    for tensor in sorted(_in_memory(arguments), key=torch.Tensor.data_ptr):
+        start, kind = tensor.data_ptr(), (_torch.storage_id(tensor), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+        if start < reach and kind != owner:
             return True
-        if start + size > reach:
-            reach, owner = start + size, storage
+        reach, owner = max(reach, start + extent(tensor.shape, tensor.stride()) * tensor.element_size()), kind
     return False
 
 
@@ -97,12 +94,15 @@ class BySharing:
         return self._eager(*arguments)
 
     def _trace_for(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+        tensors = _in_memory(arguments)
+        if len({(_torch.storage_id(x), x.dtype) for x in tensors}) > len({_torch.storage_id(x) for x in tensors}):
+            return self._eager  # The trace would give their storage one dtype.
         pattern = _pattern(arguments)
         trace = self._traces.pop(pattern, None)
         if trace is None:
             try:
                 trace = self._trace(arguments)
-            except Exception:  # AOTAutograd declines some ways of sharing, such as views of different dtypes.
+            except Exception:  # AOTAutograd declines some ways of sharing.
                 trace = self._eager
         self._traces[pattern] = trace
         if len(self._traces) > _programs.CAPACITY:

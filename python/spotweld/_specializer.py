@@ -1,14 +1,13 @@
 """Compiles a functional graph for each signature that it is called with."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from spotweld import UnsupportedError, _core, _freezing, _host, _programs, _torch
-from spotweld._calls import as_number, in_eager
+from spotweld._calls import addresses_storage, as_number, in_eager, makes_view
 from spotweld._fallback import Reporter
 from spotweld._importer import Importer, NotFunctional, Refusal
 from spotweld._layout import may_overlap_itself
@@ -18,9 +17,6 @@ from spotweld._regions import Decomposer
 from spotweld._values import NumberValue, TensorValue, leaves
 
 aten = torch.ops.aten
-
-# These address the storage and not the tensor, so what they mean depends on where in it an argument starts.
-_OFFSET_OPERATORS = ("as_strided", "sym_storage_offset", "_reshape_alias")
 
 
 def dispatcher(
@@ -89,11 +85,7 @@ class _Specializer:
         self._written = set(self._writes.values())
         self._check_overlap = check_overlap
         self._baked = _numbers_in_sizes(graph.module)
-        self._uses_offsets = any(
-            name in str(target)
-            for target in {node.target for node in graph.module.graph.nodes}
-            for name in _OFFSET_OPERATORS
-        )
+        self._uses_offsets = any(map(addresses_storage, {node.target for node in graph.module.graph.nodes}))
 
     def traits(self) -> list[int]:
         def of(position: int, traced: object) -> int:
@@ -189,7 +181,7 @@ class _Specializer:
             if node is write.args[1]:
                 value = importer.values[self._inputs[position]]
                 return dataclasses.replace(value, traced=None) if isinstance(value, TensorValue) else None
-        if node.target is not operator.getitem and not getattr(node.target, "is_view", False):
+        if not makes_view(node.target):
             return None
         source = node.args[0]
         if not isinstance(source, torch.fx.Node) or (base := self._as_view_of_input(importer, source)) is None:

@@ -304,6 +304,16 @@ def _has_subclass(module: torch.fx.GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and not is_fake(value) for value in values)
 
 
+def inline_regions(module: torch.fx.GraphModule) -> None:
+    """Flattens what `nested_compile_region` marked. Identical kernels compile once without its help."""
+    if not module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+        return
+    with contextlib.suppress(ImportError):  # Older versions leave them to eager.
+        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
+
+        inline_invoke_subgraph(module).recompile()
+
+
 def functionalize(
     module: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[FunctionalGraph], Callable[..., Any]]
 ) -> tuple[Callable[..., Any], FunctionalGraph]:

@@ -169,6 +169,13 @@ def test_a_lazily_negated_argument_is_not_read_raw():
         torch.testing.assert_close(compiled(x), x * 2 + 1)
 
 
+def test_a_view_chosen_by_data_is_returned_as_a_view():
+    x = torch.randn(4, 3)
+    with pytest.warns(spotweld.FallbackWarning, match="aten.select"):
+        row, _ = partly_eager(lambda x, i: (x[i][1:], x + 1))(x, torch.tensor(2))
+    assert row.data_ptr() == x[2, 1:].data_ptr()
+
+
 def test_another_device_is_left_to_eager():
     with pytest.warns(spotweld.FallbackWarning, match="meta"):
         a, b = partly_eager(lambda x, y: (x + 1, y + 1))(torch.ones(2), torch.ones(3, device="meta"))

@@ -91,6 +91,12 @@ def fused_step(model):
     torch.optim.Adam([model.gate], lr=1, fused=True).step()
 
 
+def compiled_step(model):
+    model.gate.grad = torch.zeros_like(model.gate)
+    model.gate.grad[7, 3] = 1
+    torch.compile(torch.optim.SGD([model.gate], lr=1).step, backend="aot_eager")()
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -106,6 +112,7 @@ def fused_step(model):
         train_forward,
         compiled_train_forward,
         fused_step,
+        compiled_step,
     ],
 )
 def test_a_changed_weight_is_noticed(change):

@@ -1,5 +1,7 @@
 """Every shape of graph compiles, under every mode that eager has."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -49,6 +51,40 @@ def test_an_item_stays_in_the_program():
         return x / x.sum().item()
 
     assert_like_eager(f, native(f), torch.rand(9))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_indexing_with_a_scalar_tensor(dynamic):
+    def f(x, i):
+        return x[i] + 1, x.permute(2, 1, 0)[:, i].t().exp(), x[..., i].sum()
+
+    compiled = native(f, dynamic)
+    for i in (2, -1, 0):
+        assert_like_eager(f, compiled, torch.randn(3, 4, 5), torch.tensor(i))
+    with pytest.raises(IndexError):
+        compiled(torch.randn(3, 4, 5), torch.tensor(3))
+
+
+def test_a_nested_region():
+    @torch.compiler.nested_compile_region
+    def block(x):
+        return x.sin() * 2
+
+    def f(x):
+        return block(block(x)) + 1
+
+    assert_like_eager(f, native(f), torch.randn(3))
+
+
+def test_numbers_that_only_python_can_handle_are_no_fallback():
+    def f(x, n):
+        return x * float(n) + n * n % 7, n**2, x * math.sqrt(n)
+
+    compiled = native(f)
+    for n in (2, 3, 2**40, 2**70, 5):
+        (a, square, b), expected = compiled(torch.ones(2), n), f(torch.ones(2), n)
+        torch.testing.assert_close((a, b), expected[::2])
+        assert square == n**2
 
 
 def test_a_run_time_float_promotes_as_a_python_float():

@@ -44,6 +44,17 @@ def test_memory_that_pytorch_does_not_know_is_shared():
     assert result.tolist() == [4] * 4 + [2] * 4
 
 
+@pytest.mark.parametrize("shared_when_traced", [False, True])
+def test_memory_shared_under_two_dtypes(shared_when_traced):
+    compiled = partly_eager(add_then_multiply)
+    if not shared_when_traced:
+        compiled(torch.ones(8), torch.ones(8, dtype=torch.int32))
+    ours, theirs = torch.arange(8.0), torch.arange(8.0)
+    with pytest.warns(spotweld.FallbackWarning):
+        result = compiled(ours, ours.view(torch.int32))
+    torch.testing.assert_close((result, ours), (add_then_multiply(theirs, theirs.view(torch.int32)), theirs))
+
+
 def test_writing_an_expanded_argument_raises_as_eager_does():
     x = torch.zeros(1)
     with pytest.raises(RuntimeError, match="more than one element"):
