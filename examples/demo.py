@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Callable
 
+import huggingface_hub
 import torch
 import transformers
 
@@ -23,9 +24,20 @@ SENTENCES = [
 Tokens = dict[str, torch.Tensor]
 
 
+def hub_answers() -> bool:
+    """Asks once. With no network, loading would retry each file for half a minute."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(MODEL, "config.json"), timeout=60)
+    except Exception:  # The classes are those of the hub's HTTP library, which changes between releases.
+        return False
+    return True
+
+
 def pretrained(texts: list[str]) -> tuple[torch.nn.Module, Tokens]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    return transformers.AutoModel.from_pretrained(MODEL), dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    offline = not hub_answers()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=offline)
+    model = transformers.AutoModel.from_pretrained(MODEL, local_files_only=offline)
+    return model, dict(tokenizer(texts, padding=True, return_tensors="pt"))
 
 
 def untrained(texts: list[str]) -> tuple[torch.nn.Module, Tokens]:
