@@ -97,6 +97,7 @@ using Substitution = std::function<std::optional<Expr>(const Var&)>;
 Expr substitute(const Expr& e, const Substitution& replacement);
 // Replaces variable number n of `kind` with values[n].
 Expr substitute(const Expr& e, VarKind kind, std::span<const Expr> values);
+std::vector<Expr> substitute(std::span<const Expr> list, VarKind kind, std::span<const Expr> values);
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Var&)>& value_of);
 
 // The constant c for which e = c * variable + (something without the variable), if there is one.

@@ -61,6 +61,12 @@ Expr substitute(const Expr& e, VarKind kind, std::span<const Expr> values) {
   });
 }
 
+std::vector<Expr> substitute(std::span<const Expr> list, VarKind kind, std::span<const Expr> values) {
+  std::vector<Expr> results;
+  for (const Expr& e : list) results.push_back(substitute(e, kind, values));
+  return results;
+}
+
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Var&)>& value_of) {
   return substitute(e, [&](const Var& var) { return Expr(value_of(var)); }).value();
 }

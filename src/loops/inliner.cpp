@@ -33,12 +33,6 @@ Arith step_of(op::Reduction kind) {
   return Arith::Fma;
 }
 
-Coords substitute_dims(std::span<const Expr> map, const Coords& coords) {
-  Coords mapped;
-  for (const Expr& coordinate : map) mapped.push_back(substitute(coordinate, VarKind::Dim, coords));
-  return mapped;
-}
-
 }  // namespace
 
 Coords interleave(Coords kept, std::span<const int> axes, std::span<const Expr> reduced) {
@@ -116,7 +110,7 @@ Id Inliner::compute(const Op& op, Value value, const Coords& coords, Id mask) {
           [&](const op::Check& check) {
             return builder_.add({check, type.dtype, elements(op.operands, coords, mask), 0, -1, mask});
           },
-          [&](const op::View& view) { return element(op.operands[0], substitute_dims(view.map, coords), mask); },
+          [&](const op::View& view) { return element(op.operands[0], substitute(view.map, VarKind::Dim, coords), mask); },
           [&](const op::Pad&) { return pad(op, coords, mask); },
           [&](const op::Concat&) { return concat(op, coords, mask); },
           [&](const op::Reduce&) { return value == op.results[0] ? unrolled_reduction(op, coords, mask) : zero(); },

@@ -116,7 +116,6 @@ class Lowering {
   // The home of the result of a Place or Pack.
   const Home& destination(const Op& op) {
     const Value result = op.results[0];
-    if (homes_[result.id]) return homes_[result.id];
     if (op.is<op::Place>()) return hold(result, Origin::Placed);
     return homes_[result.id] = new_home(Origin::Temporary, graph_.type(result), op.as<op::Pack>()->address,
                                         residences_[result.id].constant);
@@ -130,7 +129,10 @@ class Lowering {
   // Where to compute a stored value: where it is wanted anyway, or else laid out like what `draft` reads.
   Home choose_home(Value value, Draft& draft, const Coords& coords) {
     const Residence& residence = residences_[value.id];
-    if (residence.destination != nullptr && !draft.kernel.tile) return destination(*residence.destination);
+    if (residence.destination != nullptr && !draft.kernel.tile && !homes_[residence.destination->results[0].id]) {
+      const Home& home = destination(*residence.destination);
+      return {home.buffer, home.at(residence.coords)};
+    }
     return temporary(graph_.type(value), draft.dimension_order(coords), residence.constant);
   }
 

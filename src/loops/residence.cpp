@@ -79,6 +79,37 @@ void find_constants(const Graph& graph, std::vector<Residence>& residences) {
   }
 }
 
+// For a view that only rearranges its source, the view's coordinates in terms of the source's.
+std::optional<Coords> invert(const op::View& view, const Shape& shape, const Shape& source) {
+  if (element_count(shape) != element_count(source)) return std::nullopt;
+  const Expr forward = linearize(view.map, source);
+  const Expr position = linearize(dims_of(source), source);
+  Coords inverse;
+  for (int dim = 0; dim < std::ssize(shape); ++dim) {
+    const int64_t stride = shape[dim] == 1 ? 1 : coefficient(forward, VarKind::Dim, dim).value_or(0);
+    if (stride <= 0) return std::nullopt;
+    inverse.push_back(mod(floor_div(position, stride), shape[dim]));
+  }
+  return substitute(forward, VarKind::Dim, inverse) == position ? std::optional(inverse) : std::nullopt;
+}
+
+void find_destination(const Graph& graph, const Op& op, std::vector<Residence>& residences) {
+  if (!op.is<op::Pack>() && !op.is<op::Place>() && !op.is<op::View>()) return;
+  const Shape& shape = graph.type(op.operands[0]).shape;
+  Residence& source = residences[op.operands[0].id];
+  const Residence& result = residences[op.results[0].id];
+  if (!op.is<op::View>()) {
+    if (op.is<op::Place>() && source.constant) return;  // The host's tensors are new in each call.
+    source.destination = &op;
+    source.coords = dims_of(shape);
+  } else if (result.destination != nullptr && source.destination == nullptr) {
+    const std::optional<Coords> inverse = invert(*op.as<op::View>(), graph.type(op.results[0]).shape, shape);
+    if (!inverse) return;
+    source.destination = result.destination;
+    source.coords = substitute(result.coords, VarKind::Dim, *inverse);
+  }
+}
+
 std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& residences) {
   std::vector<Demand> demands(graph.value_count());
   for (auto op = graph.ops().rbegin(); op != graph.ops().rend(); ++op) {
@@ -102,10 +133,8 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
       demand.in_memory |= is_tiled(*op) || (transparent && own.in_memory);
       demand.per_call |= !constant || (op->is<op::View>() && own.per_call);
       if (op->is<op::Search>() && source) residences[operand->id].stored = true;
-      if (op->is<op::Pack>() || (op->is<op::Place>() && !residences[operand->id].constant)) {
-        residences[operand->id].destination = &*op;
-      }
     }
+    find_destination(graph, *op, residences);
   }
   return demands;
 }
@@ -153,6 +182,7 @@ bool worth_storing(const Op& op, const Type& type, const Expense& expense, const
   if (residence.constant && demand.per_call && expense.work > kMaxRepeatedWork) return true;
   const double repeats = demand.reads / elements(type);
   if (repeats <= 1) return false;
+  if (residence.destination != nullptr) return true;  // It will be in memory anyway.
   double traffic = 0;
   for (const auto& source : expense.sources) traffic += source.second;
   return expense.work > (repeats > kBroadcastReads ? kMaxBroadcastWork : kMaxRepeatedWork) || expense.after_tile ||

@@ -9,9 +9,11 @@ namespace spotweld::loops {
 
 struct Residence {
   bool stored = false;
-  bool constant = false;            // It is the same in every call.
-  bool used = false;                // Something reads it.
-  const Op* destination = nullptr;  // A Place or Pack of it, whose memory a stored value can be computed into.
+  bool constant = false;  // It is the same in every call.
+  bool used = false;      // Something reads it.
+  // A Place or Pack of all its elements, whose memory it can be computed into, and where each element goes there.
+  const Op* destination = nullptr;
+  Coords coords = {};
 };
 
 // One entry for each value.

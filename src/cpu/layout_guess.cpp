@@ -1,0 +1,43 @@
+#include "cpu/layout_guess.h"
+
+#include <algorithm>
+
+namespace spotweld::cpu {
+namespace {
+
+constexpr int64_t kMaxComplexity = 64;  // Nodes. A more involved address says nothing useful about strides.
+
+}  // namespace
+
+LayoutGuess LayoutGuesser::guess(const Graph& graph, Value value) {
+  while (std::ssize(guesses_) <= value.id) guesses_.push_back(next(graph, {static_cast<int>(guesses_.size())}));
+  return guesses_[value.id];
+}
+
+LayoutGuess LayoutGuesser::next(const Graph& graph, Value value) const {
+  const Type& type = graph.type(value);
+  const Coords dims = dims_of(type.shape);
+  const Op* op = graph.producer(value);
+  if (type.layout) {
+    return {dot(dims, type.layout->strides), true,
+            op == nullptr && std::ranges::find(graph.inputs(), value, &Input::value)->constant};
+  }
+  LayoutGuess row_major{linearize(dims, type.shape)};
+  if (op == nullptr) return row_major;
+  if (const auto* pack = op->as<op::Pack>()) return {pack->address};
+  if (const auto* view = op->as<op::View>()) {
+    LayoutGuess seen = guesses_[op->operands[0].id];
+    seen.address = substitute(seen.address, VarKind::Dim, view->map);
+    return seen.address.complexity() <= kMaxComplexity ? seen : row_major;
+  }
+  if (op->is<op::Elementwise>() || op->is<op::Check>() || op->is<op::Pad>() || op->is<op::Concat>()) {
+    const auto largest = std::ranges::max_element(op->operands, {}, [&](Value operand) {
+      const bool fills = graph.producer(operand) != nullptr && graph.producer(operand)->is<op::Constant>();
+      return fills ? 0 : guesses_[operand.id].address.vars().size();
+    });
+    return {guesses_[largest->id].address};
+  }
+  return row_major;
+}
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,29 @@
+// Foresees how values will lie in memory, so that contractions can be oriented to avoid transposes.
+#pragma once
+
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace spotweld::cpu {
+
+struct LayoutGuess {
+  Expr address;           // In the value's Dim variables.
+  bool exact = false;     // The value is a view of a tensor of the host's.
+  bool constant = false;  // That tensor is a constant input.
+
+  // How far a step along `dim` moves, if it is always the same.
+  std::optional<int64_t> stride(int dim) const { return coefficient(address, VarKind::Dim, dim); }
+};
+
+// Follows a graph as it grows. A computed value is taken to lie as its largest operand does.
+class LayoutGuesser {
+ public:
+  LayoutGuess guess(const Graph& graph, Value value);
+
+ private:
+  LayoutGuess next(const Graph& graph, Value value) const;
+  std::vector<LayoutGuess> guesses_;
+};
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,22 @@
+// Graph-building steps shared by the plans for matmul and convolution.
+#pragma once
+
+#include "cpu/layout_guess.h"
+#include "cpu/target.h"
+#include "graph/builder.h"
+
+namespace spotweld::cpu {
+
+std::vector<int> sequence(int begin, int end);
+Value widen(Builder& builder, Value value);  // To the dtype of its arithmetic.
+// Dense, with the dimensions laid out in `order`.
+Value pack_dense(Builder& builder, Value value, const std::vector<int>& order);
+// [outer..., depth..., columns] as [outer..., panel, depth..., width].
+Value pack_panels(Builder& builder, Value value, int outer, int width);
+
+// Each appends a Dot, and what it needs, in place of the op.
+Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, const Target& target);
+Value plan_convolution(Builder& builder, LayoutGuesser& layouts, const op::Convolution& convolution, Value input,
+                       Value weight, const Shape& result, const Target& target);
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,144 @@
+// Convolutions run with channels innermost, so that a tile's lanes are output channels and its rows are pixels.
+#include <algorithm>
+
+#include "cpu/packing.h"
+#include "cpu/tile.h"
+
+namespace spotweld::cpu {
+namespace {
+
+constexpr int64_t kMinTiledChannels = 4;  // Output channels in a group.
+constexpr int64_t kMinChannelsLast = 8;   // Fewer channels than this fill too little of a vector.
+
+class ConvolutionPlanner {
+ public:
+  ConvolutionPlanner(Builder& builder, LayoutGuesser& layouts, const op::Convolution& attributes, Value input, Value weight, Shape result)
+      : builder_(builder), layouts_(layouts),
+        attributes_(attributes),
+        input_(input),
+        weight_(weight),
+        result_(std::move(result)),
+        kernel_(builder.shape(weight)),
+        spatial_(static_cast<int>(result_.size()) - 2),
+        group_channels_(kernel_[0].value() / attributes.groups) {}
+
+  Value build(const Target& target) {
+    const int64_t depth = element_count(kernel_).value() / kernel_[0].value();
+    const bool tiled = is_float(builder_.dtype(input_)) && group_channels_ >= kMinTiledChannels && depth > 1 &&
+                       element_count(result_).value() > result_[1].value();
+    return tiled ? build_tiled(target) : build_plain();
+  }
+
+ private:
+  std::vector<int> channels_last() const {
+    std::vector<int> order = sequence(1, spatial_ + 2);
+    order[0] = 0;
+    order.push_back(1);
+    return order;
+  }
+
+  // The input's coordinates for a pixel [n, spatial...] of the result, a place in the window and a channel.
+  Coords input_coords(std::span<const Expr> pixel, std::span<const Expr> window, const Expr& channel) const {
+    Coords coords = {pixel[0], channel};
+    for (int k = 0; k < spatial_; ++k) {
+      coords.push_back(pixel[k + 1] * attributes_.stride[k] + window[k] * attributes_.dilation[k]);
+    }
+    return coords;
+  }
+
+  // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
+  Value build_plain() {
+    const bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
+    if (!planar && kernel_[0].value() >= kMinChannelsLast) {
+      std::vector<int> order = sequence(1, spatial_ + 2);
+      order.push_back(0);
+      weight_ = pack_dense(builder_, weight_, order);
+    }
+    Shape shape = result_;
+    shape.insert(shape.end(), kernel_.begin() + 1, kernel_.end());
+    const Coords dims = dims_of(shape);
+    Coords pixel(dims.begin() + 1, dims.begin() + spatial_ + 2);
+    pixel[0] = dims[0];
+    Coords weight_coords(dims.begin() + spatial_ + 1, dims.end());
+    weight_coords[0] = dims[1];
+    const Expr channel = floor_div(dims[1], group_channels_) * kernel_[1] + weight_coords[1];
+    const Value input = builder_.view(input_, shape, input_coords(pixel, std::span(weight_coords).subspan(2), channel));
+    const Value wide = widen(builder_, input);
+    return builder_.dot(wide, widen(builder_, builder_.view(weight_, shape, weight_coords)),
+                        sequence(spatial_ + 2, static_cast<int>(shape.size())));
+  }
+
+  // The pixels [n, spatial...] as loops, the last of which a tile's rows follow. A window of one pixel with no stride
+  // reads the input in step with the result, so then all of them are one loop.
+  Shape pixel_loops() const {
+    Shape pixels(result_.begin() + 1, result_.end());
+    pixels[0] = result_[0];
+    const Shape input = builder_.shape(input_);
+    if (std::equal(input.begin() + 2, input.end(), result_.begin() + 2)) return {element_count(pixels)};
+    std::erase(pixels, Expr(1));
+    return pixels;
+  }
+
+  // A Dot over [group, pixel loops..., out, window..., in].
+  Value build_tiled(const Target& target) {
+    const Shape loops = pixel_loops();
+    Shape pixels(result_.begin() + 1, result_.end());
+    pixels[0] = result_[0];
+    const DType dtype = arithmetic_type(builder_.dtype(input_));
+    const int64_t row_stride = (builder_.shape(input_)[1] * attributes_.stride.back() * byte_size(dtype)).value();
+    const op::Tile tile = choose_tile(loops.back().value(), group_channels_, dtype, row_stride, target).tile;
+
+    Shape split = kernel_;
+    split[0] = group_channels_;
+    split.insert(split.begin(), attributes_.groups);
+    std::vector<int> order = sequence(2, spatial_ + 3);
+    order[0] = 0;
+    order.insert(order.end(), {2, 1});
+    const Value panels =
+        pack_panels(builder_, builder_.permute(builder_.reshape(weight_, split), order), 1, tile.lanes);
+    const Value image = pack_dense(builder_, widen(builder_, input_), channels_last());
+
+    Shape shape = {attributes_.groups};
+    shape.insert(shape.end(), loops.begin(), loops.end());
+    shape.emplace_back(group_channels_);
+    const int kept = static_cast<int>(shape.size());
+    shape.insert(shape.end(), kernel_.begin() + 2, kernel_.end());
+    shape.push_back(kernel_[1]);
+    const Coords dims = dims_of(shape);
+    const Coords pixel = delinearize(linearize(std::span(dims).subspan(1, loops.size()), loops), pixels);
+    Coords weight_coords(dims.begin() + kept - 1, dims.end());
+    weight_coords[0] = dims[0];
+    weight_coords.push_back(dims[kept - 1]);
+    const Value first = builder_.view(
+        image, shape, input_coords(pixel, std::span(dims).subspan(kept), dims[0] * kernel_[1] + dims.back()));
+    const Value sums = builder_.dot(first, widen(builder_, builder_.view(panels, shape, weight_coords)),
+                                    sequence(kept, static_cast<int>(shape.size())), tile);
+
+    const Coords out = dims_of(result_);
+    Coords out_pixel(out.begin() + 1, out.end());
+    out_pixel[0] = out[0];
+    Coords map = delinearize(linearize(out_pixel, pixels), loops);
+    map.insert(map.begin(), floor_div(out[1], group_channels_));
+    map.push_back(attributes_.groups == 1 ? out[1] : mod(out[1], group_channels_));
+    return builder_.view(sums, result_, std::move(map));
+  }
+
+  Builder& builder_;
+  LayoutGuesser& layouts_;
+  const op::Convolution& attributes_;
+  Value input_;
+  Value weight_;
+  Shape result_;
+  Shape kernel_;
+  int spatial_;
+  int64_t group_channels_;  // Of the result.
+};
+
+}  // namespace
+
+Value plan_convolution(Builder& builder, LayoutGuesser& layouts, const op::Convolution& convolution, Value input,
+                       Value weight, const Shape& result, const Target& target) {
+  return ConvolutionPlanner(builder, layouts, convolution, input, weight, result).build(target);
+}
+
+}  // namespace spotweld::cpu

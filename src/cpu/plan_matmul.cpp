@@ -1,0 +1,115 @@
+// Chooses a matmul's orientation, its tile and what to pack.
+//
+// A tile reads one operand as vectors, which must be packed into panels, and the other one element at a time, in any
+// layout. Packing the smaller operand is cheaper, so a linear layer usually packs its activations and reads its weights
+// where they lie. Its result then comes out transposed, and stays so for as long as its consumers let it.
+#include <algorithm>
+
+#include "cpu/packing.h"
+#include "cpu/tile.h"
+
+namespace spotweld::cpu {
+namespace {
+
+constexpr double kPackCyclesPerVector = 8;  // A read from the last-level cache, a transpose and a write.
+constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has less code and is no slower.
+
+Value swap_last(Builder& builder, Value value) {
+  std::vector<int> order = sequence(0, builder.graph().type(value).rank());
+  std::swap(order[order.size() - 1], order[order.size() - 2]);
+  return builder.permute(value, order);
+}
+
+// Cuts each batch dimension along which a view repeats itself down to one, so that nothing is packed twice.
+Value without_repeats(Builder& builder, Value value) {
+  const Op* op = builder.graph().producer(value);
+  if (op == nullptr || !op->is<op::View>()) return value;
+  const Coords map = op->as<op::View>()->map;
+  for (int dim = 0; dim + 2 < builder.graph().type(value).rank(); ++dim) {
+    if (std::ranges::none_of(map, [&](const Expr& e) { return e.uses(VarKind::Dim, dim); })) {
+      value = builder.slice(value, dim, 0, 1);
+    }
+  }
+  return value;
+}
+
+// A product whose first operand is [batch..., rows, depth] and second [batch..., depth, columns].
+struct Product {
+  Value first;
+  Value second;
+  std::optional<op::Tile> tile = std::nullopt;
+  bool packs_first = false;
+  bool packs_second = false;
+  bool second_is_constant = false;
+  double cycles = 0;
+};
+
+Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target) {
+  const Type& type = graph.type(second);
+  const int last = type.rank() - 1;
+  const int64_t rows = graph.type(first).shape[last - 1].value();
+  const int64_t depth = type.shape[last - 1].value();
+  const int64_t columns = type.shape[last].value();
+  const DType dtype = arithmetic_type(type.dtype);
+  const LayoutGuess a = layouts.guess(graph, first);
+  const LayoutGuess b = layouts.guess(graph, second);
+  // An innermost loop must not divide to find its elements.
+  const auto regular = [&](const LayoutGuess& guess) { return guess.stride(last) && guess.stride(last - 1); };
+  const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
+  const TileChoice choice = choose_tile(rows, columns, dtype, row_stride, target);
+  // Packing costs more than it saves if few tiles would read the result.
+  const bool in_place = b.exact && !b.constant && regular(b) && b.stride(last) == 1 &&
+                        (rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes);
+  // A computed operand that runs along the columns already is written straight into its panels.
+  const bool free = in_place || b.constant || (!b.exact && b.stride(last) == 1);
+  const double vectors = static_cast<double>(columns * byte_size(dtype)) / target.vector_bytes();
+  return {first, second, choice.tile, !regular(a), !in_place, b.constant,
+          static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors))};
+}
+
+Value build_product(Builder& builder, Product product) {
+  Shape shape = builder.shape(product.first);
+  const int rank = static_cast<int>(shape.size());
+  shape.insert(shape.end() - 1, builder.shape(product.second).back());
+  if (product.packs_first) product.first = pack_dense(builder, without_repeats(builder, product.first), sequence(0, rank));
+  if (product.packs_second) {
+    // Weights that are packed once stay narrow in memory, and are widened in registers.
+    const Value distinct = without_repeats(builder, product.second);
+    product.second = pack_panels(builder, product.second_is_constant ? distinct : widen(builder, distinct), rank - 2,
+                                 product.tile.value().lanes);
+  }
+  const Coords dims = dims_of(shape);
+  const auto spread = [&](Value operand, const Expr& second_last, const Expr& last) {
+    const Shape own = builder.shape(operand);
+    Coords map;
+    for (int dim = 0; dim + 2 < rank; ++dim) map.push_back(own[dim] == 1 ? 0 : dims[dim]);
+    map.insert(map.end(), {second_last, last});
+    return widen(builder, builder.view(operand, shape, std::move(map)));
+  };
+  const Value first = spread(product.first, dims[rank - 2], dims[rank]);
+  return builder.dot(first, spread(product.second, dims[rank], dims[rank - 1]), {rank}, product.tile);
+}
+
+}  // namespace
+
+Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, const Target& target) {
+  const Shape shape = builder.shape(a);
+  const int last = static_cast<int>(shape.size()) - 1;
+  const int64_t rows = shape[last - 1].value();
+  const int64_t depth = shape[last].value();
+  const int64_t columns = builder.shape(b).back().value();
+  if (!is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 || rows * columns * depth < kMinTiledProducts) {
+    return build_product(builder, {a, b});
+  }
+  const Value b_transposed = swap_last(builder, b);
+  const Value a_transposed = swap_last(builder, a);
+  const Product direct = plan_product(builder.graph(), layouts, a, b, target);
+  const Product swapped = plan_product(builder.graph(), layouts, b_transposed, a_transposed, target);
+  // A result that lies otherwise than the first operand may have to be turned back.
+  const double turning = kPackCyclesPerVector / 2 * static_cast<double>(rows * columns * 4) / target.vector_bytes();
+  const bool transposed = layouts.guess(builder.graph(), a).stride(last).value_or(2) > 1;
+  if (direct.cycles <= swapped.cycles + (transposed ? -turning : turning)) return build_product(builder, direct);
+  return swap_last(builder, build_product(builder, swapped));
+}
+
+}  // namespace spotweld::cpu
