@@ -99,10 +99,7 @@ void bind_runtime(nb::module_& module) {
       .value("written", kWritten);
   const nb::exception<Overlap> overlap(module, "Overlap", PyExc_RuntimeError);
   module.def("guarded_bytes", guarded_bytes);
-  nb::class_<Framework>(module, "Framework")
-      .def(nb::init<nb::handle>())
-      .def_prop_ro("has_threads", [](const Framework& self) { return self.openmp.has_value(); })
-      .def_prop_ro("idle_workspace_bytes", [](const Framework& self) { return self.workspaces.idle_bytes(); });
+  nb::class_<Framework>(module, "Framework").def(nb::init<nb::handle>());
   nb::class_<PreparedSets>(module, "PreparedSets", nb::is_weak_referenceable())
       .def(nb::init<>())
       .def("forget", &PreparedSets::forget)

@@ -39,22 +39,28 @@ def run_python(code, **environment):
 
 def test_a_fresh_process_needs_no_compiler_and_has_only_the_threads_that_torch_allows():
     code = """if True:
-        import os, sys, spotweld
+        import os, sys, threading, spotweld
         print("torch" in sys.modules)
         import torch
         torch.set_num_threads(1)
         f = torch.compile(lambda x: x.exp() + 1, backend="spotweld", options={"fallback": False})
         x = torch.zeros(1 << 20)
         print(f(x).max().item())
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
+
+        def count_new_threads(function):
             before = len(os.listdir("/proc/self/task"))
-            f(x)
+            function(x)
             print(len(os.listdir("/proc/self/task")) - before)
-        x.exp()
-        print(len(os.listdir("/proc/self/task")) - before)
+
+        count_new_threads(f)
+        torch.set_num_threads(3)
+        count_new_threads(f)
+        count_new_threads(torch.exp)  # Eager finds the same threads waiting.
+        caller = threading.Thread(target=count_new_threads, args=(f,))
+        caller.start()
+        caller.join()
     """
-    assert run_python(code, PATH="").split() == ["False", "2.0", "0", "2", "2"]
+    assert run_python(code, PATH="").split() == ["False", "2.0", "0", "2", "0", "2"]
 
 
 def test_only_the_entry_point_is_exported():
