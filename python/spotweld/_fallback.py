@@ -73,5 +73,5 @@ def _copy(value: Any) -> Any:
         return value
     if not _torch.is_dense_cpu(value):
         return value.detach().clone()
-    memory = value.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    memory = value.untyped_storage().clone()
     return value.new_empty(0).set_(memory, value.storage_offset(), value.shape, value.stride())

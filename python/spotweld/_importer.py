@@ -90,7 +90,7 @@ class Importer:
             gathers = _selects_by_data(site) and not _shows_its_memory(node)
             self.values[node] = self._gather(site, traced) if gathers else self.evaluate(site, traced)
 
-    def _gather(self, site: Site, traced: torch.Tensor) -> Value:
+    def _gather(self, site: Site, traced: object) -> Value:
         """`x[i]` with a 0-d tensor `i` is a view at an offset that only the data knows, so it is read as a copy."""
         source, dim, index = site.args
         scalar = self._propagator.fakes.make(torch.int64, (), (), 0)

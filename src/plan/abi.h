@@ -6,10 +6,11 @@
 namespace spotweld {
 
 // The C library's functions that kernels call for rare cases, each on doubles.
-#define SPOTWELD_UNARY_ROUTINES(X)                                                                                 \
-  X(sin)                                                                                                           \
-  X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) X(exp) X(exp2) X(expm1) \
-      X(log) X(log2) X(log10) X(log1p) X(erf) X(erfc) X(lgamma)
+// clang-format off
+#define SPOTWELD_UNARY_ROUTINES(X) \
+  X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(sinh) X(cosh) X(tanh) X(asinh) X(acosh) X(atanh) \
+  X(exp) X(exp2) X(expm1) X(log) X(log2) X(log10) X(log1p) X(erf) X(erfc) X(lgamma)
+// clang-format on
 #define SPOTWELD_BINARY_ROUTINES(X) X(pow) X(fmod) X(atan2) X(hypot)
 
 // Positions in the table of routines. A unary one is double(double), and a binary one double(double, double).
