@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "aten/coverage.h"
 #include "aten/rules.h"
 #include "aten/strided.h"
 #include "graph/rewrite.h"
@@ -247,6 +248,9 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
     values.reserve(operands.size());
     for (const Value operand : operands) values.push_back({stand_in(operand), stand_in(root_of(graph, operand))});
     std::ranges::for_each(result_types, require_native);
+    if (!result_types.empty() && eager_lacks(call.name, result_types[0].dtype)) {
+      fail(ErrorKind::Unsupported, "eager lacks it for {}", name_of(result_types[0].dtype));
+    }
     require_storable(graph, call, operands, result_types);
     Effects effects;
     apply_rule(call.name, Arguments(builder, call, values, result_types, effects));

@@ -45,19 +45,19 @@ class Tensor {
   bool empty() const { return count() == 0; }
   std::optional<Scalar> constant() const;  // The value of every element, if it is known now.
 
-  Tensor to(DType dtype) const;
+  Tensor to(DType target) const;
   Tensor widened() const { return to(arithmetic_type(dtype())); }
   // What a store to `dtype` and a load for arithmetic leave of the value.
   Tensor rounded(DType dtype) const { return to(dtype).widened(); }
-  Tensor bitcast(DType dtype) const;
+  Tensor bitcast(DType target) const;
 
   Tensor view(Shape shape, Coords map) const;
   // Gives one axis a new size, and reads it at a function of its new coordinate.
   Tensor remap(int axis, const Expr& size, const std::function<Expr(const Expr&)>& source) const;
-  Tensor reshape(Shape shape) const;
+  Tensor reshape(Shape target) const;
   Tensor flatten() const { return reshape({count()}); }
   Tensor at_least_1d() const { return rank() == 0 ? flatten() : *this; }
-  Tensor expand(const Shape& shape) const;
+  Tensor expand(const Shape& target) const;
   Tensor permute(const Axes& order) const;
   Tensor transpose(int first, int second) const;
   Tensor move_axis(int from, int to) const;
@@ -65,7 +65,7 @@ class Tensor {
   Tensor slice(int axis, const Expr& start, const Expr& length, const Expr& step = 1) const;
   Tensor select(int axis, const Expr& position) const;
   // Adds axes of size 1 so that this tensor's first axis becomes `axis` of `rank`.
-  Tensor along(int axis, int rank) const;
+  Tensor along(int axis, int result_rank) const;
   // A negative amount crops.
   Tensor pad(const std::vector<Expr>& before, const std::vector<Expr>& after, const Scalar& fill) const;
   Tensor pad(int axis, const Expr& before, const Expr& after, const Scalar& fill) const;

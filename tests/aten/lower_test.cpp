@@ -119,6 +119,8 @@ TEST(WhyUnsupported, NamesTheCause) {
   const std::string x = "input %x: f32[4]{2}\n";
   EXPECT_EQ(refusal(x + R"(%y: f32[4]{1} = call %x "aten.neg.default" (self=$0))"), std::nullopt);
   EXPECT_THAT(refusal(x + R"(%y: f32[4]{1} = call %x "my.op.default" (self=$0))"), Optional(HasSubstr("no rule")));
+  EXPECT_THAT(refusal(x + R"(%y: bool[4]{1} = call %x "aten.cumsum.default" (self=$0, dim=0))"),
+              Optional(HasSubstr("eager lacks it for bool")));
   EXPECT_THAT(refusal(x + R"(%y: f32[4]{1} on cuda:0 = call %x "aten._to_copy.default" (self=$0))"),
               Optional(HasSubstr("device")));
   EXPECT_THAT(refusal(x + R"(%y: object f32[] = call %x "aten._to_copy.default" (self=$0))"),

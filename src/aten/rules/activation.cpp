@@ -62,10 +62,7 @@ Tensor glu(const Tensor& x, const Arguments& args) {
 
 void add_activation_rules(Rules& rules) {
   using Args = const Arguments&;
-  rules.add("relu", [](Args args) {
-    if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
-    return maximum(args.promoted("self"), 0);
-  });
+  rules.add("relu", [](Args args) { return maximum(args.promoted("self"), 0); });
   rules.add("sigmoid", [](Args args) { return sigmoid(args.promoted("self")); });
   rules.add("threshold", [](Args args) {
     const Tensor x = args.promoted("self");

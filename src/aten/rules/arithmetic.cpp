@@ -112,7 +112,6 @@ Tensor lerp(const Arguments& args) {
   const Tensor start = args.promoted("self");
   const Tensor end = args.promoted("end");
   const Tensor weight = args.is_number("weight") ? args.parameter("weight") : args.promoted("weight");
-  require_float(start);
   const Tensor near_start = abs(weight) < 0.5;
   return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end));
 }
@@ -224,7 +223,6 @@ void add_arithmetic_rules(Rules& rules) {
   rules.add("clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor",
             [](const Arguments& args) { return clamp_between(args, "min", "max"); });
   rules.add("hardtanh", [](const Arguments& args) {
-    if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
     if (is_float(args.dtype())) return clamp_between(args, "min_val", "max_val");
     const auto bound = [&](std::string_view name) { return args.tensor(name).to(DType::I64); };
     return clamp(args.self().to(DType::I64), bound("min_val"), bound("max_val"));

@@ -51,7 +51,6 @@ Tensor pad_with_constant(const Arguments& args) {
 Rules::Rule pad_from_inside(Expr (*source)(const Expr& coordinate, const Expr& last)) {
   return [source](const Arguments& args) {
     Tensor x = args.self();
-    if (x.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
     const std::vector<int64_t> amounts = args.integers("padding");
     for (int k = 0; k < std::ssize(amounts) / 2; ++k) {
       const int axis = x.rank() - 1 - k;

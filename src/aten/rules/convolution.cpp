@@ -1,4 +1,5 @@
 // Convolutions in any number of dimensions, and the unfolding of images into patches.
+#include <algorithm>
 #include <utility>
 
 #include "aten/rules.h"
@@ -68,7 +69,6 @@ Tensor convolution(const Arguments& args) {
   const Tensor x = args.tensor("input");
   const Tensor weight = args.tensor("weight");
   require_same_dtype(x, weight);
-  if (x.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
   const int spatial = weight.rank() - 2;
   const bool transposed = args.flag("transposed");
   const op::Convolution given{args.integers("stride", spatial), args.integers("dilation", spatial),
@@ -78,6 +78,8 @@ Tensor convolution(const Arguments& args) {
     fail(ErrorKind::Runtime, "an input of shape {} does not fit a weight of shape {} in {} groups",
          to_string(x.shape()), to_string(weight.shape()), given.groups);
   }
+  const auto is_one = [](int64_t n) { return n == 1; };
+  if (x.dtype() != DType::I64 && (transposed || !std::ranges::all_of(given.dilation, is_one))) require_float(x);
   const std::vector<int64_t> padding = args.integers("padding", spatial);
   std::vector<Expr> margins = {0, 0};
   margins.insert(margins.end(), padding.begin(), padding.end());
@@ -106,6 +108,7 @@ Tensor window_first(const Tensor& x) { return x.transpose(-4, -2).transpose(-3, 
 
 Tensor image_to_columns(const Arguments& args) {
   const Tensor x = args.self();
+  if (x.dtype() != DType::Bool) require_float(x);
   return window_first(slide(x, patches(args, x.shape()), {})).reshape(args.shape());
 }
 

@@ -20,7 +20,6 @@ Rules::Rule filled_from(std::string_view name) {
 }
 
 Tensor arithmetic_sequence(const Arguments& args) {
-  if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
   const DType exact = is_half(args.dtype()) ? DType::F32 : is_float(args.dtype()) ? DType::F64 : DType::I64;
   const auto number = [&](std::string_view name, int64_t absent) {
     return args.has(name) ? args.tensor(name).to(exact) : full(args.builder(), Scalar::of_int(exact, absent));

@@ -69,7 +69,7 @@ Tensor binary_cross_entropy(const Arguments& args) {
 Results temporal_classification(const Arguments& args) {
   constexpr int64_t kMaxSteps = 256;  // Each step of time is unrolled into a kernel of its own.
   const Tensor scores = args.tensor("log_probs");
-  if (scores.dtype() != DType::F64 && scores.dtype() != DType::F32) fail(ErrorKind::Unsupported, "it needs f32 or f64");
+  require_float(scores);
   const int64_t steps = scores.size(0).value();
   if (steps == 0 || steps > kMaxSteps) fail(ErrorKind::Unsupported, "it needs 1 to {} steps of time", kMaxSteps);
   const auto column = [&](const std::vector<int64_t>& values) {

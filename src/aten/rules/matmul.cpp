@@ -32,7 +32,6 @@ Rules::Rule accumulating(std::string_view left, std::string_view right) {
 
 Tensor times_vector(const Tensor& matrix, const Tensor& vector) {
   require_same_dtype(matrix, vector);
-  if (matrix.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
   return sum(matrix.widened() * vector.widened(), {matrix.rank() - 1}).select(-1, 0);
 }
 

@@ -38,7 +38,6 @@ Tensor sign(const Tensor& x) { return x.dtype() == DType::Bool ? x : (x > 0).to(
 Tensor round_to_decimals(const Arguments& args) {
   const Tensor x = args.promoted("self");
   const int64_t decimals = args.integer("decimals");
-  if (decimals == 0 && is_integer(x.dtype())) return x;
   const double scale = std::pow(10.0, std::abs(static_cast<double>(decimals)));
   if (decimals < 0) return elementwise(Arith::Round, {x / scale}) * scale;
   return elementwise(Arith::Round, {x * scale}) / scale;

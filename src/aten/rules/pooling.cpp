@@ -13,11 +13,6 @@ constexpr int64_t kNowhere = std::numeric_limits<int64_t>::max();
 
 Axes last_axes(const Tensor& x, int count) { return axis_range(x.rank() - count, x.rank()); }
 
-Tensor pooled_input(const Arguments& args) {
-  if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
-  return args.promoted("self");
-}
-
 std::vector<Window> fixed_windows(const Arguments& args, int spatial) {
   const std::vector<int64_t> sizes = args.integers("kernel_size", spatial);
   const std::vector<int64_t> strides = args.integers("stride").empty() ? sizes : args.integers("stride", spatial);
@@ -41,7 +36,7 @@ Results largest_in_windows(const Tensor& values, const Tensor& sources, int spat
 }
 
 Results max_pool(const Arguments& args, int spatial) {
-  const Tensor x = pooled_input(args);
+  const Tensor x = args.promoted("self");
   const std::vector<Window> windows = fixed_windows(args, spatial);
   return largest_in_windows(slide(x, windows, Scalar::lowest(x.dtype())),
                             slide(spatial_positions(x, spatial), windows, Scalar::of_int(DType::I64, kNowhere)),
@@ -49,7 +44,7 @@ Results max_pool(const Arguments& args, int spatial) {
 }
 
 Tensor average_pool(const Arguments& args, int spatial) {
-  const Tensor x = pooled_input(args);
+  const Tensor x = args.promoted("self");
   if (!is_float(x.dtype()) && x.dtype() != DType::I64) require_float(x);
   const std::vector<Window> windows = fixed_windows(args, spatial);
   const Tensor values = slide(x, windows, {});
@@ -110,7 +105,6 @@ Tensor view_windows(const Tensor& x, const AdaptiveWindows& windows) {
 
 Tensor adaptive_average_pool(const Arguments& args, int spatial) {
   const Tensor x = args.promoted("self");
-  require_float(x);
   const AdaptiveWindows windows = adaptive_windows(x.shape(), args.shape(), spatial);
   Tensor values = view_windows(x, windows);
   for (int k = 0; k < spatial; ++k) {
@@ -125,7 +119,6 @@ Tensor adaptive_average_pool(const Arguments& args, int spatial) {
 
 Results adaptive_max_pool(const Arguments& args, int spatial) {
   const Tensor x = args.promoted("self");
-  require_float(x);
   const AdaptiveWindows windows = adaptive_windows(x.shape(), args.shape(), spatial);
   return largest_in_windows(view_windows(x, windows), view_windows(spatial_positions(x, spatial), windows), spatial);
 }
@@ -133,7 +126,6 @@ Results adaptive_max_pool(const Arguments& args, int spatial) {
 // Each plane has its own windows, which start at a sequence shifted by its random sample.
 Results fractional_max_pool(const Arguments& args, int spatial) {
   const Tensor given = args.promoted("self");
-  require_float(given);
   const Tensor x = given.rank() == spatial + 1 ? given.unsqueeze(0) : given;
   const Tensor samples = args.promoted("random_samples").slice(0, 0, x.size(0));
   const int rank = 2 + 2 * spatial;

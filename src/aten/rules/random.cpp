@@ -149,7 +149,10 @@ void add_random_rules(Rules& rules) {
       integers("low", "high"));
   rules.add("random random.from random.to", integers("from", "to"));
   rules.add("randperm randperm.generator", [](Args args) { return argsort(args.random_bits(args.shape()), {}); });
-  rules.add("bernoulli", [](Args args) { return trial(args, args.self()); });
+  rules.add("bernoulli", [](Args args) {
+    require_float(args.self());
+    return trial(args, args.self());
+  });
   rules.add("bernoulli.p bernoulli.Tensor", [](Args args) { return trial(args, args.tensor("p")); });
   rules.add("native_dropout", dropout);
   rules.add("multinomial", multinomial);

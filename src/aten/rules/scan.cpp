@@ -15,7 +15,6 @@ Tensor accumulated_operand(const Arguments& args) {
 
 Rules::Rule running(op::Reduction kind) {
   return [kind](const Arguments& args) {
-    if (args.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
     const Tensor x = accumulated_operand(args);
     return accumulate(kind, x, args.axis("dim", x.rank()));
   };

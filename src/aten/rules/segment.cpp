@@ -129,7 +129,6 @@ Tensor within_valid(const Tensor& result, const Interval& range) {
 
 Tensor histogram_of_range(const Arguments& args) {
   const Tensor x = args.promoted("self").flatten();
-  require_float(x);
   const Interval given{args.promoted("min"), args.promoted("max")};
   const Interval range =
       binned_interval(x, x.empty() || args.real("min") != args.real("max") ? std::optional(given) : std::nullopt, 1);
@@ -152,7 +151,7 @@ Results histogram_between(const Arguments& args, const Tensor& x, const Tensor& 
 
 Results histogram(const Arguments& args) {
   const Tensor x = args.self().flatten();
-  if (x.dtype() != DType::F32 && x.dtype() != DType::F64) fail(ErrorKind::Unsupported, "it needs f32 or f64");
+  require_float(x);
   if (!args.is_number("bins")) {
     require_same_dtype(x, args.tensor("bins"));
     return histogram_between(args, x, args.tensor("bins"));

@@ -27,7 +27,6 @@ void add_ordering(Rules& rules, std::string_view names, const Formula& formula) 
 }
 
 Results top(const Tensor& x, int axis, const Arguments& args) {
-  if (x.dtype() == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
   const int64_t count = args.integer("k");
   const op::Ordering ordering = args.flag("sorted") ? op::Ordering::Top : op::Ordering::TopUnsorted;
   return with_values(x, axis, argsort(x, {axis, args.flag("largest"), ordering, count}).slice(axis, 0, count));
@@ -63,6 +62,7 @@ Results mode(const Tensor& x, int axis, const Arguments& /*args*/) {
 
 Tensor search_sorted(const Arguments& args, std::string_view sequence) {
   const DType common = args.common_dtype({sequence, "self"});
+  if (common == DType::Bool) fail(ErrorKind::Unsupported, "it is not defined for bool");
   Tensor boundaries = args.tensor(sequence).rounded(common);
   const Tensor values = args.self().rounded(common);
   const int batch = boundaries.rank() - 1;

@@ -55,15 +55,14 @@ Tensor zeta_of_positive(const Tensor& s, const Tensor& q) {
     tail = fma(derivative, kBernoulli.at(k) / factorial(2 * k + 2), tail);
     derivative = derivative * (s + (2 * k + 1)) * (s + (2 * k + 2)) / (far * far);
   }
-  const Tensor last = pow(far, -s);
-  return sum(powers, {powers.rank() - 1}).select(-1, 0) + where(eq(last, 0), 0, last * tail);
+  return sum(powers, {powers.rank() - 1}).select(-1, 0) + pow(far, -s) * tail;
 }
 
 // For a negative q, the terms below zero are the difference of two more sums, by symmetry.
 Tensor hurwitz_zeta(const Tensor& s, const Tensor& q) {
   const Tensor above = where(q < 0, q - floor(q), q);
   const Tensor value = zeta_of_positive(s, above);
-  const Tensor mirrored = zeta_of_positive(s, 1 - above) - zeta_of_positive(s, 1 - q);
+  const Tensor mirrored = zeta_of_positive(s, floor(q) + 1 - q) - zeta_of_positive(s, 1 - q);
   const Tensor negative = where(is_whole(s), value + where(is_odd(s), -mirrored, mirrored), kNaN);
   const Tensor defined = where(q <= 0, where(is_whole(q), kInfinity, negative), value);
   return where(eq(s, 1), kInfinity, where(s < 1, kNaN, defined));
@@ -129,7 +128,7 @@ Tensor second_kind_series(const Tensor& x, int order, int sign) {
   const Tensor value = log(x * 0.5) * first_kind_series(x, order, sign) - bessel_series(x, order, sign, [order](int k) {
                          return (harmonic(k) + harmonic(k + order)) / 2 - egamma;
                        });
-  return order == 0 ? value : where(eq(x, 0), 0, value) + sign / x;
+  return order == 0 ? value : where(eq(x, 0), 0, value) + sign / abs(x);
 }
 
 // I, or with `scaled` I exp(-|x|).
@@ -202,7 +201,8 @@ Tensor chebyshev(const Tensor& x, const Tensor& degree, bool second) {
       second ? where(eq(size, 1), degree + 1, sin((degree + 1) * angle) / sin(angle)) : cos(degree * angle);
   const Tensor outside =
       second ? sinh((degree + 1) * rapidity) / sinh(rapidity) : elementwise(Arith::Cosh, {degree * rapidity});
-  const Tensor value = where(size <= 1, inside, where(is_infinite(x), size, outside));
+  const Tensor at_infinity = where(degree < 3, size, kNaN);  // As eager's recurrence has it.
+  const Tensor value = where(size <= 1, inside, where(is_infinite(x), at_infinity, outside));
   return where(degree < 0, 0, where(eq(degree, 0), 1, where((x < 0) & is_odd(degree), -value, value)));
 }
 
