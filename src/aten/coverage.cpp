@@ -17,7 +17,7 @@ constexpr std::string_view kNotForIntegers =
     "fractional_max_pool2d fractional_max_pool3d histc huber_loss lerp max_unpool2d max_unpool3d smooth_l1_loss "
     "soft_margin_loss ";
 constexpr std::string_view kNotForHalves =
-    " _cdist_forward _ctc_loss _pdist_forward _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa "
+    " _cdist_forward _pdist_forward _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa "
     "avg_pool3d histogram ";
 constexpr std::string_view kSpecialForHalves = " special_entr special_i0e special_i1 special_i1e special_xlog1py ";
 

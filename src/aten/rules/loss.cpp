@@ -1,5 +1,4 @@
 // Loss functions.
-#include "aten/formulas.h"
 #include "aten/rules.h"
 #include "aten/selection.h"
 
@@ -65,60 +64,10 @@ Tensor binary_cross_entropy(const Arguments& args) {
   return aggregate(args, args.has("weight") ? losses.rounded(args.dtype()) * args.promoted("weight") : losses);
 }
 
-// The forward recursion of connectionist temporal classification, over labels with blanks around each.
-Results temporal_classification(const Arguments& args) {
-  constexpr int64_t kMaxSteps = 256;  // Each step of time is unrolled into a kernel of its own.
-  const Tensor scores = args.tensor("log_probs");
-  require_float(scores);
-  const int64_t steps = scores.size(0).value();
-  if (steps == 0 || steps > kMaxSteps) fail(ErrorKind::Unsupported, "it needs 1 to {} steps of time", kMaxSteps);
-  const auto column = [&](const std::vector<int64_t>& values) {
-    std::vector<Tensor> rows;
-    rows.reserve(values.size());
-    for (const int64_t value : values) rows.push_back(iota(args.builder(), {1, 1}, value));
-    return concat(rows, 0);
-  };
-  const std::vector<int64_t> durations = args.integers("input_lengths");
-  const std::vector<int64_t> lengths = args.integers("target_lengths");
-  const Tensor targets = args.tensor("targets").to(DType::I64);
-  std::vector<int64_t> starts;
-  int64_t start = 0;
-  for (size_t k = 0; k < lengths.size(); ++k) {
-    const int64_t room = targets.size(-1).value() - (targets.rank() == 1 ? start : 0);
-    if (lengths[k] < 0 || lengths[k] > room || durations.at(k) < 0 || durations[k] > steps) {
-      fail(ErrorKind::Runtime, "the lengths of batch item {} do not fit the input and the targets", k);
-    }
-    starts.push_back(start);
-    start += targets.rank() == 1 ? lengths[k] : room;
-  }
-  const Expr states = args.results()[1].shape[2];
-  const Tensor state = arange(args.builder(), states).unsqueeze(0);
-  const Tensor last = 2 * column(lengths);
-  const Tensor duration = column(durations);
-  const Tensor symbols = gather(targets.flatten(), slices_along({targets.count()}, 0, column(starts) + (state >> 1)));
-  const Tensor labels = where(eq(state & 1, 1) & (state < last), symbols, args.tensor("blank"));
-  const auto behind = [](const Tensor& x, int64_t by) { return x.pad(1, by, -by, Scalar::lowest(x.dtype())); };
-  const Tensor may_skip = ne(labels, behind(labels, 2));
-  const Tensor emitted =
-      gather(scores, elements_along(scores.shape(), 2, labels.expand({steps, labels.size(0), states})));
-
-  Tensor alpha = where(eq(state, 0), literal(scores, 0), -kInfinity).expand(labels.shape());
-  std::vector<Tensor> history;
-  for (int64_t t = 0; t < steps; ++t) {
-    const Tensor arriving =
-        log_add_exp(log_add_exp(alpha, behind(alpha, 1)), where(may_skip, behind(alpha, 2), -kInfinity));
-    alpha = where(duration > t, where(state <= last, arriving + emitted.select(0, t), -kInfinity), alpha);
-    history.push_back(alpha.unsqueeze(1));
-  }
-  const auto at = [&](const Tensor& x) { return gather(x, elements_along(x.shape(), 1, last)); };
-  return {-log_add_exp(at(alpha), at(behind(alpha, 1))), concat(history, 1)};
-}
-
 }  // namespace
 
 void add_loss_rules(Rules& rules) {
   rules.add("nll_loss_forward nll_loss2d_forward", negative_log_likelihood);
-  rules.add("_ctc_loss", temporal_classification);
   rules.add("mse_loss", squared_error);
   rules.add("binary_cross_entropy", binary_cross_entropy);
 }

@@ -6,6 +6,7 @@
 
 #include "aten/rules.h"
 #include "aten/selection.h"
+#include "aten/strided.h"
 
 namespace spotweld::aten {
 namespace {
@@ -29,10 +30,24 @@ struct Resize {
   int64_t from = 0;
   int64_t to = 0;
   bool align_corners = false;
-  double step = 0;  // Source pixels for each pixel of the result.
+  bool snaps = false;  // Eager ignores the scale of a nearest resize to the same or to twice the size.
+  double step = 0;     // Source pixels for each pixel of the result.
 };
 
 using ResizeAxis = std::function<Tensor(const Tensor&, const Resize&)>;
+
+// Eager has a second kernel, for small images and for those with several channels innermost.
+bool uses_channels_last_kernel(const Arguments& args) {
+  const Type& type = args.operand("self").own.type;
+  const int rank = type.rank();
+  if (rank == 4 && (args.shape()[2] + args.shape()[3]).value() <= 128) return true;
+  Axes order = axis_range(1, rank);
+  order[0] = 0;
+  order.push_back(1);
+  const Coords coords = dims_of(type.shape);
+  return rank > 3 && type.shape[1].value() > 3 &&
+         dot(coords, layout_of(type).strides) == dot(coords, dense_strides(type.shape, order));
+}
 
 // Every method is separable. The last axis goes first, since its reads are the scattered ones.
 Rules::Rule resize_with(const ResizeAxis& method, bool interpolates) {
@@ -42,7 +57,8 @@ Rules::Rule resize_with(const ResizeAxis& method, bool interpolates) {
     const DType exact = args.dtype() == DType::F64 ? DType::F64 : DType::F32;
     constexpr std::array kScaleNames = {"scales_w", "scales_h", "scales_d"};
     for (int axis = x.rank() - 1; axis >= 2; --axis) {
-      Resize resize{axis, x.size(axis).value(), args.shape()[axis].value(), args.flag("align_corners")};
+      Resize resize{axis, x.size(axis).value(), args.shape()[axis].value(), args.flag("align_corners"),
+                    uses_channels_last_kernel(args)};
       const double scale = args.real(x.rank() == 3 ? "scales" : kScaleNames.at(x.rank() - 1 - axis), 0);
       const auto from = static_cast<double>(resize.from);
       const auto to = static_cast<double>(resize.to);
@@ -64,8 +80,7 @@ Tensor take_slices(const Tensor& x, int axis, const Tensor& index) {
 ResizeAxis nearest(bool from_centers) {
   return [from_centers](const Tensor& x, const Resize& resize) {
     const DType exact = x.dtype() == DType::F64 ? DType::F64 : DType::F32;
-    // For these two sizes eager ignores the scale.
-    if (!from_centers && (resize.to == resize.from || resize.to == 2 * resize.from)) {
+    if (resize.snaps && !from_centers && (resize.to == resize.from || resize.to == 2 * resize.from)) {
       return x.remap(resize.axis, resize.to, [&](const Expr& i) { return floor_div(i, resize.to / resize.from); });
     }
     const double offset = from_centers ? 0.5 : 0;
