@@ -23,6 +23,7 @@ constexpr int64_t kMaxDepth = 1024;
 constexpr int64_t kStridedDepth = 64;
 constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kUnrolledProducts = 96;  // Multiply-adds in one step, which hides the loop's own instructions.
+constexpr int64_t kMaxUnrolledEpilogue = 24;  // Vector instructions. A longer one hides its loop's own.
 constexpr int64_t kMinTasks = 8;
 constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
 
@@ -76,7 +77,8 @@ class ContractionEmitter {
           for_each_step(emitter_, panels_, first_panel, end_panel, [&](const Step& panel) {
             const Expr slot = (tile - first_tile) * block_ + floor_div(panel.start, width_) - first_panel;
             const Pointer sums = sums_ + emitter_.scalar(runs_ > 1 ? slot * (rows_ * width_) : 0);
-            multiply(vars, panel, run, sums);
+            prefetch_epilogue(vars, panel);
+            multiply(vars, panel, run, runs_ > 1 ? tile - first_tile : tile, sums);
             emitter_.when_positive(run + 2 - runs_, [&] { epilogue(vars, panel, own_row - vars[row_var_], sums); });
           });
         });
@@ -93,7 +95,7 @@ class ContractionEmitter {
     Id id = kernel_.body[dot_].operands[operand];
     if (kernel_.body[id].kind == ins::Kind(ins::Apply{Arith::Cast})) id = kernel_.body[id].operands[0];
     for (loops::Access& access : accesses(kernel_)) {
-      if (access.id == id) return std::move(access);
+      if (access.id == id && !access.index.uses(VarKind::Value)) return std::move(access);
     }
     return std::nullopt;
   }
@@ -110,6 +112,7 @@ class ContractionEmitter {
     const std::optional<loops::Access> first = source(0);
     const std::optional<loops::Access> second = source(1);
     if (first && first->bytes > cache) streamed_ = first;
+    if (second && second->bytes > cache / 2 && (!first || second->bytes > first->bytes) && second->strides.back() == width_ && !getenv("NOP")) cold_ = second;
     const auto strided = [&](const std::optional<loops::Access>& access) {
       return access && access->bytes > cache && access->strides.back() * element >= kPageBytes / 4;
     };
@@ -119,7 +122,7 @@ class ContractionEmitter {
     runs_ = std::min(ceil_div(total, deepest).value(), depth_[0].steps());
     run_steps_ = ceil_div(depth_[0].steps(), runs_).value();
     runs_ = ceil_div(depth_[0].steps(), run_steps_).value();
-    const int64_t depth = ceil_div(total, runs_).value();
+    const int64_t depth = run_depth_ = std::min(total, run_steps_ * depth_[0].stretches[0].width * total / extent(kernel_.parallel));
 
     // Whichever operand is larger passes through the cache once, and tasks divide it.
     const bool rows_larger = !first || !second || first->bytes >= second->bytes;
@@ -143,7 +146,7 @@ class ContractionEmitter {
   }
 
   // Sums one run of the depth from zero, and adds it to `sums`.
-  void multiply(Coords vars, const Step& panel, const Expr& run, const Pointer& sums) {
+  void multiply(Coords vars, const Step& panel, const Expr& run, const Expr& tile_number, const Pointer& sums) {
     const std::vector<Step> vectors = vectors_of(panel, lanes_);
     std::vector<Variable> tile;
     for (size_t k = 0; k < rows_ * vectors.size(); ++k) {
@@ -154,9 +157,10 @@ class ContractionEmitter {
       for_each_step(emitter_, std::span(depth_).subspan(1), [&](std::vector<Step> at) {
         at.insert(at.begin(), outer);
         for (size_t k = 0; k < at.size(); ++k) vars[kernel_.parallel + k] = at[k].start;
+        prefetch_panel(vars, panel, first * depth_[0].stretches[0].width, tile_number, at.back().width);
         for (int64_t k = 0; k < at.back().width; ++k) {
           vars.back() = at.back().start + k;
-          prefetch(vars, k, at.back().width);
+          prefetch_rows(vars, k, at.back().width);
           multiply_step(vars, vectors, tile);
         }
       });
@@ -193,7 +197,7 @@ class ContractionEmitter {
   }
 
   // Fetches the rows of a later tile while this one computes, a few at each of the `count` steps of an unrolled loop.
-  void prefetch(Coords vars, int64_t step, int64_t count) {
+  void prefetch_rows(Coords vars, int64_t step, int64_t count) {
     if (!streamed_) return;
     const Expr row = vars[row_var_];
     const auto fetch = [&](int64_t ahead) {
@@ -206,15 +210,55 @@ class ContractionEmitter {
     for (int64_t k = step; k < rows_; k += count) fetch(rows_ + k);
   }
 
+  // Packed panels follow each other in memory. Each tile that reads one run of them fetches its share of the next run.
+  void prefetch_panel(Coords vars, const Step& panel, const Expr& run_start, const Expr& tile_number, int64_t steps) {
+    if (!cold_) return;
+    const std::span row = std::span(kernel_.extents).subspan(kernel_.parallel);
+    Coords place(vars.begin() + kernel_.parallel, vars.end());
+    place[0] = place[0] - run_start;
+    std::fill(vars.begin() + kernel_.parallel, vars.end(), 0);
+    vars[kernel_.parallel] = run_start;
+    vars[lane_var_] = panel.start;
+    const int64_t share = ceil_div(width_, runs_ > 1 ? chunk_ : element_count(tiles_shape_)).value();
+    const Expr ahead = run_depth_ * width_ + (tile_number * run_depth_ + linearize(place, row)) * share;
+    Point point = emitter_.point(std::move(vars));
+    const int64_t line = kBufferAlignment / byte_size(kernel_.body[cold_->id].dtype);
+    for (int64_t done = 0; done < steps * share; done += line) emitter_.prefetch(point, cold_->id, 2, ahead + done);
+  }
+
+  // What the epilogue reads and writes arrives while the tile is summed.
+  void prefetch_epilogue(Coords vars, const Step& panel) {
+    if (runs_ > 1 || getenv("NOE")) return;
+    const Expr top = vars[row_var_];
+    const std::vector<loops::VarSet> depends = dependences(kernel_);
+    for (const loops::Access& access : accesses(kernel_)) {
+      if ((depends[access.id] & row_vars(kernel_)) != 0 || access.bytes <= function_.target().l2_bytes / 2 ||
+          access.index.uses(VarKind::Value)) {
+        continue;
+      }
+      emitter_.loop(rows_, [&](const Expr& row) {
+        vars[row_var_] = top + row;
+        for (const Step& vector : vectors_of(panel, static_cast<int>(kBufferAlignment / byte_size(dtype_)))) {
+          Point point = vector_point(vars, {vector.start, 1});
+          emitter_.prefetch(point, access.id, 2);
+        }
+      });
+    }
+  }
+
   void epilogue(Coords vars, const Step& panel, const Expr& first_row, const Pointer& sums) {
     const Expr top = vars[row_var_];
     const Expr first = extent(row_var_) % rows_ == 0 ? 0 : first_row;
+    const bool unrolled = cost_of(kernel_.body) <= kMaxUnrolledEpilogue;
     emitter_.loop(first, rows_, {0, rows_ - 1}, [&](const Expr& row) {
       vars[row_var_] = top + row;
-      for_each_step(emitter_, std::array{uniform_axis(panel.width, lanes_)}, [&](const std::vector<Step>& at) {
-        Point point = vector_point(vars, {panel.start + at[0].start, at[0].width});
-        point.values[dot_] = function_.load(sums + emitter_.scalar(row * width_ + at[0].start), lanes_);
-        emitter_.run(point, effects_);
+      const Axis across = uniform_axis(panel.width, unrolled ? width_ : lanes_);
+      for_each_step(emitter_, across, 0, across.steps(), [&](const Step& step) {
+        for (const Step& vector : vectors_of(step, lanes_)) {
+          Point point = vector_point(vars, {panel.start + vector.start, vector.width});
+          point.values[dot_] = function_.load(sums + emitter_.scalar(row * width_ + vector.start), lanes_);
+          emitter_.run(point, effects_);
+        }
       });
     });
   }
@@ -240,9 +284,11 @@ class ContractionEmitter {
   std::vector<Axis> depth_;
   int64_t runs_ = 1;                       // Parts of the depth.
   int64_t run_steps_ = 1;                  // Steps of the depth's first axis in each.
+  int64_t run_depth_ = 1;  // And elements.
   int64_t block_ = 1;                      // Panels in a task.
   int64_t chunk_ = 1;                      // Tiles in a task, for each panel.
   std::optional<loops::Access> streamed_;  // The first operand, if it is too large to be in the cache already.
+  std::optional<loops::Access> cold_;  // Likewise the second.
   Pointer sums_;
 };
 

@@ -30,13 +30,11 @@ Pointer Emitter::pointer(const Point& point, const Pointer& buffer, const Expr& 
   return buffer + compute(point, offset - offset.offset(), DType::I64) + offset.offset();
 }
 
-void Emitter::prefetch(Point& point, Id load, int cache_level) {
-  const Instr& instr = kernel_.body[load];
-  if (instr.index.uses(VarKind::Value)) {
-    instr.for_each_input([&](Id input) { value(point, input); });
-  }
+void Emitter::prefetch(Point& point, Id access, int cache_level, const Expr& ahead) {
+  const Instr& instr = kernel_.body[access];
+  ensure(!instr.index.uses(VarKind::Value), "a prefetched address does not depend on data");
   const Address from = address(point, instr);
-  function_.prefetch(pointer(point, from.buffer, from.base), cache_level);
+  function_.prefetch(pointer(point, from.buffer, from.base + ahead), cache_level);
 }
 
 Vec Emitter::load(const Point& point, const Instr& instr) {
@@ -78,12 +76,12 @@ Vec Emitter::gather(const Point& point, const Instr& instr, const Address& from,
   const Pointer base = pointer(point, from.buffer, from.base);
   if (offsets.lanes == 1) return function_.load(base + cast(offsets, DType::I64), 1, mask);
   const int64_t length = buffers_[instr.buffer].length.range().hi;
-  if (!function_.holds_in_registers(instr.dtype, length, offsets.lanes)) return function_.gather(base, offsets, mask);
+  if (!function_.holds_in_registers(base.dtype, length, offsets.lanes)) return function_.gather(base, offsets, mask);
   const Vec position = cast(offsets, DType::I32) + compute(point, from.base, DType::I32);
   const Vec found = function_.lookup(from.buffer, length, position);
   return instr.mask == loops::kNoMask || !mask
              ? found
-             : select(mask, found, function_.constant(Scalar::of_int(instr.dtype, 0)));
+             : select(mask, found, function_.constant(Scalar::of_int(base.dtype, 0)));
 }
 
 void Emitter::store(const Point& point, const Instr& instr) {

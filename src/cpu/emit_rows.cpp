@@ -22,6 +22,8 @@ namespace ins = loops::ins;
 constexpr int64_t kUnrolledCost = 64;
 constexpr int64_t kMaxChains = 4;  // Along a row.
 constexpr int64_t kMaxStrip = 8;   // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
+constexpr int64_t kMaxRepeatedCode = 600;  // Vector instructions, over all the borders and the interior of a kernel.
+constexpr int64_t kMinKeptVectors = 6;     // Fewer do not pay for walking memory in strides.
 constexpr int64_t kMinStrips = 4;  // So that threads have something to share.
 
 // Vector registers that one chain's accumulators take.
@@ -44,20 +46,22 @@ class RowEmitter {
     const int64_t row_bytes = kernel_.row_length().value() * 4 * (along_row_ ? 1 : schedule.lanes);
     plan_ = plan_row_passes(kernel_, row_bytes <= function_.target().l2_bytes / 4);
     if (!along_row_ && schedule.lane_var >= 0) strip_ = choose_strip();
+    plan_prefetch();
   }
 
   int64_t run() {
-    std::vector<int> order;
-    std::vector<Axis> axes;
-    for (int var = 0; var < kernel_.parallel; ++var) {
-      if (var == schedule_.lane_var) continue;
-      order.push_back(var);
-      axes.push_back(uniform_axis(kernel_.extents[var].value()));
-    }
+    const std::vector<int> order = loop_order();
     const bool across = !along_row_ && schedule_.lane_var >= 0;
-    if (across) {
-      order.push_back(schedule_.lane_var);
-      axes.push_back(split_axis(kernel_, schedule_.lane_var, schedule_.lanes, strip_));
+    const auto lane_axis = std::ranges::find(order, schedule_.lane_var) - order.begin();
+    std::vector<Axis> axes(order.size());
+    int64_t code = cost_of(kernel_.body) + 1;
+    for (size_t k = order.size(); k-- > 0;) {
+      const int var = order[k];
+      axes[k] = var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, strip_) : split_axis(kernel_, var, 1, 1);
+      if (var != schedule_.lane_var && code * std::ssize(axes[k].stretches) > kMaxRepeatedCode) {
+        axes[k] = uniform_axis(kernel_.extents[var].value());
+      }
+      code *= std::ssize(axes[k].stretches);
     }
     allocate_scratch();
     double steps = 1;
@@ -67,7 +71,7 @@ class RowEmitter {
       for (size_t k = 0; k < at.size(); ++k) vars[order[k]] = at[k].start;
       std::vector<Point> rows;
       if (!across) rows.push_back(emitter_.point(vars));
-      for (const Step& vector : across ? vectors_of(at.back(), schedule_.lanes) : std::vector<Step>{}) {
+      for (const Step& vector : across ? vectors_of(at[lane_axis], schedule_.lanes) : std::vector<Step>{}) {
         const int active = static_cast<int>(vector.width);
         vars[schedule_.lane_var] = vector.start + lane(active);
         rows.push_back(emitter_.point(vars, schedule_.lanes, active));
@@ -90,6 +94,22 @@ class RowEmitter {
     const int64_t by_cost = kUnrolledCost / (pass.cost + std::ssize(pass.reductions) + 1);
     return static_cast<int>(
         std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(std::min({most, by_registers, by_cost}), 1))));
+  }
+
+  // The parallel variables, outermost first. Lanes come last, unless another loop inside them would keep many vectors in
+  // registers, as with the weights of a depthwise convolution.
+  std::vector<int> loop_order() const {
+    std::vector<int> order;
+    for (int var = 0; var < kernel_.parallel; ++var) {
+      if (var != schedule_.lane_var) order.push_back(var);
+    }
+    if (along_row_ || schedule_.lane_var < 0) return order;
+    const bool keeps_many = !order.empty() && !kernel_.has_row() && !getenv("NOSW") &&
+                            std::ranges::count_if(accesses(kernel_), [&](const loops::Access& access) {
+                              return access.strides[order.back()] == 0 && access.strides[schedule_.lane_var] != 0;
+                            }) >= kMinKeptVectors;
+    order.insert(order.end() - (keeps_many ? 1 : 0), schedule_.lane_var);
+    return order;
   }
 
   int choose_strip() const {
@@ -183,6 +203,7 @@ class RowEmitter {
       const bool sorted = kernel_.body[id].is<ins::Sort>();
       point.values[id] = function_.load(saved(id, sorted ? slot * 2 + 1 : slot), schedule_.lanes);
     }
+    if (&pass == prefetching_) prefetch_next_row(point);
     for (Scanner& scanner : chain.scanners) scanner.advance(point);
     for (const Id id : pass.reductions) {
       const Instr& instr = kernel_.body[id];
@@ -196,6 +217,27 @@ class RowEmitter {
     for (const Id id : pass.saved)
       function_.store(saved(id, slot), broadcast(emitter_.value(point, id), schedule_.lanes));
     emitter_.run(point, pass.effects);
+  }
+
+  // Only the first pass waits for memory, so the costliest of the others fetches the next row meanwhile.
+  void plan_prefetch() {
+    if (!along_row_ || plan_.passes.size() < 2 || kernel_.parallel == 0) return;
+    for (const loops::Access& access : accesses(kernel_)) {
+      const int64_t next_row = access.strides[kernel_.parallel - 1];
+      if (!access.writes && access.bytes > function_.target().l2_bytes && access.strides.back() == 1 && next_row > 0 &&
+          !access.index.uses(VarKind::Value)) {
+        streams_.push_back(access.id);
+      }
+    }
+    prefetching_ = &*std::max_element(plan_.passes.begin() + 1, plan_.passes.end(),
+                                      [](const RowPass& a, const RowPass& b) { return a.cost < b.cost; });
+  }
+
+  void prefetch_next_row(const Point& here) {
+    Point next = emitter_.point(here.vars, here.lanes, here.active);
+    next.vars[kernel_.parallel - 1] = next.vars[kernel_.parallel - 1] + 1;
+    const bool fits = kernel_.row_length().value() * 4 * std::ssize(streams_) <= function_.target().l1_bytes / 4;
+    for (const Id id : streams_) emitter_.prefetch(next, id, fits ? 1 : 2);
   }
 
   void finish_pass(const RowPass& pass, std::vector<Point>& rows, const std::vector<Chain>& chains) {
@@ -223,6 +265,8 @@ class RowEmitter {
   RowPasses plan_;
   int strip_ = 1;  // Vectors of rows in one step.
   std::map<Id, Pointer> saved_;
+  std::vector<Id> streams_;  // Loads that miss the cache.
+  const RowPass* prefetching_ = nullptr;
 };
 
 }  // namespace

@@ -24,6 +24,9 @@ constexpr double kScatterCostPerLane = 6;
 constexpr double kTurnCost = 10;       // A vector's share of a transpose.
 constexpr double kLookupCost = 4;      // A table held in registers.
 constexpr double kShuffleLatency = 6;  // One level of a reduction across lanes.
+constexpr int kMinChainCost = 12;
+constexpr int64_t kMaxInterleavedCost = 150;  // Beyond this, the body has parallelism of its own, and much code.
+constexpr int kRegistersPerChain = 8;
 constexpr int64_t kMaxShuffledStride = 4;
 constexpr int64_t kMaxTableLength = 64;
 
@@ -100,6 +103,19 @@ int natural_lanes(const Kernel& kernel, const Target& target) {
   return target.vector_bytes() / (wide ? 8 : 4);
 }
 
+// A math function is a chain of dependent instructions that fills the processor's scheduler. A vector that spans
+// several registers interleaves as many chains.
+int interleaved_lanes(const Kernel& kernel, const Schedule& schedule, const Target& target) {
+  const bool has_chain = std::ranges::any_of(kernel.body, [](const Instr& instr) { return cost_of(instr) >= kMinChainCost; });
+  if (!has_chain || cost_of(kernel.body) > kMaxInterleavedCost) return schedule.lanes;
+  int lanes = schedule.lanes * target.vector_registers() / kRegistersPerChain;
+  while (lanes > schedule.lanes &&
+         (lanes > kernel.extents[schedule.lane_var].value() || !is_contiguous(kernel, schedule.lane_var, lanes))) {
+    lanes /= 2;
+  }
+  return lanes;
+}
+
 Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
   const auto dot = std::ranges::find_if(kernel.body, [](const Instr& instr) { return instr.is<ins::Reduce>(); });
   const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dot->dtype));
@@ -136,6 +152,9 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
   }
   if (kernel.has_row() && !kernel.scatters) {
     consider({Family::AlongRow, lanes_for(kernel.extents.back().value()), kernel.rank() - 1});
+  }
+  if (best.family == Family::AcrossRows && !kernel.has_row() && best.lanes == widest) {
+    best.lanes = interleaved_lanes(kernel, best, target);
   }
   return best;
 }

@@ -101,6 +101,18 @@ bool transposes(const Kernel& kernel) {
   return std::popcount(contiguous) > 1;
 }
 
+bool is_contiguous(const Kernel& kernel, int var, int width) {
+  Coords vars = counters(VarKind::Loop, kernel.extents);
+  vars[var] = Expr::counter(VarKind::Step, 1, ceil_div(kernel.extents[var], width)) * width +
+              Expr::counter(VarKind::Step, 0, width);
+  const std::vector<VarSet> depends = dependences(kernel);
+  return std::ranges::all_of(accesses(kernel), [&](const Access& access) {
+    if ((depends[access.id] & row_vars(kernel)) != 0) return true;
+    const int64_t stride = coefficient(substitute(access.index, VarKind::Loop, vars), VarKind::Step, 0).value_or(-1);
+    return stride == 0 || stride == 1;
+  });
+}
+
 std::string mnemonic(const Instr& instr) {
   static constexpr std::array kKinds = {"constant", "index", "holds",  "load", "store", "",       "result",
                                         "indirect", "check", "reduce", "scan", "sort",  "search", "parameter"};

@@ -38,6 +38,9 @@ std::vector<int> buffers_written(const Kernel& kernel);
 // Whether large accesses are contiguous along different variables.
 bool transposes(const Kernel& kernel);
 
+// Whether every access outside the row is contiguous, or stays put, over each aligned run of `width` values of `var`.
+bool is_contiguous(const Kernel& kernel, int var, int width);
+
 std::string mnemonic(const Instr& instr);  // "load", "exp", "sum"...
 std::map<std::string, int> op_counts(const Body& body);
 int cost_of(const Instr& instr);  // Roughly, in vector instructions.

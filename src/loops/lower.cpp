@@ -1,6 +1,7 @@
 // Gives each stored value of a graph a buffer, a layout and the kernels that fill it.
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "loops/analysis.h"
 #include "loops/inliner.h"
@@ -38,9 +39,13 @@ class Draft : public Inliner {
     return interleave(std::move(coords), axes, row_loops(select_axes(shape, axes)));
   }
 
-  // The dimensions behind `coords`, outermost first, in the order in which the loads so far run through memory.
-  std::vector<int> dimension_order(const Coords& coords) {
+  // The dimensions behind `coords`, outermost first, in the order in which the loads so far run through memory. Loads
+  // of a contraction's result overrule the rest, since only a kernel that follows them can be its epilogue.
+  std::vector<int> dimension_order(const Coords& coords, const std::set<int>& tiled) {
     kernel.body = builder().body();
+    if (std::ranges::any_of(kernel.body, [&](const Instr& instr) { return tiled.contains(instr.buffer); })) {
+      for (Instr& instr : kernel.body) instr.buffer = tiled.contains(instr.buffer) ? instr.buffer : -1;
+    }
     const std::vector<int> vars = memory_order(kernel);
     std::vector<int> order(coords.size());
     std::iota(order.begin(), order.end(), 0);
@@ -133,7 +138,7 @@ class Lowering {
       const Home& home = destination(*residence.destination);
       return {home.buffer, home.at(residence.coords)};
     }
-    return temporary(graph_.type(value), draft.dimension_order(coords), residence.constant);
+    return temporary(graph_.type(value), draft.dimension_order(coords, tiled_), residence.constant);
   }
 
   void emit(Draft& draft) {
@@ -222,7 +227,7 @@ class Lowering {
     draft.note(op.location);
     const Coords coords = draft.parallel_loops(graph_.type(value).shape);
     const Id element = draft.element(value, coords);
-    writes_.emplace_back(input, temporary(graph_.type(value), draft.dimension_order(coords), false));
+    writes_.emplace_back(input, temporary(graph_.type(value), draft.dimension_order(coords, tiled_), false));
     finish(draft, writes_.back().second, coords, element);
   }
 
@@ -294,6 +299,7 @@ class Lowering {
       const Value result = op.results[number];
       if (!residences_[result.id].used) continue;
       const Home& home = homes_[result.id] = choose_home(result, draft, coords);
+      if (draft.kernel.tile) tiled_.insert(home.buffer);
       draft.builder().store(
           home.buffer, home.at(coords),
           number == 0 ? first : draft.builder().add({ins::Result{number}, graph_.type(result).dtype, {first}}));
@@ -305,6 +311,7 @@ class Lowering {
   std::vector<Residence> residences_;
   std::vector<Home> homes_;
   std::vector<std::pair<Value, Home>> writes_;  // Each written input, and where its new value waits.
+  std::set<int> tiled_;  // The buffers that hold contractions' results.
   int seed_ = 0;
   Program program_;
 };

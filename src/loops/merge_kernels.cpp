@@ -52,20 +52,6 @@ std::optional<Refusal> refuse_in_place(const Kernel& kernel, const std::vector<B
   return std::nullopt;
 }
 
-bool epilogue_follows_lanes(const Kernel& kernel) {
-  const int lane_var = kernel.parallel - 1;
-  const int width = std::gcd(kernel.tile.value().lanes, kWidestVector);
-  Coords vars = counters(VarKind::Loop, kernel.extents);
-  vars[lane_var] = Expr::counter(VarKind::Step, 1, ceil_div(kernel.extents[lane_var], width)) * width +
-                   Expr::counter(VarKind::Step, 0, width);
-  const std::vector<VarSet> depends = dependences(kernel);
-  return std::ranges::all_of(accesses(kernel), [&](const Access& access) {
-    if ((depends[access.id] & row_vars(kernel)) != 0) return true;
-    const int64_t stride = coefficient(substitute(access.index, VarKind::Loop, vars), VarKind::Step, 0).value_or(-1);
-    return stride == 0 || stride == 1;
-  });
-}
-
 }  // namespace
 
 std::variant<Kernel, Refusal> merge_kernels(const Kernel& first, const Kernel& second,
@@ -105,7 +91,9 @@ std::variant<Kernel, Refusal> merge_kernels(const Kernel& first, const Kernel& s
     return "the kernel would use too many buffers";
   }
   if (const auto refusal = refuse_in_place(merged, buffers)) return *refusal;
-  if (merged.tile && !epilogue_follows_lanes(merged)) return "the epilogue would cross the tile's lanes";
+  if (merged.tile && !is_contiguous(merged, merged.parallel - 1, std::gcd(merged.tile->lanes, kWidestVector))) {
+    return "the epilogue would cross the tile's lanes";
+  }
   return normalize_loops(std::move(merged));
 }
 

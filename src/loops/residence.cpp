@@ -31,6 +31,7 @@ double bytes(const Type& type) { return elements(type) * static_cast<double>(byt
 struct Demand {
   double reads = 0;        // Elements, over all its uses.
   bool in_memory = false;  // A tile reads it in its innermost loop.
+  bool rearranged = false;  // Something other than an elementwise op uses it.
   bool per_call = false;   // Something that is not constant uses it.
 };
 
@@ -131,6 +132,7 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
       const bool transparent =
           op->is<op::View>() || (elementwise != nullptr && elementwise->arith == Arith::Cast && is_half(type.dtype));
       demand.in_memory |= is_tiled(*op) || (transparent && own.in_memory);
+      demand.rearranged |= elementwise == nullptr && !op->is<op::Check>();
       demand.per_call |= !constant || (op->is<op::View>() && own.per_call);
       if (op->is<op::Search>() && source) residences[operand->id].stored = true;
     }
@@ -150,6 +152,9 @@ Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>&
     total.sources.insert(part.sources.begin(), part.sources.end());
     total.after_tile |= part.after_tile;
   }
+  const bool same_elements = op.is<op::Elementwise>() || op.is<op::Check>() ||
+                             (op.is<op::View>() && elements(graph.type(op.operands[0])) == elements(graph.type(op.results[0])));
+  total.after_tile &= same_elements;
   if (const auto* elementwise = op.as<op::Elementwise>()) total.work += info(elementwise->arith).cost;
   if (op.is<op::Random>()) total.work += info(Arith::Philox).cost;
   if (op.is<op::Search>()) total.work += 4 * kMaxRepeatedWork;
@@ -180,6 +185,7 @@ bool worth_storing(const Op& op, const Type& type, const Expense& expense, const
   if (op.is<op::Concat>() && (residence.destination != nullptr || expense.work > kMaxConcatWork)) return true;
   if (elements(type) <= 1) return false;  // It leaves every loop.
   if (residence.constant && demand.per_call && expense.work > kMaxRepeatedWork) return true;
+  if (expense.after_tile && demand.rearranged) return true;  // This is as far as the epilogue can reach.
   const double repeats = demand.reads / elements(type);
   if (repeats <= 1) return false;
   if (residence.destination != nullptr) return true;  // It will be in memory anyway.
