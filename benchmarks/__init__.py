@@ -1,0 +1,1 @@
+"""The benchmark behind `./dev bench`. docs/performance.md gives its method."""

@@ -1,0 +1,115 @@
+"""The ways to run a workload, each checked against eager before it may be timed."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.live_set import live_peak
+from benchmarks.results import Memory
+from benchmarks.workloads import Workload
+from spotweld import _testing
+
+FOR_FUNCTIONS = ("eager", "inductor", "spotweld")
+FOR_MODULES = (*FOR_FUNCTIONS, "inductor-frozen", "onnxruntime", "spotweld-frozen")
+
+Program = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    program: Program
+    memory: Memory | None  # Known only for Spotweld.
+
+
+def outcome(program: Program, workload: Workload) -> list[torch.Tensor]:
+    """The results of one call, and any arguments that it may write."""
+    if not workload.writes_arguments:
+        return tree_leaves(program(*workload.arguments))
+    arguments = [argument.clone() for argument in workload.arguments]
+    return tree_leaves((program(*arguments), arguments))
+
+
+def check(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> None:
+    """Catches a wrong program. The tests hold Spotweld to far tighter bounds."""
+    for got, want in zip(actual, expected, strict=True):
+        if (got.dtype, got.shape) != (want.dtype, want.shape):
+            raise ValueError(f"a result is {got.dtype}{list(got.shape)}, but eager's is {want.dtype}{list(want.shape)}")
+        if want.is_floating_point():
+            error = torch.dist(got.double(), want.double()) / torch.linalg.vector_norm(want.double())
+        else:
+            error = (got != want).double().mean()  # Rounding may settle a near tie in argmin the other way.
+        if not error <= (1e-2 if want.dtype in (torch.bfloat16, torch.float16) else 1e-3):
+            raise ValueError(f"a result differs from eager's, with a relative error of {float(error):.1e}")
+
+
+def _inductor(workload: Workload, freeze: bool) -> Program:
+    from torch._inductor import config, cpu_vec_isa
+
+    if not cpu_vec_isa.pick_vec_isa():
+        raise RuntimeError("Inductor's probe found no vector instructions, so it would run scalar code")
+    program = torch.compile(workload.program, dynamic=False, options={"freezing": freeze})
+    with config.patch(freezing=freeze):  # Dynamo looks here while it traces, and not at the options.
+        outcome(program, workload)
+    return program
+
+
+def _onnxruntime(workload: Workload) -> Program:
+    import onnxruntime  # type: ignore[import-untyped]
+
+    if workload.writes_arguments:
+        raise RuntimeError("an ONNX graph cannot update its arguments in place")
+    assert isinstance(workload.program, torch.nn.Module)
+    exported = torch.onnx.export(workload.program, workload.arguments, dynamo=True, verbose=False)
+    assert exported is not None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads spin within a call, but would otherwise go on spinning through the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(
+        exported.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    names = [given.name for given in session.get_inputs()]
+
+    def program(*arguments: torch.Tensor) -> list[torch.Tensor]:
+        feed = {name: argument.numpy() for name, argument in zip(names, arguments, strict=True)}
+        return [torch.from_numpy(result) for result in session.run(None, feed)]
+
+    return program
+
+
+def _compile(contender: str, workload: Workload) -> Program:
+    freeze = contender.endswith("-frozen")
+    match contender.removesuffix("-frozen"):
+        case "eager":
+            return workload.program
+        case "inductor":
+            return _inductor(workload, freeze)
+        case "onnxruntime":
+            return _onnxruntime(workload)
+        case "spotweld":
+            options: dict[str, Any] = {"fallback": False, "freeze": freeze}
+            return torch.compile(workload.program, backend="spotweld", dynamic=False, options=options)
+    raise ValueError(f"unknown contender {contender!r}")
+
+
+def enter(contender: str, workload: Workload, expected: list[torch.Tensor]) -> Entrant:
+    """Raises if the contender cannot run the workload, or gets it wrong."""
+    # Each has a module of its own, since tracing leaves marks on weights that would steer the next compiler.
+    program = _compile(contender, dataclasses.replace(workload, program=copy.deepcopy(workload.program)))
+    with _testing.record() as record:
+        check(outcome(program, workload), expected)
+    if not contender.startswith("spotweld"):
+        return Entrant(program, None)
+    if not record.ran:
+        raise RuntimeError("no compiled program ran")
+    memory = Memory(
+        arena=record.arena_bytes,
+        live_peak=max(live_peak(compiled.text) for compiled in record.ran),
+        prepared=sum(compiled.prepared_bytes for compiled in record.ran),
+        weights=sum(weight.nbytes for weight in workload.weights),
+    )
+    return Entrant(program, memory)

@@ -1,0 +1,24 @@
+"""The programs that are measured, in groups."""
+
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.workloads import kernels, models
+from benchmarks.workloads.workload import Workload
+
+__all__ = ["GROUPS", "Workload", "seeded"]
+
+GROUPS: dict[str, tuple[Callable[..., Workload], ...]] = {
+    "kernels": (*kernels.SCALABLE, kernels.tiny),
+    "extra-kernels": kernels.EXTRA,
+    "models": models.COMMON,
+    "extra-models": models.EXTRA,
+    "scaling": kernels.SCALABLE,
+    "threads": (kernels.pairwise_nearest, kernels.matmul, kernels.causal_attention, models.bert_base, models.resnet50),
+}
+
+
+def seeded(builder: Callable[..., Workload], **sizes: int) -> Workload:
+    torch.manual_seed(0)
+    return builder(**sizes)
