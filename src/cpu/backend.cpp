@@ -36,7 +36,8 @@ std::string name_of(const Kernel& kernel) {
   std::vector<std::pair<int, std::string>> ops;
   for (const loops::Instr& instr : kernel.body) {
     if (instr.operands.empty() || instr.is<loops::ins::Store>() || instr.is<loops::ins::Result>()) continue;
-    ops.emplace_back(instr.is<loops::ins::Reduce>() ? -1000 : -cost_of(instr), mnemonic(instr));
+    ops.emplace_back(instr.is<loops::ins::Reduce>() || instr.is<loops::ins::Attend>() ? -1000 : -cost_of(instr),
+                     mnemonic(instr));
   }
   std::ranges::sort(ops);
   ops.erase(std::unique(ops.begin(), ops.end()), ops.end());
@@ -52,6 +53,7 @@ int64_t emit_body(Emitter& emitter, const Schedule& schedule) {
     case Family::AcrossRows:
     case Family::AlongRow: return emit_rows(emitter, schedule);
     case Family::Transposed: return emit_transposed(emitter, schedule);
+    case Family::Attention: return emit_attention(emitter, schedule);
     case Family::Contraction: break;
   }
   return emit_contraction(emitter, schedule);

@@ -2,10 +2,9 @@
 // each of the tile's rows, and multiplies it by a few vectors of the second. A panel is a tile's width of the second
 // operand; a block of panels stays in the second-level cache while rows stream past it.
 #include <algorithm>
-#include <array>
-#include <bit>
 
 #include "cpu/nest.h"
+#include "cpu/register_tile.h"
 #include "cpu/schedule.h"
 #include "cpu/vec.h"
 #include "loops/analysis.h"
@@ -22,7 +21,6 @@ constexpr int64_t kMaxDepth = 1024;
 // The depth when each step along it lands on another page: the pages of one run then fit in the TLB.
 constexpr int64_t kStridedDepth = 64;
 constexpr int64_t kPageBytes = 4096;
-constexpr int64_t kUnrolledProducts = 96;  // Multiply-adds in one step, which hides the loop's own instructions.
 constexpr int64_t kMaxUnrolledEpilogue = 24;  // Vector instructions. A longer one hides its loop's own.
 constexpr int64_t kMinTasks = 8;
 constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
@@ -36,7 +34,7 @@ class ContractionEmitter {
         lanes_(schedule.lanes),
         lane_var_(kernel_.parallel - 1),
         row_var_(kernel_.parallel - 2),
-        dot_(static_cast<Id>(std::ranges::find_if(kernel_.body, &Instr::is<ins::Reduce>) - kernel_.body.begin())),
+        dot_(loops::find<ins::Reduce>(kernel_).value()),
         dtype_(kernel_.body[dot_].dtype),
         rows_(std::min<int64_t>(kernel_.tile.value().rows, extent(row_var_))),
         width_(kernel_.tile.value().lanes),
@@ -104,15 +102,16 @@ class ContractionEmitter {
     const int64_t cache = function_.target().l2_bytes / 2;
     const int64_t element = byte_size(dtype_);
     const int64_t vectors = width_ / lanes_;
-    const int64_t unroll = std::clamp<int64_t>(
-        static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(kUnrolledProducts / (rows_ * vectors)))), 1, 16);
+    const int64_t unroll = depth_unroll(rows_, vectors);
     for (int var = kernel_.parallel; var < kernel_.rank(); ++var) {
       depth_.push_back(uniform_axis(extent(var), var + 1 == kernel_.rank() ? unroll : 1));
     }
     const std::optional<loops::Access> first = source(0);
     const std::optional<loops::Access> second = source(1);
     if (first && first->bytes > cache) streamed_ = first;
-    if (second && second->bytes > cache / 2 && (!first || second->bytes > first->bytes) && second->strides.back() == width_ && !getenv("NOP")) cold_ = second;
+    if (second && second->bytes > cache / 2 && (!first || second->bytes > first->bytes) &&
+        second->strides.back() == width_)
+      cold_ = second;
     const auto strided = [&](const std::optional<loops::Access>& access) {
       return access && access->bytes > cache && access->strides.back() * element >= kPageBytes / 4;
     };
@@ -122,7 +121,8 @@ class ContractionEmitter {
     runs_ = std::min(ceil_div(total, deepest).value(), depth_[0].steps());
     run_steps_ = ceil_div(depth_[0].steps(), runs_).value();
     runs_ = ceil_div(depth_[0].steps(), run_steps_).value();
-    const int64_t depth = run_depth_ = std::min(total, run_steps_ * depth_[0].stretches[0].width * total / extent(kernel_.parallel));
+    const int64_t depth = run_depth_ =
+        std::min(total, run_steps_ * depth_[0].stretches[0].width * total / extent(kernel_.parallel));
 
     // Whichever operand is larger passes through the cache once, and tasks divide it.
     const bool rows_larger = !first || !second || first->bytes >= second->bytes;
@@ -139,19 +139,10 @@ class ContractionEmitter {
     chunk_ = std::min(chunk_, tiles);
   }
 
-  Point vector_point(Coords vars, const Step& vector) const {
-    const int active = static_cast<int>(vector.width);
-    vars[lane_var_] = vector.start + lane(active);
-    return emitter_.point(std::move(vars), lanes_, active);
-  }
-
   // Sums one run of the depth from zero, and adds it to `sums`.
   void multiply(Coords vars, const Step& panel, const Expr& run, const Expr& tile_number, const Pointer& sums) {
     const std::vector<Step> vectors = vectors_of(panel, lanes_);
-    std::vector<Variable> tile;
-    for (size_t k = 0; k < rows_ * vectors.size(); ++k) {
-      tile.push_back(function_.variable(function_.constant(Scalar::of_int(dtype_, 0), lanes_)));
-    }
+    RegisterTile tile(function_, dtype_, rows_, std::ssize(vectors), lanes_);
     const Expr first = run * run_steps_;
     for_each_step(emitter_, depth_[0], first, min(first + run_steps_, depth_[0].steps()), [&](const Step& outer) {
       for_each_step(emitter_, std::span(depth_).subspan(1), [&](std::vector<Step> at) {
@@ -161,39 +152,18 @@ class ContractionEmitter {
         for (int64_t k = 0; k < at.back().width; ++k) {
           vars.back() = at.back().start + k;
           prefetch_rows(vars, k, at.back().width);
-          multiply_step(vars, vectors, tile);
+          tile.add_products(emitter_, vars, kernel_.body[dot_], row_var_, vectors);
         }
       });
     });
-    const auto for_each_sum = [&](const auto& visit) {
-      for (size_t k = 0; k < tile.size(); ++k) {
-        visit(tile[k], sums + static_cast<int64_t>(k / vectors.size() * width_ + k % vectors.size() * lanes_));
-      }
-    };
+    const auto kept = [&](int64_t row, int64_t vector) { return sums + (row * width_ + vector * lanes_); };
     emitter_.when_positive(run, [&] {
-      for_each_sum(
-          [&](const Variable& sum, const Pointer& kept) { sum.set(sum.get() + function_.load(kept, lanes_)); });
+      tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
+        sum.set(sum.get() + function_.load(kept(row, vector), lanes_));
+      });
     });
-    for_each_sum([&](const Variable& sum, const Pointer& kept) { function_.store(kept, sum.get()); });
-  }
-
-  void multiply_step(Coords vars, const std::vector<Step>& vectors, const std::vector<Variable>& tile) {
-    const std::vector<Id>& operands = kernel_.body[dot_].operands;
-    std::vector<Vec> loaded;
-    for (const Step& vector : vectors) {
-      Point point = vector_point(vars, vector);
-      loaded.push_back(emitter_.value(point, operands[1]));
-    }
-    auto sum = tile.begin();
-    for (int64_t row = 0; row < rows_; ++row) {
-      Point point = emitter_.point(vars);
-      const Vec element = emitter_.value(point, operands[0]);
-      for (const Vec& vector : loaded) {
-        sum->set(fma(element, vector, sum->get()));
-        ++sum;
-      }
-      vars[row_var_] = vars[row_var_] + 1;
-    }
+    tile.for_each(
+        [&](int64_t row, int64_t vector, const Variable& sum) { function_.store(kept(row, vector), sum.get()); });
   }
 
   // Fetches the rows of a later tile while this one computes, a few at each of the `count` steps of an unrolled loop.
@@ -228,7 +198,7 @@ class ContractionEmitter {
 
   // What the epilogue reads and writes arrives while the tile is summed.
   void prefetch_epilogue(Coords vars, const Step& panel) {
-    if (runs_ > 1 || getenv("NOE")) return;
+    if (runs_ > 1) return;
     const Expr top = vars[row_var_];
     const std::vector<loops::VarSet> depends = dependences(kernel_);
     for (const loops::Access& access : accesses(kernel_)) {
@@ -239,7 +209,7 @@ class ContractionEmitter {
       emitter_.loop(rows_, [&](const Expr& row) {
         vars[row_var_] = top + row;
         for (const Step& vector : vectors_of(panel, static_cast<int>(kBufferAlignment / byte_size(dtype_)))) {
-          Point point = vector_point(vars, {vector.start, 1});
+          Point point = vector_point(emitter_, vars, lanes_, {vector.start, 1});
           emitter_.prefetch(point, access.id, 2);
         }
       });
@@ -255,7 +225,7 @@ class ContractionEmitter {
       const Axis across = uniform_axis(panel.width, unrolled ? width_ : lanes_);
       for_each_step(emitter_, across, 0, across.steps(), [&](const Step& step) {
         for (const Step& vector : vectors_of(step, lanes_)) {
-          Point point = vector_point(vars, {panel.start + vector.start, vector.width});
+          Point point = vector_point(emitter_, vars, lanes_, {panel.start + vector.start, vector.width});
           point.values[dot_] = function_.load(sums + emitter_.scalar(row * width_ + vector.start), lanes_);
           emitter_.run(point, effects_);
         }
@@ -284,11 +254,11 @@ class ContractionEmitter {
   std::vector<Axis> depth_;
   int64_t runs_ = 1;                       // Parts of the depth.
   int64_t run_steps_ = 1;                  // Steps of the depth's first axis in each.
-  int64_t run_depth_ = 1;  // And elements.
+  int64_t run_depth_ = 1;                  // And elements.
   int64_t block_ = 1;                      // Panels in a task.
   int64_t chunk_ = 1;                      // Tiles in a task, for each panel.
   std::optional<loops::Access> streamed_;  // The first operand, if it is too large to be in the cache already.
-  std::optional<loops::Access> cold_;  // Likewise the second.
+  std::optional<loops::Access> cold_;      // Likewise the second.
   Pointer sums_;
 };
 

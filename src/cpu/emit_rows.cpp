@@ -20,11 +20,11 @@ namespace ins = loops::ins;
 
 // Vector instructions in one step of a loop: enough independent work to hide the latency of an accumulator.
 constexpr int64_t kUnrolledCost = 64;
-constexpr int64_t kMaxChains = 4;  // Along a row.
-constexpr int64_t kMaxStrip = 8;   // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
+constexpr int64_t kMaxChains = 4;          // Along a row.
+constexpr int64_t kMaxStrip = 8;           // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
 constexpr int64_t kMaxRepeatedCode = 600;  // Vector instructions, over all the borders and the interior of a kernel.
 constexpr int64_t kMinKeptVectors = 6;     // Fewer do not pay for walking memory in strides.
-constexpr int64_t kMinStrips = 4;  // So that threads have something to share.
+constexpr int64_t kMinStrips = 4;          // So that threads have something to share.
 
 // Vector registers that one chain's accumulators take.
 int64_t registers_per_chain(const Kernel& kernel, const RowPass& pass, int lanes, const Target& target) {
@@ -57,7 +57,8 @@ class RowEmitter {
     int64_t code = cost_of(kernel_.body) + 1;
     for (size_t k = order.size(); k-- > 0;) {
       const int var = order[k];
-      axes[k] = var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, strip_) : split_axis(kernel_, var, 1, 1);
+      axes[k] = var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, strip_)
+                                          : split_axis(kernel_, var, 1, 1);
       if (var != schedule_.lane_var && code * std::ssize(axes[k].stretches) > kMaxRepeatedCode) {
         axes[k] = uniform_axis(kernel_.extents[var].value());
       }
@@ -96,15 +97,15 @@ class RowEmitter {
         std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(std::min({most, by_registers, by_cost}), 1))));
   }
 
-  // The parallel variables, outermost first. Lanes come last, unless another loop inside them would keep many vectors in
-  // registers, as with the weights of a depthwise convolution.
+  // The parallel variables, outermost first. Lanes come last, unless another loop inside them would keep many vectors
+  // in registers, as with the weights of a depthwise convolution.
   std::vector<int> loop_order() const {
     std::vector<int> order;
     for (int var = 0; var < kernel_.parallel; ++var) {
       if (var != schedule_.lane_var) order.push_back(var);
     }
     if (along_row_ || schedule_.lane_var < 0) return order;
-    const bool keeps_many = !order.empty() && !kernel_.has_row() && !getenv("NOSW") &&
+    const bool keeps_many = !order.empty() && !kernel_.has_row() &&
                             std::ranges::count_if(accesses(kernel_), [&](const loops::Access& access) {
                               return access.strides[order.back()] == 0 && access.strides[schedule_.lane_var] != 0;
                             }) >= kMinKeptVectors;

@@ -14,6 +14,8 @@ struct LayoutGuess {
 
   // How far a step along `dim` moves, if it is always the same.
   std::optional<int64_t> stride(int dim) const { return coefficient(address, VarKind::Dim, dim); }
+  // Whether a matrix's elements can be found without dividing, as an innermost loop needs.
+  bool is_regular(int rank) const { return stride(rank - 1) && stride(rank - 2); }
 };
 
 // Follows a graph as it grows. A computed value is taken to lie as its largest operand does.

@@ -1,4 +1,4 @@
-// Graph-building steps shared by the plans for matmul and convolution.
+// Graph-building steps shared by the plans for matmul, convolution and attention.
 #pragma once
 
 #include "cpu/layout_guess.h"
@@ -8,7 +8,10 @@
 namespace spotweld::cpu {
 
 std::vector<int> sequence(int begin, int end);
-Value widen(Builder& builder, Value value);  // To the dtype of its arithmetic.
+Value widen(Builder& builder, Value value);      // To the dtype of its arithmetic.
+Value swap_last(Builder& builder, Value value);  // Transposes a batch of matrices.
+// Cuts each batch dimension along which a view repeats itself down to one, so that nothing is packed twice.
+Value without_repeats(Builder& builder, Value value);
 // Dense, with the dimensions laid out in `order`.
 Value pack_dense(Builder& builder, Value value, const std::vector<int>& order);
 // [outer..., depth..., columns] as [outer..., panel, depth..., width].
@@ -18,5 +21,8 @@ Value pack_panels(Builder& builder, Value value, int outer, int width);
 Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, const Target& target);
 Value plan_convolution(Builder& builder, LayoutGuesser& layouts, const op::Convolution& convolution, Value input,
                        Value weight, const Shape& result, const Target& target);
+// Appends the same op with a tile, on operands that lie as it needs them.
+Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
+                     const Target& target);
 
 }  // namespace spotweld::cpu

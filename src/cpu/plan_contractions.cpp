@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include "cpu/backend.h"
@@ -29,14 +30,35 @@ Value pack_panels(Builder& builder, Value value, int outer, int width) {
 
 Value widen(Builder& builder, Value value) { return builder.cast(value, arithmetic_type(builder.dtype(value))); }
 
+Value swap_last(Builder& builder, Value value) {
+  std::vector<int> order = sequence(0, builder.graph().type(value).rank());
+  std::swap(order[order.size() - 1], order[order.size() - 2]);
+  return builder.permute(value, order);
+}
+
+Value without_repeats(Builder& builder, Value value) {
+  const Op* op = builder.graph().producer(value);
+  if (op == nullptr || !op->is<op::View>()) return value;
+  const Coords map = op->as<op::View>()->map;
+  for (int dim = 0; dim + 2 < builder.graph().type(value).rank(); ++dim) {
+    if (std::ranges::none_of(map, [&](const Expr& e) { return e.uses(VarKind::Dim, dim); })) {
+      value = builder.slice(value, dim, 0, 1);
+    }
+  }
+  return value;
+}
+
 Graph plan_contractions(const Graph& graph, const Target& target) {
   LayoutGuesser layouts;
-  return rewrite(graph, [&](Builder& builder, const Op& op, const std::vector<Value>& in) -> std::optional<std::vector<Value>> {
-    if (op.is<op::Matmul>()) return {{plan_matmul(builder, layouts, in[0], in[1], target)}};
-    const auto* convolution = op.as<op::Convolution>();
-    if (convolution == nullptr) return std::nullopt;
-    return {{plan_convolution(builder, layouts, *convolution, in[0], in[1], graph.type(op.results[0]).shape, target)}};
-  });
+  return rewrite(
+      graph, [&](Builder& builder, const Op& op, const std::vector<Value>& in) -> std::optional<std::vector<Value>> {
+        if (op.is<op::Matmul>()) return {{plan_matmul(builder, layouts, in[0], in[1], target)}};
+        if (op.is<op::Attention>()) return {{plan_attention(builder, layouts, op, in, target)}};
+        const auto* convolution = op.as<op::Convolution>();
+        if (convolution == nullptr) return std::nullopt;
+        return {
+            {plan_convolution(builder, layouts, *convolution, in[0], in[1], graph.type(op.results[0]).shape, target)}};
+      });
 }
 
 }  // namespace spotweld::cpu

@@ -14,25 +14,6 @@ namespace {
 constexpr double kPackCyclesPerVector = 8;  // A read from the last-level cache, a transpose and a write.
 constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has less code and is no slower.
 
-Value swap_last(Builder& builder, Value value) {
-  std::vector<int> order = sequence(0, builder.graph().type(value).rank());
-  std::swap(order[order.size() - 1], order[order.size() - 2]);
-  return builder.permute(value, order);
-}
-
-// Cuts each batch dimension along which a view repeats itself down to one, so that nothing is packed twice.
-Value without_repeats(Builder& builder, Value value) {
-  const Op* op = builder.graph().producer(value);
-  if (op == nullptr || !op->is<op::View>()) return value;
-  const Coords map = op->as<op::View>()->map;
-  for (int dim = 0; dim + 2 < builder.graph().type(value).rank(); ++dim) {
-    if (std::ranges::none_of(map, [&](const Expr& e) { return e.uses(VarKind::Dim, dim); })) {
-      value = builder.slice(value, dim, 0, 1);
-    }
-  }
-  return value;
-}
-
 // A product whose first operand is [batch..., rows, depth] and second [batch..., depth, columns].
 struct Product {
   Value first;
@@ -53,17 +34,20 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   const DType dtype = arithmetic_type(type.dtype);
   const LayoutGuess a = layouts.guess(graph, first);
   const LayoutGuess b = layouts.guess(graph, second);
-  // An innermost loop must not divide to find its elements.
-  const auto regular = [&](const LayoutGuess& guess) { return guess.stride(last) && guess.stride(last - 1); };
   const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
   const TileChoice choice = choose_tile(rows, columns, dtype, row_stride, target);
   // Packing costs more than it saves if few tiles would read the result.
-  const bool in_place = b.exact && !b.constant && regular(b) && b.stride(last) == 1 &&
+  const bool in_place = b.exact && !b.constant && b.is_regular(type.rank()) && b.stride(last) == 1 &&
                         (rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes);
   // A computed operand that runs along the columns already is written straight into its panels.
   const bool free = in_place || b.constant || (!b.exact && b.stride(last) == 1);
   const double vectors = static_cast<double>(columns * byte_size(dtype)) / target.vector_bytes();
-  return {first, second, choice.tile, !regular(a), !in_place, b.constant,
+  return {first,
+          second,
+          choice.tile,
+          !a.is_regular(type.rank()),
+          !in_place,
+          b.constant,
           static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors))};
 }
 
@@ -71,7 +55,8 @@ Value build_product(Builder& builder, Product product) {
   Shape shape = builder.shape(product.first);
   const int rank = static_cast<int>(shape.size());
   shape.insert(shape.end() - 1, builder.shape(product.second).back());
-  if (product.packs_first) product.first = pack_dense(builder, without_repeats(builder, product.first), sequence(0, rank));
+  if (product.packs_first)
+    product.first = pack_dense(builder, without_repeats(builder, product.first), sequence(0, rank));
   if (product.packs_second) {
     // Weights that are packed once stay narrow in memory, and are widened in registers.
     const Value distinct = without_repeats(builder, product.second);
@@ -98,7 +83,8 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, co
   const int64_t rows = shape[last - 1].value();
   const int64_t depth = shape[last].value();
   const int64_t columns = builder.shape(b).back().value();
-  if (!is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 || rows * columns * depth < kMinTiledProducts) {
+  if (!is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
+      rows * columns * depth < kMinTiledProducts) {
     return build_product(builder, {a, b});
   }
   const Value b_transposed = swap_last(builder, b);

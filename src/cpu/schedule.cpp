@@ -106,7 +106,8 @@ int natural_lanes(const Kernel& kernel, const Target& target) {
 // A math function is a chain of dependent instructions that fills the processor's scheduler. A vector that spans
 // several registers interleaves as many chains.
 int interleaved_lanes(const Kernel& kernel, const Schedule& schedule, const Target& target) {
-  const bool has_chain = std::ranges::any_of(kernel.body, [](const Instr& instr) { return cost_of(instr) >= kMinChainCost; });
+  const bool has_chain =
+      std::ranges::any_of(kernel.body, [](const Instr& instr) { return cost_of(instr) >= kMinChainCost; });
   if (!has_chain || cost_of(kernel.body) > kMaxInterleavedCost) return schedule.lanes;
   int lanes = schedule.lanes * target.vector_registers() / kRegistersPerChain;
   while (lanes > schedule.lanes &&
@@ -117,10 +118,16 @@ int interleaved_lanes(const Kernel& kernel, const Schedule& schedule, const Targ
 }
 
 Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
-  const auto dot = std::ranges::find_if(kernel.body, [](const Instr& instr) { return instr.is<ins::Reduce>(); });
-  const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dot->dtype));
-  const auto products = static_cast<double>(element_count(kernel.extents).value());
-  return {Family::Contraction, lanes, kernel.parallel - 1, -1, {}, kCyclesPerInstruction * products / lanes};
+  const std::optional<Id> attend = loops::find<ins::Attend>(kernel);
+  const DType dtype = kernel.body[attend ? *attend : loops::find<ins::Reduce>(kernel).value()].dtype;
+  const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dtype));
+  auto products = static_cast<double>(element_count(kernel.extents).value());
+  if (attend) {  // Each product runs over only one of the two feature variables.
+    products *= 1 / static_cast<double>(kernel.extents.back().value()) +
+                1 / static_cast<double>(kernel.extents[kernel.parallel - 2].value());
+  }
+  return {attend ? Family::Attention : Family::Contraction, lanes, kernel.parallel - 1, -1, {},
+          kCyclesPerInstruction * products / lanes};
 }
 
 }  // namespace
@@ -132,7 +139,7 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
   const Estimator estimator(kernel, buffers);
   Schedule best;
   best.cycles = estimator.cycles(best);
-  if (op_counts(kernel.body).contains("sort")) return best;
+  if (loops::contains<ins::Sort>(kernel)) return best;
   const auto consider = [&](Schedule schedule) {
     schedule.cycles = estimator.cycles(schedule);
     if (schedule.cycles <= best.cycles) best = std::move(schedule);  // Of equals, the innermost.
@@ -160,7 +167,7 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
 }
 
 std::string to_string(const Schedule& schedule) {
-  static constexpr std::array kFamilies = {"across rows", "along the row", "transposed", "contraction"};
+  static constexpr std::array kFamilies = {"across rows", "along the row", "transposed", "contraction", "attention"};
   if (schedule.lane_var < 0) return "scalar";
   return fmt::format("{}, {} lanes along i{}{}", kFamilies.at(static_cast<size_t>(schedule.family)), schedule.lanes,
                      schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var));

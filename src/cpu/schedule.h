@@ -13,6 +13,7 @@ enum class Family : uint8_t {
   AlongRow,     // Lanes run along the last row variable, and the row stays in cache between passes.
   Transposed,   // Pointwise, in square tiles, some of whose accesses are turned in registers.
   Contraction,  // A tile of sums in registers, with an epilogue.
+  Attention,    // Two contractions around an online softmax, for a panel of queries.
 };
 
 struct Schedule {
@@ -31,6 +32,7 @@ std::string to_string(const Schedule& schedule);
 int64_t emit_rows(Emitter& emitter, const Schedule& schedule);  // AcrossRows and AlongRow.
 int64_t emit_transposed(Emitter& emitter, const Schedule& schedule);
 int64_t emit_contraction(Emitter& emitter, const Schedule& schedule);
+int64_t emit_attention(Emitter& emitter, const Schedule& schedule);
 
 // A kernel's stores and checks that do not depend on its row.
 std::vector<Id> outer_effects(const loops::Kernel& kernel);

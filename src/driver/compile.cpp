@@ -44,6 +44,7 @@ Plan compile(Graph graph, const cpu::Target& target, const Options& options) {
   graph = pass("partition", [&] { return partition(graph, options.single_op_fusion); });
   graph = pass("lower_aten", [&] { return aten::lower(graph); });
   graph = pass("fold_constants", [&] { return fold_constants(graph); });
+  graph = pass("find_attention", [&] { return eliminate_dead_code(find_attention(eliminate_dead_code(graph))); });
   graph = pass("plan_contractions", [&] { return cpu::plan_contractions(graph, target); });
   graph = pass("common_subexpressions", [&] { return eliminate_common_subexpressions(graph); });
   graph = pass("dead_code", [&] { return eliminate_dead_code(graph); });

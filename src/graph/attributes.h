@@ -13,8 +13,8 @@ namespace spotweld::op {
 
 // In the order of Kind. An Elementwise op goes by the name of its operation instead.
 constexpr std::array<std::string_view, std::variant_size_v<Kind>> kKindNames = {
-    "constant", "iota",   "random",  "",       "check",       "view", "pad",   "concat", "reduce", "scan", "sort",
-    "search",   "gather", "scatter", "matmul", "convolution", "pack", "place", "alias",  "write",  "call"};
+    "constant", "iota",   "random",  "",       "check",       "view",      "pad",  "concat", "reduce", "scan",  "sort",
+    "search",   "gather", "scatter", "matmul", "convolution", "attention", "pack", "place",  "alias",  "write", "call"};
 
 std::string_view name_of(const Kind& kind);
 // Equal kinds have equal hashes.
@@ -76,6 +76,9 @@ void for_each_attribute(Visit visit, First& first, Rest&... rest) {
     field("stride", &K::stride);
     field("dilation", &K::dilation);
     field("groups", &K::groups);
+  } else if constexpr (std::is_same_v<K, Attention>) {
+    field("zero_if_masked", &K::zero_if_masked);
+    field("tile", &K::tile);
   } else if constexpr (std::is_same_v<K, Pack>) {
     field("", &K::address);
   } else if constexpr (std::is_same_v<K, Alias>) {

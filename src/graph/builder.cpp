@@ -277,6 +277,10 @@ Value Builder::convolution(Value input, Value weight, op::Convolution convolutio
   return append_unless_empty(draft(std::move(convolution), {input, weight}))[0];
 }
 
+Value Builder::attention(std::vector<Value> operands, op::Attention attention, Graph score) {
+  return append(draft(attention, std::move(operands), {}, {std::move(score)}))[0];
+}
+
 Value Builder::pack(Value source, Expr address) {
   const Shape domain = shape(source);
   address = is_empty(domain) ? 0 : over(address, domain);

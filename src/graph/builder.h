@@ -55,6 +55,7 @@ class Builder {
   Value scatter(Value base, Value updates, std::vector<Value> indices, op::Scatter scatter);
   Value matmul(Value a, Value b);
   Value convolution(Value input, Value weight, op::Convolution convolution);
+  Value attention(std::vector<Value> operands, op::Attention attention, Graph score);  // No operand is empty.
 
   Value pack(Value source, Expr address);
   Value place(Value source, std::vector<Expr> strides);

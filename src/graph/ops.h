@@ -159,6 +159,15 @@ struct Convolution {
   bool operator==(const Convolution&) const = default;
 };
 
+// (q [batch..., m, d], k [batch..., n, d], v [batch..., n, e], sides [batch..., m, n]...) -> [batch..., e, m], the
+// transpose of softmax(scores) v, in the one arithmetic_type of q, k and v. The region makes a score from an
+// element of q times the transpose of k and an element of each side, all 0-d, with Constant and Elementwise ops.
+struct Attention {
+  bool zero_if_masked = false;  // A row whose scores are all minus infinity gives zeros, and not NaN.
+  std::optional<Tile> tile = std::nullopt;
+  bool operator==(const Attention&) const = default;
+};
+
 // (source) -> the same tensor, kept in memory with element d at `address`(d). No two elements share an address.
 struct Pack {
   Expr address;
@@ -212,6 +221,6 @@ struct Call {
 };
 
 using Kind = std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search,
-                          Gather, Scatter, Matmul, Convolution, Pack, Place, Alias, Write, Call>;
+                          Gather, Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call>;
 
 }  // namespace spotweld::op

@@ -79,6 +79,14 @@ struct Rules {
     }
   }
 
+  const Graph& scalar_region() const {
+    ensure(regions.size() == 1, "this kind of op has one region");
+    for (const Op& op : regions[0].ops()) {
+      ensure(op.is<op::Constant>() || op.is<op::Elementwise>(), "the region holds only constants and elementwise ops");
+    }
+    return regions[0];
+  }
+
   Types operator()(const op::Constant& constant) const {
     takes(0);
     return {tensor(constant.value.dtype(), open().shape)};
@@ -177,14 +185,10 @@ struct Rules {
     check_axis(scan.axis, operand(0));
     share_shape(0);
     takes(scan.initial.size());
-    ensure(regions.size() == 1, "a scan has one region");
-    const Graph& combine = regions[0];
+    const Graph& combine = scalar_region();
     const size_t count = operands.size();
     ensure(combine.inputs().size() == 2 * count && combine.outputs().size() == count,
            "the region takes two values and returns one for each operand");
-    for (const Op& op : combine.ops()) {
-      ensure(op.is<op::Constant>() || op.is<op::Elementwise>(), "the region holds only constants and elementwise ops");
-    }
     Types types;
     for (size_t k = 0; k < count; ++k) {
       const DType dtype = operand(k).dtype;
@@ -274,6 +278,33 @@ struct Rules {
     return {tensor(dtype, std::move(shape))};
   }
 
+  Types operator()(const op::Attention& /*attention*/) const {
+    const DType dtype = arithmetic_type(operand(0).dtype);
+    ensure(is_float(dtype) && operand(0).rank() >= 2 && operand(2).rank() >= 2, "the operands are float matrices");
+    const auto matrix = [&](const Expr& rows, const Expr& columns) {
+      Shape shape(operand(0).shape.begin(), operand(0).shape.end() - 2);
+      shape.insert(shape.end(), {rows, columns});
+      return shape;
+    };
+    const Expr m = operand(0).shape.end()[-2];
+    const Expr n = operand(2).shape.end()[-2];
+    const Expr e = operand(2).shape.back();
+    ensure(operand(1).shape == matrix(n, operand(0).shape.back()) && operand(2).shape == matrix(n, e),
+           "the keys or values do not match the queries");
+    const Graph& score = scalar_region();
+    ensure(score.inputs().size() == operands.size() - 2 && score.outputs().size() == 1 &&
+               same_elements(score.type(score.inputs()[0].value), {dtype}) &&
+               same_elements(score.type(score.outputs()[0]), {dtype}),
+           "the region takes a product and each side, and returns a score");
+    for (size_t k = 1; k < operands.size(); ++k) {
+      ensure(k < 3 ? arithmetic_type(operand(k).dtype) == dtype
+                   : operand(k).shape == matrix(m, n) &&
+                         same_elements(score.type(score.inputs()[k - 2].value), {operand(k).dtype}),
+             "an operand has the wrong type");
+    }
+    return {tensor(dtype, matrix(e, m))};
+  }
+
   Types operator()(const op::Pack& pack) const {
     const Type& source = only_operand();
     check_index(pack.address, source.shape, INT64_MAX);
@@ -331,7 +362,8 @@ struct Rules {
 };
 
 void check_primitive(const Graph& graph, const op::Kind& kind, std::span<const Value> operands, size_t regions) {
-  ensure(regions == 0 || std::holds_alternative<op::Scan>(kind), "this kind of op has no region");
+  ensure(regions == 0 || std::holds_alternative<op::Scan>(kind) || std::holds_alternative<op::Attention>(kind),
+         "this kind of op has no region");
   if (std::holds_alternative<op::Alias>(kind)) return;
   for (const Value value : operands) {
     const Op* producer = graph.producer(value);

@@ -54,7 +54,8 @@ std::vector<VarSet> dependences(const Kernel& kernel) {
   for (const Instr& instr : kernel.body) {
     VarSet vars = vars_of(instr.index, depends);
     instr.for_each_input([&](Id input) { vars |= depends[input]; });
-    if (instr.is<ins::Reduce>()) vars &= ~row_vars(kernel);
+    if (instr.is<ins::Reduce>() || instr.is<ins::Attend>()) vars &= ~row_vars(kernel);
+    if (instr.is<ins::Product>()) vars &= ~var_bit(kernel.rank() - 1);
     if (instr.is<ins::Scan>() || instr.is<ins::Sort>() || (instr.is<ins::Store>() && kernel.scatters)) {
       vars |= row_vars(kernel);
     }
@@ -114,8 +115,9 @@ bool is_contiguous(const Kernel& kernel, int var, int width) {
 }
 
 std::string mnemonic(const Instr& instr) {
-  static constexpr std::array kKinds = {"constant", "index", "holds",  "load", "store", "",       "result",
-                                        "indirect", "check", "reduce", "scan", "sort",  "search", "parameter"};
+  static constexpr std::array kKinds = {"constant", "index",    "holds",  "load",     "store",   "",
+                                        "result",   "indirect", "check",  "reduce",   "product", "attend",
+                                        "scan",     "sort",     "search", "parameter"};
   static_assert(kKinds.size() == std::variant_size_v<ins::Kind>);
   static constexpr std::array kReductions = {"sum", "prod", "amin", "amax", "argmin", "argmax", "dot"};
   if (const auto* apply = instr.as<ins::Apply>()) return std::string(info(apply->arith).name);
@@ -168,9 +170,7 @@ bool is_copy(const Kernel& kernel) {
 }
 
 bool has_ordered_row(const Kernel& kernel) {
-  return kernel.scatters || std::ranges::any_of(kernel.body, [](const Instr& instr) {
-           return instr.is<ins::Scan>() || instr.is<ins::Sort>();
-         });
+  return kernel.scatters || contains<ins::Scan>(kernel) || contains<ins::Sort>(kernel);
 }
 
 }  // namespace spotweld::loops

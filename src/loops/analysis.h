@@ -1,6 +1,7 @@
 // What a kernel can tell about itself: its accesses, its work and the variables behind each value.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -47,6 +48,17 @@ int cost_of(const Instr& instr);  // Roughly, in vector instructions.
 int64_t cost_of(const Body& body);
 const Fault* fault_of(const Instr& instr);
 bool can_fault(const Body& body);
+
+// The first instruction of a kind.
+template <class Kind>
+std::optional<Id> find(const Kernel& kernel) {
+  const auto found = std::ranges::find_if(kernel.body, [](const Instr& instr) { return instr.is<Kind>(); });
+  return found == kernel.body.end() ? std::nullopt : std::optional(static_cast<Id>(found - kernel.body.begin()));
+}
+template <class Kind>
+bool contains(const Kernel& kernel) {
+  return find<Kind>(kernel).has_value();
+}
 
 // Whether the kernel only moves elements, from one load to one store.
 bool is_copy(const Kernel& kernel);

@@ -74,6 +74,18 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 
+// (a, b) -> the sum of their products over the last row variable alone, so it still changes along the rest of the row.
+struct Product {
+  bool operator==(const Product&) const = default;
+};
+
+// (score, value) -> the values along the row, weighted by the softmax of the scores, in one pass with a running
+// maximum.
+struct Attend {
+  bool zero_if_masked = false;
+  bool operator==(const Attend&) const = default;
+};
+
 // (values...) -> their running combination along the row.
 struct Scan {
   std::vector<Scalar> initial;
@@ -94,8 +106,8 @@ struct Parameter {
   bool operator==(const Parameter&) const = default;
 };
 
-using Kind = std::variant<Constant, Index, Holds, Load, Store, Apply, Result, Indirect, Check, Reduce, Scan, Sort,
-                          Search, Parameter>;
+using Kind = std::variant<Constant, Index, Holds, Load, Store, Apply, Result, Indirect, Check, Reduce, Product, Attend,
+                          Scan, Sort, Search, Parameter>;
 
 }  // namespace ins
 

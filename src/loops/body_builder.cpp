@@ -71,6 +71,14 @@ std::optional<Id> BodyBuilder::simplify_arith(Arith arith, const Instr& instr) {
     const auto* other = body_[in[2]].as<ins::Constant>();
     if (chosen.is<ins::Load>() && chosen.mask == in[0] && other != nullptr && other->value.bits() == 0) return in[1];
   }
+  if (arith == Arith::Le || arith == Arith::Lt) {  // As a condition, a comparison of indices can split a loop.
+    const auto is_index = [&](Id id) {
+      return (body_[id].is<ins::Index>() || body_[id].is<ins::Constant>()) && body_[id].dtype == DType::I64 &&
+             body_[id].bounds.within(INT32_MIN, INT32_MAX);
+    };
+    if (is_index(in[0]) && is_index(in[1]))
+      return holds(as_index(in[1]) - as_index(in[0]) - (arith == Arith::Lt ? 1 : 0));
+  }
   if (arith == Arith::And && instr.dtype == DType::Bool) {
     if (is_true(in[0]) || is_false(in[1])) return in[1];
     if (is_true(in[1]) || is_false(in[0])) return in[0];

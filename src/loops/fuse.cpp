@@ -114,7 +114,7 @@ class Fuser {
       count_reads(*task, -1);
       kernel->body = without_dead_code(kernel->body, needed);
       count_reads(*task, 1);
-      if (op_counts(kernel->body).count("dot") == 0) kernel->tile.reset();
+      if (!contains<ins::Reduce>(*kernel) && !contains<ins::Attend>(*kernel)) kernel->tile.reset();
     }
     std::erase_if(program_.tasks, [](const Task& task) {
       return std::holds_alternative<Kernel>(task) && std::get<Kernel>(task).body.empty();

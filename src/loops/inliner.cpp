@@ -54,7 +54,7 @@ Combine lower_combine(const Graph& region) {
     ids[input.value.id] = builder.add({ins::Parameter{number++}, region.type(input.value).dtype});
   }
   for (const Op& op : region.ops()) {
-    ensure(op.is<op::Constant>() || op.is<op::Elementwise>(), "a scan combines with elementwise ops");
+    ensure(op.is<op::Constant>() || op.is<op::Elementwise>(), "a scalar region holds elementwise ops");
     std::vector<Id> operands;
     for (const Value operand : op.operands) operands.push_back(ids[operand.id]);
     for (const Value result : op.results) {
@@ -110,7 +110,9 @@ Id Inliner::compute(const Op& op, Value value, const Coords& coords, Id mask) {
           [&](const op::Check& check) {
             return builder_.add({check, type.dtype, elements(op.operands, coords, mask), 0, -1, mask});
           },
-          [&](const op::View& view) { return element(op.operands[0], substitute(view.map, VarKind::Dim, coords), mask); },
+          [&](const op::View& view) {
+            return element(op.operands[0], substitute(view.map, VarKind::Dim, coords), mask);
+          },
           [&](const op::Pad&) { return pad(op, coords, mask); },
           [&](const op::Concat&) { return concat(op, coords, mask); },
           [&](const op::Reduce&) { return value == op.results[0] ? unrolled_reduction(op, coords, mask) : zero(); },
@@ -205,11 +207,17 @@ Id Inliner::single_step_scan(const Op& op, size_t result, const Coords& coords, 
   std::vector<Id> parameters;
   for (const Scalar& initial : op.as<op::Scan>()->initial) parameters.push_back(builder_.constant(initial));
   for (const Id id : elements(op.operands, coords, mask)) parameters.push_back(id);
-  const Combine combine = lower_combine(op.regions[0]);
-  return builder_.splice(combine.body, {}, [&](const Instr& instr) {
+  return call(op.regions[0], parameters)[result];
+}
+
+std::vector<Id> Inliner::call(const Graph& region, const std::vector<Id>& arguments) {
+  Combine combine = lower_combine(region);
+  const std::vector<Id> ids = builder_.splice(combine.body, {}, [&](const Instr& instr) {
     const auto* parameter = instr.as<ins::Parameter>();
-    return parameter != nullptr ? std::optional(parameters[parameter->number]) : std::nullopt;
-  })[combine.results[result]];
+    return parameter != nullptr ? std::optional(arguments[parameter->number]) : std::nullopt;
+  });
+  for (Id& result : combine.results) result = ids[result];
+  return combine.results;
 }
 
 Id Inliner::search(const Op& op, const Coords& coords, Id mask) {

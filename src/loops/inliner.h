@@ -26,6 +26,8 @@ class Inliner {
   // The coordinates in a tensor of `shape` that `addressing` gives for the index operands' element `coords`.
   Coords address(const op::Addressing& addressing, const Shape& shape, std::span<const Value> indices,
                  const Coords& coords, Id mask = kNoMask);
+  // The results of a region of 0-d elementwise ops.
+  std::vector<Id> call(const Graph& region, const std::vector<Id>& arguments);
 
   void note(const Location& location);
   BodyBuilder& builder() { return builder_; }

@@ -168,6 +168,8 @@ class Lowering {
       stage_write(op);
     } else if (op.is<op::Place>() || op.is<op::Pack>()) {
       copy(op);
+    } else if (op.is<op::Attention>()) {
+      attention(op);
     } else if (op.is<op::Scatter>()) {
       scatter(op);
     } else if ((op.is<op::Reduce>() || op.is<op::Scan>() || op.is<op::Sort>()) && !is_unrolled(graph_, op)) {
@@ -272,6 +274,35 @@ class Lowering {
     homes_[op.results[0].id] = home;
   }
 
+  // Over [batch..., e, m], with the row [n, d].
+  void attention(const Op& op) {
+    const Value result = op.results[0];
+    const DType dtype = graph_.type(result).dtype;
+    const Shape& keys = graph_.type(op.operands[1]).shape;
+    Draft draft = this->draft();
+    draft.note(op.location);
+    draft.kernel.tile = op.as<op::Attention>()->tile;
+    ensure(draft.kernel.tile.has_value(), "attention is given a tile before lowering");
+    const Coords coords = draft.parallel_loops(graph_.type(result).shape);
+    const Coords row = draft.row_loops({keys.end() - 2, keys.end()});
+    const auto element = [&](size_t operand, const Expr& first, const Expr& second) {
+      Coords at(coords.begin(), coords.end() - 2);
+      at.insert(at.end(), {first, second});
+      const Id id = draft.element(op.operands[operand], at);
+      return operand < 3 && draft.builder()[id].dtype != dtype ? draft.builder().apply(Arith::Cast, dtype, {id}) : id;
+    };
+    std::vector<Id> arguments = {
+        draft.builder().add({ins::Product{}, dtype, {element(1, row[0], row[1]), element(0, coords.back(), row[1])}})};
+    for (size_t side = 3; side < op.operands.size(); ++side) arguments.push_back(element(side, coords.back(), row[0]));
+    const Id mixed =
+        draft.builder().add({ins::Attend{op.as<op::Attention>()->zero_if_masked},
+                             dtype,
+                             {draft.call(op.regions[0], arguments)[0], element(2, row[0], coords.end()[-2])}});
+    homes_[result.id] = choose_home(result, draft, coords);
+    tiled_.insert(homes_[result.id].buffer);
+    finish(draft, homes_[result.id], coords, mixed);
+  }
+
   // Reduce, Scan and Sort.
   void along_row(const Op& op) {
     const auto* reduce = op.as<op::Reduce>();
@@ -311,7 +342,7 @@ class Lowering {
   std::vector<Residence> residences_;
   std::vector<Home> homes_;
   std::vector<std::pair<Value, Home>> writes_;  // Each written input, and where its new value waits.
-  std::set<int> tiled_;  // The buffers that hold contractions' results.
+  std::set<int> tiled_;                         // The buffers that hold contractions' results.
   int seed_ = 0;
   Program program_;
 };

@@ -19,14 +19,10 @@ constexpr size_t kMaxKernelBuffers = 24;
 // Lanes: no target's vectors span more, so an epilogue that is contiguous over this many is contiguous enough.
 constexpr int kWidestVector = 16;
 
-bool sorts(const Kernel& kernel) {
-  return std::ranges::any_of(kernel.body, [](const Instr& instr) { return instr.is<ins::Sort>(); });
-}
-
 std::optional<Refusal> refuse_outright(const Kernel& first, const Kernel& second) {
   if (first.prepare != second.prepare) return "one runs once and the other in every call";
   if (first.scatters || second.scatters) return "a scatter needs all of its target";
-  if (sorts(first) || sorts(second)) return "a sort runs one element at a time";
+  if (contains<ins::Sort>(first) || contains<ins::Sort>(second)) return "a sort runs one element at a time";
   if (second.tile) return "a contraction reads each element many times";
   if (cost_of(first.body) + cost_of(second.body) > kMaxKernelCost) return "the kernel would be too long";
   if ((first.has_row() && transposes(second) && !second.has_row()) ||

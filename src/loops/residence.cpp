@@ -29,10 +29,10 @@ double bytes(const Type& type) { return elements(type) * static_cast<double>(byt
 
 // What is asked of a value.
 struct Demand {
-  double reads = 0;        // Elements, over all its uses.
-  bool in_memory = false;  // A tile reads it in its innermost loop.
+  double reads = 0;         // Elements, over all its uses.
+  bool in_memory = false;   // A tile reads it in its innermost loop.
   bool rearranged = false;  // Something other than an elementwise op uses it.
-  bool per_call = false;   // Something that is not constant uses it.
+  bool per_call = false;    // Something that is not constant uses it.
 };
 
 // What it takes to compute one element of a value in place.
@@ -44,7 +44,9 @@ struct Expense {
   bool after_tile = false;        // It could be a contraction's epilogue.
 };
 
-bool is_tiled(const Op& op) { return op.is<op::Reduce>() && op.as<op::Reduce>()->tile.has_value(); }
+bool is_tiled(const Op& op) {
+  return op.is<op::Attention>() || (op.is<op::Reduce>() && op.as<op::Reduce>()->tile.has_value());
+}
 
 int64_t row_length(const Graph& graph, const Op& op) {
   const Shape& shape = graph.type(op.operands[0]).shape;
@@ -59,7 +61,8 @@ bool has_row(const Op& op) { return op.is<op::Reduce>() || op.is<op::Scan>() || 
 
 bool needs_own_kernel(const Graph& graph, const Op& op) {
   if (has_row(op)) return !is_unrolled(graph, op);
-  return op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() || op.is<op::Alias>() || op.is<op::Call>();
+  return op.is<op::Attention>() || op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() ||
+         op.is<op::Alias>() || op.is<op::Call>();
 }
 
 void find_constants(const Graph& graph, std::vector<Residence>& residences) {
@@ -152,8 +155,9 @@ Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>&
     total.sources.insert(part.sources.begin(), part.sources.end());
     total.after_tile |= part.after_tile;
   }
-  const bool same_elements = op.is<op::Elementwise>() || op.is<op::Check>() ||
-                             (op.is<op::View>() && elements(graph.type(op.operands[0])) == elements(graph.type(op.results[0])));
+  const bool same_elements =
+      op.is<op::Elementwise>() || op.is<op::Check>() ||
+      (op.is<op::View>() && elements(graph.type(op.operands[0])) == elements(graph.type(op.results[0])));
   total.after_tile &= same_elements;
   if (const auto* elementwise = op.as<op::Elementwise>()) total.work += info(elementwise->arith).cost;
   if (op.is<op::Random>()) total.work += info(Arith::Philox).cost;

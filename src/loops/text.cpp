@@ -73,6 +73,7 @@ class BodyPrinter {
               return fmt::format(" below {}{}{}", to_string(instr.index), indirect.wrap ? " wrap" : "", outside);
             },
             [&](const ins::Reduce&) { return instr.index == 0 ? "" : " at " + name(instr.index); },
+            [](const ins::Attend& attend) { return std::string(attend.zero_if_masked ? " or zero" : ""); },
             [&](const ins::Scan& scan) {
               std::string text = " from";
               for (const Scalar& value : scan.initial) text += " " + to_string(value);

@@ -29,7 +29,8 @@ void verify_instr(const Program& program, const Kernel& kernel, Id id) {
                accepts(apply->arith, kernel.body[instr.operands.back()].dtype),
            "an operation has the operands that it accepts");
   }
-  const bool along_row = instr.is<ins::Reduce>() || instr.is<ins::Scan>() || instr.is<ins::Sort>();
+  const bool along_row =
+      instr.is<ins::Reduce>() || instr.is<ins::Attend>() || instr.is<ins::Scan>() || instr.is<ins::Sort>();
   ensure(!along_row || kernel.has_row(), "a reduction, scan or sort has a row");
   if (instr.is<ins::Load>() || instr.is<ins::Store>()) {
     const Buffer& buffer = program.buffers.at(instr.buffer);

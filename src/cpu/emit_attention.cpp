@@ -1,0 +1,232 @@
+// Attention for one panel of queries at a time, a block of keys after another, so that scores never leave the
+// first-level cache. Lanes are queries, which makes the online softmax plain vector arithmetic: each block rescales
+// what the blocks before it have summed.
+#include <algorithm>
+#include <array>
+
+#include "cpu/arith.h"
+#include "cpu/register_tile.h"
+#include "cpu/schedule.h"
+#include "cpu/vec.h"
+#include "loops/analysis.h"
+
+namespace spotweld::cpu {
+namespace {
+
+using loops::Instr;
+namespace ins = loops::ins;
+
+Vec exp(const Vec& x) { return emit_arith(Arith::Exp, std::array{x}, x.dtype)[0]; }
+
+class AttentionEmitter {
+ public:
+  AttentionEmitter(Emitter& emitter, const Schedule& schedule)
+      : emitter_(emitter),
+        function_(emitter.function()),
+        kernel_(emitter.kernel()),
+        schedule_(schedule),
+        feature_var_(kernel_.parallel - 2),
+        key_var_(kernel_.parallel),
+        product_(loops::find<ins::Product>(kernel_)),
+        attend_(loops::find<ins::Attend>(kernel_).value()),
+        dtype_(kernel_.body[attend_].dtype),
+        keys_(kernel_.extents[key_var_].value()),
+        rows_(std::min<int64_t>(kernel_.tile.value().rows, keys_)),
+        width_(kernel_.tile.value().lanes) {
+    const int64_t fitting = function_.target().l1_bytes / 2 / (width_ * byte_size(dtype_));
+    block_ = ceil_div(ceil_div(keys_, ceil_div(keys_, fitting)), rows_).value() * rows_;
+    // A last tile that steps back to stay whole may begin before its block.
+    scores_ = emitter.allocate_scratch(dtype_, (rows_ + block_) * width_) + rows_ * width_;
+    mixed_ = emitter.allocate_scratch(dtype_, kernel_.extents[feature_var_].value() * width_);
+  }
+
+  int64_t run() {
+    std::vector<Axis> axes;
+    for (int var = 0; var < feature_var_; ++var) axes.push_back(uniform_axis(kernel_.extents[var].value()));
+    axes.push_back(uniform_axis(kernel_.extents[schedule_.lane_var].value(), width_));
+    return for_each_step_in_tasks(emitter_, axes, schedule_.cycles, [&](const std::vector<Step>& at) {
+      vars_.assign(kernel_.rank(), 0);
+      for (int var = 0; var < feature_var_; ++var) vars_[var] = at[var].start;
+      emit_panel(at.back());
+    });
+  }
+
+ private:
+  // The softmax so far, for one vector of queries.
+  struct Running {
+    Variable largest;
+    Variable total;
+  };
+
+  Pointer slot(const Pointer& rows, const Expr& row, int64_t vector) const {
+    return rows + emitter_.scalar((row - row.offset()) * width_) + (row.offset() * width_ + vector * schedule_.lanes);
+  }
+  Vec load(const Pointer& from) const { return function_.load(from, schedule_.lanes); }
+  Vec splat(Scalar value) const { return function_.constant(value, schedule_.lanes); }
+  Vec zero() const { return splat(Scalar::of_int(dtype_, 0)); }
+  Point point(size_t vector) const { return vector_point(emitter_, vars_, schedule_.lanes, vectors_[vector]); }
+
+  void for_each_feature(const std::function<void(const Pointer&, size_t)>& body) {
+    emitter_.loop(kernel_.extents[feature_var_].value(), [&](const Expr& feature) {
+      vars_[feature_var_] = feature;
+      for (size_t k = 0; k < vectors_.size(); ++k) body(slot(mixed_, feature, static_cast<int64_t>(k)), k);
+    });
+  }
+
+  // Runs `body` for each key in [first, end), with its row in the scores.
+  void for_each_key(const Expr& first, const Expr& end, const std::function<void(const Expr&)>& body) {
+    emitter_.loop(first, end, {0, keys_ - 1}, [&](const Expr& key) {
+      vars_[key_var_] = key;
+      body(key - first);
+    });
+  }
+
+  void emit_panel(const Step& panel) {
+    vectors_ = vectors_of(panel, schedule_.lanes);
+    std::vector<Running> softmax;
+    for (size_t k = 0; k < vectors_.size(); ++k) {
+      softmax.push_back({function_.variable(splat(Scalar::lowest(dtype_))), function_.variable(zero())});
+    }
+    for_each_feature([&](const Pointer& sum, size_t) { function_.store(sum, zero()); });
+    emitter_.loop(ceil_div(keys_, block_).value(), [&](const Expr& block) {
+      const Expr first = block * block_;
+      const Expr end = emitter_.name(min(first + block_, keys_));
+      emitter_.when_positive(is_visible(panel, first, end), [&] {
+        multiply_keys(first, end);
+        mix_values(first, end, weigh(first, end, softmax));
+      });
+    });
+    std::vector<Vec> scales;
+    for (const Running& running : softmax) {
+      const Vec total = running.total.get();
+      const bool guarded = kernel_.body[attend_].as<ins::Attend>()->zero_if_masked;
+      scales.push_back(1 / (guarded ? select(total == 0, like(total, 1), total) : total));
+    }
+    const std::vector<Id> effects = outer_effects(kernel_);
+    for_each_feature([&](const Pointer& sum, size_t k) {
+      Point at = point(k);
+      at.values[attend_] = load(sum) * scales[k];
+      emitter_.run(at, effects);
+    });
+  }
+
+  // Positive unless a causal mask hides the whole block from the whole panel. Attention written by hand must still
+  // multiply hidden values by zero, as they may be NaN.
+  Expr is_visible(const Step& panel, const Expr& first, const Expr& end) const {
+    const Instr& score = kernel_.body[kernel_.body[attend_].operands[0]];
+    if (!kernel_.body[attend_].as<ins::Attend>()->zero_if_masked || score.kind != ins::Kind(ins::Apply{Arith::Select}))
+      return 1;
+    const Instr& condition = kernel_.body[score.operands[0]];
+    const auto by_query = coefficient(condition.index, VarKind::Loop, schedule_.lane_var);
+    const auto by_key = coefficient(condition.index, VarKind::Loop, key_var_);
+    if (!condition.is<ins::Holds>() || !by_query || !by_key || condition.index.uses(VarKind::Value) ||
+        kernel_.body[score.operands[2]].kind != ins::Kind(ins::Constant{Scalar::lowest(dtype_)})) {
+      return 1;
+    }
+    Coords best = vars_;
+    best[schedule_.lane_var] = panel.start + (*by_query > 0 ? panel.width - 1 : 0);
+    best[key_var_] = *by_key > 0 ? end - 1 : first;
+    return substitute(condition.index, VarKind::Loop, best) + 1;
+  }
+
+  void multiply_keys(const Expr& first, const Expr& end) {
+    if (!product_) return;  // The scores turned out not to depend on it.
+    const Axis depth = uniform_axis(kernel_.extents.back().value(), depth_unroll(rows_, std::ssize(vectors_)));
+    emitter_.loop(0, ceil_div(end - first, rows_), {0, block_ / rows_ - 1}, [&](const Expr& number) {
+      vars_[key_var_] = emitter_.name(min(first + number * rows_, keys_ - rows_));
+      RegisterTile tile(function_, dtype_, rows_, std::ssize(vectors_), schedule_.lanes);
+      for_each_step(emitter_, depth, 0, depth.steps(), [&](const Step& step) {
+        for (int64_t k = 0; k < step.width; ++k) {
+          vars_.back() = step.start + k;
+          tile.add_products(emitter_, vars_, kernel_.body[*product_], key_var_, vectors_);
+        }
+      });
+      tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
+        function_.store(slot(scores_, vars_[key_var_] - first + row, vector), sum.get());
+      });
+    });
+  }
+
+  // Turns the block's products into weights, and returns the factors by which earlier sums shrink.
+  std::vector<Vec> weigh(const Expr& first, const Expr& end, const std::vector<Running>& softmax) {
+    std::vector<Vec> before;
+    before.reserve(softmax.size());
+    for (const Running& running : softmax) before.push_back(running.largest.get());
+    for_each_key(first, end, [&](const Expr& row) {
+      for (size_t k = 0; k < vectors_.size(); ++k) {
+        const Pointer place = slot(scores_, row, static_cast<int64_t>(k));
+        Point at = point(k);
+        if (product_) at.values[*product_] = load(place);
+        const Vec score = broadcast(emitter_.value(at, kernel_.body[attend_].operands[0]), schedule_.lanes);
+        function_.store(place, score);
+        // This maximum passes over NaN, which reaches the total through its own weight.
+        softmax[k].largest.set(max(score, softmax[k].largest.get()));
+      }
+    });
+    std::vector<Vec> shifts;
+    std::vector<Variable> sums;
+    for (const Running& running : softmax) {
+      const Vec largest = running.largest.get();
+      shifts.push_back(select(largest == splat(Scalar::lowest(dtype_)), zero(), largest));
+      sums.push_back(function_.variable(zero()));
+    }
+    for_each_key(first, end, [&](const Expr& row) {
+      for (size_t k = 0; k < vectors_.size(); ++k) {
+        const Pointer place = slot(scores_, row, static_cast<int64_t>(k));
+        const Vec weight = exp(load(place) - shifts[k]);
+        function_.store(place, weight);
+        sums[k].set(sums[k].get() + weight);
+      }
+    });
+    std::vector<Vec> factors;
+    for (size_t k = 0; k < vectors_.size(); ++k) {
+      factors.push_back(exp(before[k] - shifts[k]));
+      softmax[k].total.set(fma(softmax[k].total.get(), factors[k], sums[k].get()));
+    }
+    return factors;
+  }
+
+  void mix_values(const Expr& first, const Expr& end, const std::vector<Vec>& factors) {
+    const Axis features = uniform_axis(kernel_.extents[feature_var_].value(), kernel_.tile.value().rows);
+    const Id value = kernel_.body[attend_].operands[1];
+    for_each_step(emitter_, features, 0, features.steps(), [&](const Step& step) {
+      vars_[feature_var_] = step.start;
+      RegisterTile tile(function_, dtype_, step.width, std::ssize(vectors_), schedule_.lanes);
+      for_each_key(first, end, [&](const Expr& row) {
+        std::vector<Vec> weights;
+        weights.reserve(vectors_.size());
+        for (int64_t k = 0; k < std::ssize(vectors_); ++k) weights.push_back(load(slot(scores_, row, k)));
+        tile.add_products([&](int64_t k) { return element_at(emitter_, vars_, value, feature_var_, k); }, weights);
+      });
+      tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
+        const Pointer place = slot(mixed_, step.start + row, vector);
+        function_.store(place, fma(load(place), factors[vector], sum.get()));
+      });
+    });
+  }
+
+  Emitter& emitter_;
+  Function& function_;
+  const loops::Kernel& kernel_;
+  const Schedule& schedule_;
+  int feature_var_;  // Of the values.
+  int key_var_;
+  std::optional<Id> product_;
+  Id attend_;
+  DType dtype_;
+  int64_t keys_;
+  int64_t rows_;
+  int64_t width_;
+  int64_t block_ = 1;  // Keys.
+  Pointer scores_;     // [key in block][query in panel]
+  Pointer mixed_;      // [feature][query in panel]
+
+  Coords vars_;                // Where the loops being emitted stand.
+  std::vector<Step> vectors_;  // Of the panel being emitted.
+};
+
+}  // namespace
+
+int64_t emit_attention(Emitter& emitter, const Schedule& schedule) { return AttentionEmitter(emitter, schedule).run(); }
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,35 @@
+// Attention runs with its lanes along the queries, so they are packed into panels, and so is any mask that changes with
+// both query and key. Keys and values are read where they lie.
+#include "cpu/packing.h"
+#include "cpu/tile.h"
+
+namespace spotweld::cpu {
+
+Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
+                     const Target& target) {
+  const Shape keys = builder.shape(operands[1]);
+  const int rank = static_cast<int>(keys.size());
+  op::Attention attention = *op.as<op::Attention>();
+  const op::Tile tile = choose_tile(keys[rank - 2].value(), builder.shape(operands[0])[rank - 2].value(),
+                                    arithmetic_type(builder.dtype(operands[0])), 0, target)
+                            .tile;
+  attention.tile = tile;
+  for (size_t k = 0; k < operands.size(); ++k) {
+    const Shape shape = builder.shape(operands[k]);
+    const LayoutGuess guess = layouts.guess(builder.graph(), operands[k]);
+    const Op* producer = builder.graph().producer(operands[k]);
+    const bool generated = producer != nullptr && producer->operands.empty();
+    const bool side_of_both = k > 2 && !generated && guess.stride(rank - 1) != 0 && guess.stride(rank - 2) != 0;
+    if (k == 0 || side_of_both) {
+      const Value distinct = without_repeats(builder, operands[k]);
+      const Value columns = swap_last(builder, k == 0 ? widen(builder, distinct) : distinct);
+      operands[k] = builder.broadcast(swap_last(builder, pack_panels(builder, columns, rank - 2, tile.lanes)), shape);
+    } else if (k <= 2 && (!guess.is_regular(rank) || is_half(builder.dtype(operands[k])))) {
+      const Value distinct = widen(builder, without_repeats(builder, operands[k]));
+      operands[k] = builder.broadcast(pack_dense(builder, distinct, sequence(0, rank)), shape);
+    }
+  }
+  return builder.attention(std::move(operands), attention, op.regions[0]);
+}
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,66 @@
+#include "cpu/register_tile.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "cpu/vec.h"
+
+namespace spotweld::cpu {
+namespace {
+
+constexpr int64_t kUnrolledProducts = 96;  // Multiply-adds in one iteration, which hides the loop's own instructions.
+constexpr int64_t kMaxUnroll = 16;
+
+}  // namespace
+
+RegisterTile::RegisterTile(Function& function, DType dtype, int64_t rows, int64_t vectors, int lanes)
+    : rows_(rows), lanes_(lanes) {
+  for (int64_t k = 0; k < rows * vectors; ++k) {
+    sums_.push_back(function.variable(function.constant(Scalar::of_int(dtype, 0), lanes)));
+  }
+}
+
+void RegisterTile::add_products(const std::function<Vec(int64_t)>& element, const std::vector<Vec>& vectors) {
+  auto sum = sums_.begin();
+  for (int64_t row = 0; row < rows_; ++row) {
+    const Vec factor = element(row);
+    for (const Vec& vector : vectors) {
+      sum->set(fma(factor, vector, sum->get()));
+      ++sum;
+    }
+  }
+}
+
+void RegisterTile::add_products(Emitter& emitter, const Coords& vars, const loops::Instr& product, int row_var,
+                                const std::vector<Step>& vectors) {
+  std::vector<Vec> loaded;
+  for (const Step& vector : vectors) {
+    Point point = vector_point(emitter, vars, lanes_, vector);
+    loaded.push_back(emitter.value(point, product.operands[1]));
+  }
+  add_products([&](int64_t row) { return element_at(emitter, vars, product.operands[0], row_var, row); }, loaded);
+}
+
+void RegisterTile::for_each(const std::function<void(int64_t, int64_t, const Variable&)>& visit) const {
+  const int64_t vectors = std::ssize(sums_) / rows_;
+  for (int64_t k = 0; k < std::ssize(sums_); ++k) visit(k / vectors, k % vectors, sums_[k]);
+}
+
+int64_t depth_unroll(int64_t rows, int64_t vectors) {
+  return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(kUnrolledProducts / (rows * vectors)))),
+                  kMaxUnroll);
+}
+
+Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& vector) {
+  const int active = static_cast<int>(vector.width);
+  vars[emitter.kernel().parallel - 1] = vector.start + lane(active);
+  return emitter.point(std::move(vars), lanes, active);
+}
+
+Vec element_at(Emitter& emitter, Coords vars, Id id, int var, int64_t offset) {
+  vars[var] = vars[var] + offset;
+  Point point = emitter.point(std::move(vars));
+  return emitter.value(point, id);
+}
+
+}  // namespace spotweld::cpu

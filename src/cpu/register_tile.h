@@ -1,0 +1,36 @@
+// A block of sums of products that stays in vector registers: the core of matmul, convolution and attention.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "cpu/nest.h"
+
+namespace spotweld::cpu {
+
+class RegisterTile {
+ public:
+  RegisterTile(Function& function, DType dtype, int64_t rows, int64_t vectors, int lanes);  // All zero.
+
+  // Adds element(row) * vectors[k] to each sum.
+  void add_products(const std::function<Vec(int64_t)>& element, const std::vector<Vec>& vectors);
+  // The same for the two operands of `product` at `vars`, with rows along `row_var`.
+  void add_products(Emitter& emitter, const Coords& vars, const loops::Instr& product, int row_var,
+                    const std::vector<Step>& vectors);
+  void for_each(const std::function<void(int64_t row, int64_t vector, const Variable& sum)>& visit) const;
+
+ private:
+  int64_t rows_;
+  int lanes_;
+  std::vector<Variable> sums_;
+};
+
+// How many steps of the depth to write out in one iteration of a tile's loop.
+int64_t depth_unroll(int64_t rows, int64_t vectors);
+
+// A point of a tiled kernel, whose lanes run along its last parallel variable.
+Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& vector);
+// The scalar value of `id`, `offset` steps of `var` away from `vars`.
+Vec element_at(Emitter& emitter, Coords vars, Id id, int var, int64_t offset);
+
+}  // namespace spotweld::cpu
