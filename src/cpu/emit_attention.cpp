@@ -131,6 +131,7 @@ class AttentionEmitter {
 
   void multiply_keys(const Expr& first, const Expr& end) {
     if (!product_) return;  // The scores turned out not to depend on it.
+    const std::vector<Id>& operands = kernel_.body[*product_].operands;
     const Axis depth = uniform_axis(kernel_.extents.back().value(), depth_unroll(rows_, std::ssize(vectors_)));
     emitter_.loop(0, ceil_div(end - first, rows_), {0, block_ / rows_ - 1}, [&](const Expr& number) {
       vars_[key_var_] = emitter_.name(min(first + number * rows_, keys_ - rows_));
@@ -138,7 +139,8 @@ class AttentionEmitter {
       for_each_step(emitter_, depth, 0, depth.steps(), [&](const Step& step) {
         for (int64_t k = 0; k < step.width; ++k) {
           vars_.back() = step.start + k;
-          tile.add_products(emitter_, vars_, kernel_.body[*product_], key_var_, vectors_);
+          tile.add_products([&](int64_t row) { return element_at(emitter_, vars_, operands[0], key_var_, row); },
+ vectors_at(emitter_, vars_, operands[1], schedule_.lanes, vectors_));
         }
       });
       tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {

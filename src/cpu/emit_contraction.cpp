@@ -53,6 +53,7 @@ class ContractionEmitter {
   int64_t run() {
     const int64_t tiles = element_count(tiles_shape_).value();
     sums_ = emitter_.allocate_scratch(dtype_, rows_ * width_ * (runs_ > 1 ? chunk_ * block_ : 1));
+    if (widens_) widened_ = emitter_.allocate_scratch(dtype_, rows_ * widened_stride());
     Shape counts = batch_shape_;
     counts.push_back(ceil_div(panels_.steps(), block_));
     counts.push_back(ceil_div(tiles, chunk_));
@@ -71,6 +72,7 @@ class ContractionEmitter {
           // The last tile steps back to stay whole, and its epilogue skips the rows that the one before has done.
           const Expr own_row = emitter_.name(place.back()) * rows_;
           vars[row_var_] = emitter_.name(min(own_row, extent(row_var_) - rows_));
+          if (widened_) widen_rows(vars, run);
           const Expr end_panel = min(first_panel + block_, panels_.steps());
           for_each_step(emitter_, panels_, first_panel, end_panel, [&](const Step& panel) {
             const Expr slot = (tile - first_tile) * block_ + floor_div(panel.start, width_) - first_panel;
@@ -120,6 +122,8 @@ class ContractionEmitter {
         strided(first) || strided(second) ? kStridedDepth : std::min(kMaxDepth, cache / (width_ * element));
     runs_ = std::min(ceil_div(total, deepest).value(), depth_[0].steps());
     run_steps_ = ceil_div(depth_[0].steps(), runs_).value();
+    widens_ = first && is_half(kernel_.body[first->id].dtype) && depth_.size() == 1 && first->strides.back() == 1;
+    if (widens_) run_steps_ = ceil_div(run_steps_, lanes_).value() * lanes_;  // Runs then begin at whole vectors.
     runs_ = ceil_div(depth_[0].steps(), run_steps_).value();
     const int64_t depth = run_depth_ =
         std::min(total, run_steps_ * depth_[0].stretches[0].width * total / extent(kernel_.parallel));
@@ -139,10 +143,31 @@ class ContractionEmitter {
     chunk_ = std::min(chunk_, tiles);
   }
 
+  // An odd number of cache lines, so that the rows fall in different sets.
+  int64_t widened_stride() const { return (ceil_div(run_depth_, kBufferAlignment / 4).value() | 1) * (kBufferAlignment / 4); }
+
+  // Widening a tile's rows a vector at a time is far cheaper than widening each element as it is broadcast.
+  void widen_rows(Coords vars, const Expr& run) {
+    const Expr top = vars[row_var_];
+    const Axis depth = uniform_axis(kernel_.extents.back().value(), lanes_);
+    const Expr first = run * (run_depth_ / lanes_);
+    const Expr end = runs_ == 1 ? depth.steps() : min(first + run_depth_ / lanes_, depth.steps());
+    emitter_.loop(rows_, [&](const Expr& row) {
+      vars[row_var_] = top + row;
+      for_each_step(emitter_, depth, first, end, [&](const Step& step) {
+        vars.back() = step.start + lane(static_cast<int>(step.width));
+        Point point = emitter_.point(vars, lanes_, static_cast<int>(step.width));
+        function_.store(widened_.value() + emitter_.scalar(row * widened_stride() + step.start - run * run_depth_),
+                        broadcast(emitter_.value(point, kernel_.body[dot_].operands[0]), lanes_));
+      });
+    });
+  }
+
   // Sums one run of the depth from zero, and adds it to `sums`.
   void multiply(Coords vars, const Step& panel, const Expr& run, const Expr& tile_number, const Pointer& sums) {
     const std::vector<Step> vectors = vectors_of(panel, lanes_);
     RegisterTile tile(function_, dtype_, rows_, std::ssize(vectors), lanes_);
+    const std::vector<Id>& operands = kernel_.body[dot_].operands;
     const Expr first = run * run_steps_;
     for_each_step(emitter_, depth_[0], first, min(first + run_steps_, depth_[0].steps()), [&](const Step& outer) {
       for_each_step(emitter_, std::span(depth_).subspan(1), [&](std::vector<Step> at) {
@@ -152,7 +177,11 @@ class ContractionEmitter {
         for (int64_t k = 0; k < at.back().width; ++k) {
           vars.back() = at.back().start + k;
           prefetch_rows(vars, k, at.back().width);
-          tile.add_products(emitter_, vars, kernel_.body[dot_], row_var_, vectors);
+          const auto element = [&](int64_t row) {
+            if (!widened_) return element_at(emitter_, vars, operands[0], row_var_, row);
+            return function_.load(*widened_ + emitter_.scalar(at.back().start - run * run_depth_) + (row * widened_stride() + k), 1);
+          };
+          tile.add_products(element, vectors_at(emitter_, vars, operands[1], lanes_, vectors));
         }
       });
     });
@@ -259,6 +288,8 @@ class ContractionEmitter {
   int64_t chunk_ = 1;                      // Tiles in a task, for each panel.
   std::optional<loops::Access> streamed_;  // The first operand, if it is too large to be in the cache already.
   std::optional<loops::Access> cold_;      // Likewise the second.
+  bool widens_ = false;  // The first operand is of a half type.
+  std::optional<Pointer> widened_;
   Pointer sums_;
 };
 

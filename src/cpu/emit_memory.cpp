@@ -32,7 +32,9 @@ Pointer Emitter::pointer(const Point& point, const Pointer& buffer, const Expr& 
 
 void Emitter::prefetch(Point& point, Id access, int cache_level, const Expr& ahead) {
   const Instr& instr = kernel_.body[access];
-  ensure(!instr.index.uses(VarKind::Value), "a prefetched address does not depend on data");
+  for (const Var& var : instr.index.vars()) {
+    if (var.kind == VarKind::Value) value(point, var.id);
+  }
   const Address from = address(point, instr);
   function_.prefetch(pointer(point, from.buffer, from.base + ahead), cache_level);
 }
@@ -91,10 +93,13 @@ void Emitter::store(const Point& point, const Instr& instr) {
     value = emit_arith(*combine, std::array{load(point, instr), value}, instr.dtype)[0];
   }
   const Pointer base = pointer(point, to.buffer, to.base);
-  if (to.offsets == 0) return function_.store(base, value.lanes == 1 ? value : extract(value, point.active - 1));
+  if (to.offsets == 0) {
+    return function_.store(base, value.lanes == 1 ? value : extract(value, point.active - 1), mask_of(point, instr, 1));
+  }
   value = broadcast(value, point.lanes);
-  if (to.offsets == lane(point.active)) return function_.store(base, value, active_lanes(point));
-  function_.scatter(base, compute(point, to.offsets, index_type(to.offsets)), value, active_lanes(point));
+  const Vec mask = mask_of(point, instr, point.lanes);
+  if (to.offsets == lane(point.active)) return function_.store(base, value, mask);
+  function_.scatter(base, compute(point, to.offsets, index_type(to.offsets)), value, mask);
 }
 
 }  // namespace spotweld::cpu

@@ -24,6 +24,7 @@ constexpr int64_t kMaxChains = 4;          // Along a row.
 constexpr int64_t kMaxStrip = 8;           // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
 constexpr int64_t kMaxRepeatedCode = 600;  // Vector instructions, over all the borders and the interior of a kernel.
 constexpr int64_t kMinKeptVectors = 6;     // Fewer do not pay for walking memory in strides.
+constexpr int64_t kGatherDistance = 16;  // Rows: about the latency of memory.
 constexpr int64_t kMinStrips = 4;          // So that threads have something to share.
 
 // Vector registers that one chain's accumulators take.
@@ -205,6 +206,7 @@ class RowEmitter {
       point.values[id] = function_.load(saved(id, sorted ? slot * 2 + 1 : slot), schedule_.lanes);
     }
     if (&pass == prefetching_) prefetch_next_row(point);
+    if (!gathers_.empty()) prefetch_gathers(point);
     for (Scanner& scanner : chain.scanners) scanner.advance(point);
     for (const Id id : pass.reductions) {
       const Instr& instr = kernel_.body[id];
@@ -220,8 +222,32 @@ class RowEmitter {
     emitter_.run(point, pass.effects);
   }
 
+  // Rows that a reduction gathers from a large table lie anywhere, so the hardware cannot foresee them.
+  void find_gathers() {
+    if (along_row_ || schedule_.lane_var < 0 || plan_.passes.size() != 1 || has_ordered_row(kernel_) || getenv("NOG")) return;
+    for (const loops::Access& access : accesses(kernel_)) {
+      if (access.strides.back() == loops::kFarStride && access.strides[schedule_.lane_var] == 1 &&
+          access.bytes > function_.target().l2_bytes) {
+        gathers_.push_back(access.id);
+      }
+    }
+  }
+
+  // Near the end of a row, it goes on into the next.
+  void prefetch_gathers(const Point& here) {
+    const int outer = kernel_.parallel - (schedule_.lane_var == kernel_.parallel - 1 ? 2 : 1);
+    Point ahead = emitter_.point(here.vars, here.lanes, here.active);
+    const Expr position = ahead.vars.back() + kGatherDistance;
+    ahead.vars.back() = mod(position, kernel_.extents.back());
+    if (outer >= 0) {
+      ahead.vars[outer] = min(ahead.vars[outer] + floor_div(position, kernel_.extents.back()), kernel_.extents[outer] - 1);
+    }
+    for (const Id id : gathers_) emitter_.prefetch(ahead, id, 2);
+  }
+
   // Only the first pass waits for memory, so the costliest of the others fetches the next row meanwhile.
   void plan_prefetch() {
+    find_gathers();
     if (!along_row_ || plan_.passes.size() < 2 || kernel_.parallel == 0) return;
     for (const loops::Access& access : accesses(kernel_)) {
       const int64_t next_row = access.strides[kernel_.parallel - 1];
@@ -267,6 +293,7 @@ class RowEmitter {
   int strip_ = 1;  // Vectors of rows in one step.
   std::map<Id, Pointer> saved_;
   std::vector<Id> streams_;  // Loads that miss the cache.
+  std::vector<Id> gathers_;
   const RowPass* prefetching_ = nullptr;
 };
 

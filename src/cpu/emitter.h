@@ -56,7 +56,8 @@ class Emitter {
   void run(Point& point, std::span<const Id> ids);
   void supply(Point& point, Id id, std::span<const Vec> results) const;
   Vec index(Point& point, const Expr& index, DType dtype);
-  // Asks the cache for what an access will touch at `point`, which may lie outside the domain, or `ahead` elements on.
+  // Asks the cache for what an access will touch at `point`, or `ahead` elements on. Unless the address depends on
+  // data, the point may lie outside the domain.
   void prefetch(Point& point, Id access, int cache_level, const Expr& ahead = 0);
 
  private:

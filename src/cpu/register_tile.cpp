@@ -14,7 +14,7 @@ constexpr int64_t kMaxUnroll = 16;
 }  // namespace
 
 RegisterTile::RegisterTile(Function& function, DType dtype, int64_t rows, int64_t vectors, int lanes)
-    : rows_(rows), lanes_(lanes) {
+    : rows_(rows) {
   for (int64_t k = 0; k < rows * vectors; ++k) {
     sums_.push_back(function.variable(function.constant(Scalar::of_int(dtype, 0), lanes)));
   }
@@ -31,16 +31,6 @@ void RegisterTile::add_products(const std::function<Vec(int64_t)>& element, cons
   }
 }
 
-void RegisterTile::add_products(Emitter& emitter, const Coords& vars, const loops::Instr& product, int row_var,
-                                const std::vector<Step>& vectors) {
-  std::vector<Vec> loaded;
-  for (const Step& vector : vectors) {
-    Point point = vector_point(emitter, vars, lanes_, vector);
-    loaded.push_back(emitter.value(point, product.operands[1]));
-  }
-  add_products([&](int64_t row) { return element_at(emitter, vars, product.operands[0], row_var, row); }, loaded);
-}
-
 void RegisterTile::for_each(const std::function<void(int64_t, int64_t, const Variable&)>& visit) const {
   const int64_t vectors = std::ssize(sums_) / rows_;
   for (int64_t k = 0; k < std::ssize(sums_); ++k) visit(k / vectors, k % vectors, sums_[k]);
@@ -55,6 +45,15 @@ Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& v
   const int active = static_cast<int>(vector.width);
   vars[emitter.kernel().parallel - 1] = vector.start + lane(active);
   return emitter.point(std::move(vars), lanes, active);
+}
+
+std::vector<Vec> vectors_at(Emitter& emitter, const Coords& vars, Id id, int lanes, const std::vector<Step>& vectors) {
+  std::vector<Vec> values;
+  for (const Step& vector : vectors) {
+    Point point = vector_point(emitter, vars, lanes, vector);
+    values.push_back(emitter.value(point, id));
+  }
+  return values;
 }
 
 Vec element_at(Emitter& emitter, Coords vars, Id id, int var, int64_t offset) {

@@ -14,14 +14,10 @@ class RegisterTile {
 
   // Adds element(row) * vectors[k] to each sum.
   void add_products(const std::function<Vec(int64_t)>& element, const std::vector<Vec>& vectors);
-  // The same for the two operands of `product` at `vars`, with rows along `row_var`.
-  void add_products(Emitter& emitter, const Coords& vars, const loops::Instr& product, int row_var,
-                    const std::vector<Step>& vectors);
   void for_each(const std::function<void(int64_t row, int64_t vector, const Variable& sum)>& visit) const;
 
  private:
   int64_t rows_;
-  int lanes_;
   std::vector<Variable> sums_;
 };
 
@@ -30,6 +26,8 @@ int64_t depth_unroll(int64_t rows, int64_t vectors);
 
 // A point of a tiled kernel, whose lanes run along its last parallel variable.
 Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& vector);
+// The value of `id` at each of `vectors`.
+std::vector<Vec> vectors_at(Emitter& emitter, const Coords& vars, Id id, int lanes, const std::vector<Step>& vectors);
 // The scalar value of `id`, `offset` steps of `var` away from `vars`.
 Vec element_at(Emitter& emitter, Coords vars, Id id, int var, int64_t offset);
 

@@ -64,6 +64,7 @@ std::optional<Id> BodyBuilder::simplify(Instr& instr) {
 
 std::optional<Id> BodyBuilder::simplify_arith(Arith arith, const Instr& instr) {
   const std::vector<Id>& in = instr.operands;
+  if (arith == Arith::Cast && body_[in[0]].dtype == instr.dtype) return in[0];
   if (arith == Arith::Select) {
     if (is_true(in[0]) || in[1] == in[2]) return in[1];
     if (is_false(in[0])) return in[2];

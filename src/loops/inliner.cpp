@@ -141,6 +141,20 @@ Coords Inliner::address(const op::Addressing& addressing, const Shape& shape, st
   return target;
 }
 
+Id Inliner::in_range(const op::Addressing& addressing, const Shape& shape, std::span<const Value> indices,
+                     const Coords& coords) {
+  Id valid = kNoMask;
+  auto index = indices.begin();
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (addressing.map[dim]) continue;
+    const Id position = builder_.apply(Arith::Cast, DType::I64, {element(*index++, coords)});
+    const Id lowest = builder_.index(addressing.wrap ? -shape[dim] : 0);
+    valid = builder_.both(valid, builder_.apply(Arith::Le, DType::Bool, {lowest, position}));
+    valid = builder_.both(valid, builder_.apply(Arith::Lt, DType::Bool, {position, builder_.index(shape[dim])}));
+  }
+  return valid;
+}
+
 Id Inliner::inside(const Expr& coordinate, const Expr& extent) {
   const Id above = builder_.holds(coordinate);
   return builder_.both(above, builder_.holds(extent - 1 - coordinate));

@@ -219,7 +219,7 @@ class Lowering {
   void stage_write(const Op& op) {
     const Value input = op.operands[0];
     const Value value = op.operands[1];
-    if (graph_.type(input).empty()) return;
+    if (graph_.type(input).empty() || residences_[value.id].in_place) return;
     if (const Home& home = homes_[value.id]; home && program_.buffers[home.buffer].origin != Origin::Input &&
                                              program_.buffers[home.buffer].origin != Origin::Opaque) {
       writes_.emplace_back(input, home);
@@ -253,7 +253,8 @@ class Lowering {
 
   void scatter(const Op& op) {
     const op::Scatter& scatter = *op.as<op::Scatter>();
-    const Home home = pointwise(op.operands[0], op.results[0]);
+    const bool in_place = residences_[op.results[0].id].in_place;
+    const Home home = in_place ? homes_[op.operands[0].id] : pointwise(op.operands[0], op.results[0]);
     // Updates cannot collide along a dimension that one coordinate of the target follows by itself.
     const Shape& shape = graph_.type(op.operands[1]).shape;
     std::vector<int> colliding;
@@ -267,9 +268,13 @@ class Lowering {
     draft.note(op.location);
     draft.kernel.scatters = true;
     const Coords coords = draft.loops(shape, colliding);
-    const Coords target =
-        draft.address(scatter.to, graph_.type(op.results[0]).shape, std::span(op.operands).subspan(2), coords);
-    draft.builder().store(home.buffer, home.at(target), draft.element(op.operands[1], coords), scatter.combine);
+    const Shape& base = graph_.type(op.results[0]).shape;
+    const std::span indices = std::span(op.operands).subspan(2);
+    const Coords target = draft.address(scatter.to, base, indices, coords);
+    const Id update = draft.element(op.operands[1], coords);
+    // A bad index is clamped, which must not spoil an element of the caller's.
+    const Id valid = in_place && scatter.to.fault ? draft.in_range(scatter.to, base, indices, coords) : kNoMask;
+    draft.builder().add({ins::Store{scatter.combine}, draft.builder()[update].dtype, {update}, home.at(target), home.buffer, valid});
     emit(draft);
     homes_[op.results[0].id] = home;
   }
@@ -289,7 +294,7 @@ class Lowering {
       Coords at(coords.begin(), coords.end() - 2);
       at.insert(at.end(), {first, second});
       const Id id = draft.element(op.operands[operand], at);
-      return operand < 3 && draft.builder()[id].dtype != dtype ? draft.builder().apply(Arith::Cast, dtype, {id}) : id;
+      return operand < 3 ? draft.builder().apply(Arith::Cast, dtype, {id}) : id;
     };
     std::vector<Id> arguments = {
         draft.builder().add({ins::Product{}, dtype, {element(1, row[0], row[1]), element(0, coords.back(), row[1])}})};

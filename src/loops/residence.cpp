@@ -144,6 +144,22 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
   return demands;
 }
 
+// Nothing can see the old elements of an input whose only uses are a Scatter and the Write of that Scatter's result.
+void find_in_place_updates(const Graph& graph, std::vector<Residence>& residences) {
+  std::vector<int> uses(graph.value_count());
+  for (const Op& op : graph.ops()) {
+    if (op.is<op::Call>()) return;  // Eager may hold a view of any input.
+    for (const Value operand : op.operands) uses[operand.id] += op.is<op::Alias>() ? 0 : 1;
+  }
+  for (const Op& op : graph.ops()) {
+    const Op* update = op.is<op::Write>() ? graph.producer(op.operands[1]) : nullptr;
+    if (update != nullptr && update->is<op::Scatter>() && update->operands[0] == op.operands[0] &&
+        uses[op.operands[0].id] == 2) {
+      residences[op.operands[1].id].in_place = true;
+    }
+  }
+}
+
 Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>& expenses) {
   Expense total;
   for (auto operand = op.operands.begin(); operand != op.operands.end(); ++operand) {
@@ -210,6 +226,7 @@ bool is_unrolled(const Graph& graph, const Op& op) {
 std::vector<Residence> choose_residences(const Graph& graph) {
   std::vector<Residence> residences(graph.value_count());
   find_constants(graph, residences);
+  find_in_place_updates(graph, residences);
   const std::vector<Demand> demands = find_demands(graph, residences);
   std::vector<Expense> expenses(graph.value_count());
   const auto loaded = [&](Value value, bool after_tile) {

@@ -11,6 +11,7 @@ struct Residence {
   bool stored = false;
   bool constant = false;  // It is the same in every call.
   bool used = false;      // Something reads it.
+  bool in_place = false;  // A Scatter that can update its base, an input, directly.
   // A Place or Pack of all its elements, whose memory it can be computed into, and where each element goes there.
   const Op* destination = nullptr;
   Coords coords = {};

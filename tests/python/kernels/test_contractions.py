@@ -1,0 +1,100 @@
+"""Matmul, convolution and attention, at sizes that leave part of a tile, a panel or a block over."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from native import checked
+from torch import randn
+
+
+def layouts(rows, columns):
+    return randn(rows, columns), randn(columns, rows).t()
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 300, 77), (2, 33, 130), (13, 7, 17), (77, 130, 49), (16, 1100, 301), (130, 2500, 70), (67, 300, 1031)],
+)
+def test_matmul_in_every_layout(m, k, n):
+    for a in layouts(m, k):
+        for b in layouts(k, n):
+            checked(lambda a, b, bias: (a @ b + bias).relu(), a, b, randn(n))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_batched_matmul_with_a_shared_operand(dtype):
+    checked(lambda a, b: a @ b.expand(3, 40, 70), randn(3, 19, 40).to(dtype), randn(40, 70).to(dtype))
+
+
+def test_a_very_deep_product_is_as_accurate_as_eagers():
+    checked(torch.mm, torch.rand(8, 200_000), torch.rand(200_000, 16))
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options"),
+    [
+        ((2, 20, 9, 11), (50, 20, 1, 1), {}),
+        ((1, 3, 23, 21), (20, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((1, 300, 7, 7), (136, 300, 3, 3), {"padding": 1}),
+        ((2, 12, 10, 1), (20, 6, 3, 1), {"groups": 2, "dilation": 2}),
+        ((1, 40, 15, 15), (40, 1, 3, 3), {"groups": 40, "padding": 1}),
+        ((1, 24, 15, 14), (48, 1, 5, 5), {"groups": 24, "padding": 2, "stride": 2}),
+    ],
+)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_convolution(image, weight, options, memory_format):
+    x = randn(image).contiguous(memory_format=memory_format)
+    checked(lambda x, w, b: F.conv2d(x, w, b, **options).relu(), x, randn(weight), randn(weight[0]))
+
+
+def by_hand(q, k, v, mask=None):
+    scores = q @ k.transpose(-1, -2) / q.shape[-1] ** 0.5
+    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1) @ v
+
+
+def is_one_attention_kernel(program):
+    names = [name.split("_") for name in program.launches]
+    return sum("attend" in name for name in names) == 1 and not any({"dot", "amax"} & set(name) for name in names)
+
+
+@pytest.mark.parametrize(("queries", "keys", "features"), [(8, 2, 2), (33, 21, 24), (70, 301, 17), (200, 200, 64)])
+@pytest.mark.parametrize("f", [F.scaled_dot_product_attention, by_hand])
+def test_attention_is_one_kernel(f, queries, keys, features):
+    q, k, v = (randn(2, n, 3, features).transpose(1, 2) for n in (queries, keys, keys))
+    hiding_a_row = (randn(2, 1, queries, keys) > 0).index_fill(2, torch.tensor(3), False)
+    for mask in ((), (hiding_a_row,), (randn(2, 1, 1, keys) > -3,)):
+        assert is_one_attention_kernel(checked(f, q, k, v, *mask))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_causal_attention_with_grouped_heads_keeps_no_scores(dtype):
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    program = checked(f, *(randn(1, heads, 500, 16).to(dtype) for heads in (4, 2, 2)))
+    assert is_one_attention_kernel(program)
+    assert program.arena_bytes < 4 * 500 * 500 * 4 / 4
+
+
+def test_attention_by_hand_spreads_nan_as_eager_does():
+    q, k, v = randn(3, 1, 1, 300, 8)
+    q[..., 5, 0] = v[..., 299, 1] = torch.nan
+    checked(lambda q, k, v: by_hand(q, k, v, torch.ones(300, 300, dtype=torch.bool).tril()), q, k, v)
+
+
+def test_weights_that_are_returned_are_computed_once():
+    def f(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    assert not any("attend" in name for name in checked(f, *randn(3, 2, 20, 16)).launches)
+
+
+def test_a_softmax_over_queries_is_not_attention():
+    checked(lambda q, k, v: (q @ k.mT).softmax(-2) @ v, *randn(3, 2, 16, 16))
+
+
+@pytest.mark.parametrize("depth", [40, 2100])
+def test_half_weights_are_read_where_they_lie(depth):
+    weight = randn(301, depth).bfloat16()
+    assert checked(F.linear, randn(20, depth).bfloat16(), weight).arena_bytes < 4 * 48 * (depth + 301)
