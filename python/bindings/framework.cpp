@@ -44,6 +44,7 @@ int64_t TensorView::extent_bytes() const {
 
 Framework::Framework(nb::handle host)
     : allocate(host.attr("allocate")),
+      allocate_large(host.attr("allocate_large")),
       view(host.attr("view")),
       conform(host.attr("conform")),
       draw_seed(host.attr("draw_seed")),

@@ -42,7 +42,7 @@ class Framework {
   // (shape, strides, dtype), as the callables take it.
   nb::tuple layout_of(const Buffer& buffer) const;
 
-  nb::object allocate, view, conform, draw_seed, thread_count, version, storage, identify;
+  nb::object allocate, allocate_large, view, conform, draw_seed, thread_count, version, storage, identify;
   std::optional<runtime::OpenMp> openmp;
   runtime::WorkspacePool workspaces;
 

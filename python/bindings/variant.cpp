@@ -9,6 +9,9 @@
 namespace spotweld::python {
 namespace {
 
+// From here on, looking for memory to reuse costs a few per cent of filling it.
+constexpr int64_t kLargeResultBytes = 8 << 20;
+
 // Cycles of kernels for which the GIL is released. Below this, getting it back could take far longer than they do.
 constexpr int64_t kCyclesWithoutGil = 20'000;
 
@@ -38,7 +41,11 @@ class Variant::Call final : public runtime::Host {
   }
 
   void* allocate(const step::Allocate& allocate) override {
-    PyObject* tensor = PyObject_CallObject(framework_.allocate.ptr(), variant_.layouts_[allocate.buffer].ptr());
+    const Buffer& buffer = plan_.buffers[allocate.buffer];
+    int64_t bytes = byte_size(buffer.dtype);
+    for (const Expr& size : buffer.shape) bytes *= size.value();
+    const nb::handle allocator = bytes < kLargeResultBytes ? framework_.allocate : framework_.allocate_large;
+    PyObject* tensor = PyObject_CallObject(allocator.ptr(), variant_.layouts_[allocate.buffer].ptr());
     if (tensor == nullptr) throw nb::python_error();
     return address_of(objects_[allocate.buffer].given = nb::steal(tensor));
   }

@@ -9,6 +9,7 @@ import torch
 
 from spotweld import _core, _torch
 from spotweld._layout import extent
+from spotweld._recycling import Recycler
 
 Layout = tuple[Sequence[int], Sequence[int], torch.dtype]  # Shape, strides and dtype.
 DTYPES: dict[torch.dtype, _core.DType] = {getattr(torch, dtype.name): dtype for dtype in _core.DType}
@@ -42,8 +43,9 @@ class Host:
         self.version = _torch.version
         self.storage = torch.Tensor.untyped_storage
         self.allocate = _torch.empty_strided
+        self.allocate_large = Recycler().allocate
         if guard != _core.GuardPages.none:
-            self.allocate = functools.partial(allocate_guarded, guard=guard)
+            self.allocate = self.allocate_large = functools.partial(allocate_guarded, guard=guard)
 
     @staticmethod
     def read_slowly(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -355,3 +356,21 @@ def functionalize_again(
     with torch._dynamo.convert_frame.compile_lock, torch._guards.tracing(torch._guards.TracingContext(mode)):
         fakes = [mode.from_tensor(value) if isinstance(value, torch.Tensor) else value for value in arguments]
         return functionalize(module, fakes, compiler)[0]
+
+
+class WatchedStorage:
+    """Holds the storage of a new tensor, and tells when it is the last to do so."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.storage = tensor.untyped_storage()
+        self.size = self.storage.nbytes()
+        self._address = self.storage.data_ptr()
+
+    def is_unused(self) -> bool:
+        """No tensor and no Python reference is left, and nobody moved the memory or lent it to NumPy."""
+        return (
+            torch._C._storage_Use_Count(self.storage._cdata) == 1
+            and sys.getrefcount(self.storage) == 2  # This object's, and the argument's.
+            and (self.storage.data_ptr(), self.storage.nbytes()) == (self._address, self.size)
+            and self.storage.resizable()
+        )

@@ -140,7 +140,7 @@ class AttentionEmitter {
         for (int64_t k = 0; k < step.width; ++k) {
           vars_.back() = step.start + k;
           tile.add_products([&](int64_t row) { return element_at(emitter_, vars_, operands[0], key_var_, row); },
- vectors_at(emitter_, vars_, operands[1], schedule_.lanes, vectors_));
+                            vectors_at(emitter_, vars_, operands[1], schedule_.lanes, vectors_));
         }
       });
       tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {

@@ -144,7 +144,9 @@ class ContractionEmitter {
   }
 
   // An odd number of cache lines, so that the rows fall in different sets.
-  int64_t widened_stride() const { return (ceil_div(run_depth_, kBufferAlignment / 4).value() | 1) * (kBufferAlignment / 4); }
+  int64_t widened_stride() const {
+    return (ceil_div(run_depth_, kBufferAlignment / 4).value() | 1) * (kBufferAlignment / 4);
+  }
 
   // Widening a tile's rows a vector at a time is far cheaper than widening each element as it is broadcast.
   void widen_rows(Coords vars, const Expr& run) {
@@ -179,7 +181,8 @@ class ContractionEmitter {
           prefetch_rows(vars, k, at.back().width);
           const auto element = [&](int64_t row) {
             if (!widened_) return element_at(emitter_, vars, operands[0], row_var_, row);
-            return function_.load(*widened_ + emitter_.scalar(at.back().start - run * run_depth_) + (row * widened_stride() + k), 1);
+            return function_.load(
+                *widened_ + emitter_.scalar(at.back().start - run * run_depth_) + (row * widened_stride() + k), 1);
           };
           tile.add_products(element, vectors_at(emitter_, vars, operands[1], lanes_, vectors));
         }
@@ -288,7 +291,7 @@ class ContractionEmitter {
   int64_t chunk_ = 1;                      // Tiles in a task, for each panel.
   std::optional<loops::Access> streamed_;  // The first operand, if it is too large to be in the cache already.
   std::optional<loops::Access> cold_;      // Likewise the second.
-  bool widens_ = false;  // The first operand is of a half type.
+  bool widens_ = false;                    // The first operand is of a half type.
   std::optional<Pointer> widened_;
   Pointer sums_;
 };

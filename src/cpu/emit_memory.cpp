@@ -81,9 +81,8 @@ Vec Emitter::gather(const Point& point, const Instr& instr, const Address& from,
   if (!function_.holds_in_registers(base.dtype, length, offsets.lanes)) return function_.gather(base, offsets, mask);
   const Vec position = cast(offsets, DType::I32) + compute(point, from.base, DType::I32);
   const Vec found = function_.lookup(from.buffer, length, position);
-  return instr.mask == loops::kNoMask || !mask
-             ? found
-             : select(mask, found, function_.constant(Scalar::of_int(base.dtype, 0)));
+  return instr.mask == loops::kNoMask || !mask ? found
+                                               : select(mask, found, function_.constant(Scalar::of_int(base.dtype, 0)));
 }
 
 void Emitter::store(const Point& point, const Instr& instr) {

@@ -24,8 +24,10 @@ constexpr int64_t kMaxChains = 4;          // Along a row.
 constexpr int64_t kMaxStrip = 8;           // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
 constexpr int64_t kMaxRepeatedCode = 600;  // Vector instructions, over all the borders and the interior of a kernel.
 constexpr int64_t kMinKeptVectors = 6;     // Fewer do not pay for walking memory in strides.
-constexpr int64_t kGatherDistance = 16;  // Rows: about the latency of memory.
-constexpr int64_t kMinStrips = 4;          // So that threads have something to share.
+constexpr int64_t kGatherDistance = 16;    // Rows: about the latency of memory.
+constexpr int64_t kUncachedTableBytes =
+    32 << 20;                      // A smaller table fits a last-level cache, where prefetching only costs.
+constexpr int64_t kMinStrips = 4;  // So that threads have something to share.
 
 // Vector registers that one chain's accumulators take.
 int64_t registers_per_chain(const Kernel& kernel, const RowPass& pass, int lanes, const Target& target) {
@@ -224,10 +226,10 @@ class RowEmitter {
 
   // Rows that a reduction gathers from a large table lie anywhere, so the hardware cannot foresee them.
   void find_gathers() {
-    if (along_row_ || schedule_.lane_var < 0 || plan_.passes.size() != 1 || has_ordered_row(kernel_) || getenv("NOG")) return;
+    if (along_row_ || schedule_.lane_var < 0 || plan_.passes.size() != 1 || has_ordered_row(kernel_)) return;
     for (const loops::Access& access : accesses(kernel_)) {
       if (access.strides.back() == loops::kFarStride && access.strides[schedule_.lane_var] == 1 &&
-          access.bytes > function_.target().l2_bytes) {
+          access.index.range().hi * byte_size(kernel_.body[access.id].dtype) > kUncachedTableBytes) {
         gathers_.push_back(access.id);
       }
     }
@@ -240,7 +242,8 @@ class RowEmitter {
     const Expr position = ahead.vars.back() + kGatherDistance;
     ahead.vars.back() = mod(position, kernel_.extents.back());
     if (outer >= 0) {
-      ahead.vars[outer] = min(ahead.vars[outer] + floor_div(position, kernel_.extents.back()), kernel_.extents[outer] - 1);
+      ahead.vars[outer] =
+          min(ahead.vars[outer] + floor_div(position, kernel_.extents.back()), kernel_.extents[outer] - 1);
     }
     for (const Id id : gathers_) emitter_.prefetch(ahead, id, 2);
   }

@@ -12,8 +12,10 @@ constexpr int64_t kMinChannelsLast = 8;   // Fewer channels than this fill too l
 
 class ConvolutionPlanner {
  public:
-  ConvolutionPlanner(Builder& builder, LayoutGuesser& layouts, const op::Convolution& attributes, Value input, Value weight, Shape result)
-      : builder_(builder), layouts_(layouts),
+  ConvolutionPlanner(Builder& builder, LayoutGuesser& layouts, const op::Convolution& attributes, Value input,
+                     Value weight, Shape result)
+      : builder_(builder),
+        layouts_(layouts),
         attributes_(attributes),
         input_(input),
         weight_(weight),

@@ -13,8 +13,7 @@ constexpr int64_t kMaxUnroll = 16;
 
 }  // namespace
 
-RegisterTile::RegisterTile(Function& function, DType dtype, int64_t rows, int64_t vectors, int lanes)
-    : rows_(rows) {
+RegisterTile::RegisterTile(Function& function, DType dtype, int64_t rows, int64_t vectors, int lanes) : rows_(rows) {
   for (int64_t k = 0; k < rows * vectors; ++k) {
     sums_.push_back(function.variable(function.constant(Scalar::of_int(dtype, 0), lanes)));
   }

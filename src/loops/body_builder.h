@@ -23,7 +23,9 @@ class BodyBuilder {
   Id load(int buffer, DType dtype, const Expr& index, Id mask = kNoMask) {
     return add({ins::Load{}, dtype, {}, index, buffer, mask});
   }
-  void store(int buffer, const Expr& index, Id value) { add({ins::Store{}, body_[value].dtype, {value}, index, buffer}); }
+  void store(int buffer, const Expr& index, Id value) {
+    add({ins::Store{}, body_[value].dtype, {value}, index, buffer});
+  }
   // An integer value as an index below `size`.
   Expr indirect(Id value, const Expr& size, bool wrap, const std::optional<Fault>& fault, Id mask = kNoMask);
 

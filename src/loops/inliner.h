@@ -26,7 +26,8 @@ class Inliner {
   // The coordinates in a tensor of `shape` that `addressing` gives for the index operands' element `coords`.
   Coords address(const op::Addressing& addressing, const Shape& shape, std::span<const Value> indices,
                  const Coords& coords, Id mask = kNoMask);  // Whether those indices need no clamping.
-  Id in_range(const op::Addressing& addressing, const Shape& shape, std::span<const Value> indices, const Coords& coords);
+  Id in_range(const op::Addressing& addressing, const Shape& shape, std::span<const Value> indices,
+              const Coords& coords);
 
   // The results of a region of 0-d elementwise ops.
   std::vector<Id> call(const Graph& region, const std::vector<Id>& arguments);

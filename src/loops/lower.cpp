@@ -274,7 +274,8 @@ class Lowering {
     const Id update = draft.element(op.operands[1], coords);
     // A bad index is clamped, which must not spoil an element of the caller's.
     const Id valid = in_place && scatter.to.fault ? draft.in_range(scatter.to, base, indices, coords) : kNoMask;
-    draft.builder().add({ins::Store{scatter.combine}, draft.builder()[update].dtype, {update}, home.at(target), home.buffer, valid});
+    draft.builder().add(
+        {ins::Store{scatter.combine}, draft.builder()[update].dtype, {update}, home.at(target), home.buffer, valid});
     emit(draft);
     homes_[op.results[0].id] = home;
   }

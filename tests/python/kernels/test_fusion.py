@@ -102,4 +102,4 @@ def test_a_cache_is_updated_in_place_and_a_bad_index_leaves_it_alone():
 
 
 def test_rows_gathered_from_a_large_table():
-    checked(lambda table, rows: table[rows].mean(1), randn(9000, 70), torch.randint(9000, (300, 21)))
+    checked(lambda table, rows: table[rows].mean(1), randn(130_000, 70), torch.randint(130_000, (300, 21)))

@@ -1,0 +1,44 @@
+"""Reuses the memory of large results that their callers have dropped.
+
+The C allocator hands large blocks back to the system, and faulting their pages in again costs several times what a
+kernel takes to fill them.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from spotweld import _torch
+from spotweld._layout import extent
+
+MAX_STORAGES = 16
+MAX_BYTES = 512 << 20
+
+
+class Recycler:
+    """Remembers the storages of the latest results, and gives one out again once nothing else refers to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._recent: list[_torch.WatchedStorage] = []
+
+    def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = extent(shape, strides) * dtype.itemsize
+        # Waiting could deadlock a forked child, or a finaliser that runs a program.
+        if size > MAX_BYTES or not self._lock.acquire(blocking=False):
+            return _torch.empty_strided(shape, strides, dtype)
+        try:
+            free = next((held for held in reversed(self._recent) if held.size == size and held.is_unused()), None)
+            if free is None:
+                tensor = _torch.empty_strided(shape, strides, dtype)
+                free = _torch.WatchedStorage(tensor)
+            else:
+                self._recent.remove(free)
+                tensor = _torch.empty_strided((0,), (1,), dtype).set_(free.storage, 0, shape, strides)
+            self._recent.append(free)
+            while len(self._recent) > MAX_STORAGES or sum(held.size for held in self._recent) > MAX_BYTES:
+                del self._recent[0]
+            return tensor
+        finally:
+            self._lock.release()
