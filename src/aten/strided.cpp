@@ -1,6 +1,7 @@
 #include "aten/strided.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace spotweld::aten {
 namespace {
@@ -9,7 +10,7 @@ namespace {
 Axes moving_axes(const Shape& shape, const std::vector<Expr>& strides) {
   Axes axes = axis_range(0, static_cast<int>(shape.size()));
   std::erase_if(axes, [&](int axis) { return shape[axis] == 1 || strides[axis] == 0; });
-  std::ranges::stable_sort(axes, std::greater{}, [&](int axis) { return strides[axis].value(); });
+  std::ranges::sort(axes, {}, [&](int axis) { return std::pair(-strides[axis].value(), axis); });
   return axes;
 }
 
