@@ -10,7 +10,7 @@ namespace spotweld::python {
 namespace {
 
 // From here on, looking for memory to reuse costs a few per cent of filling it.
-constexpr int64_t kLargeResultBytes = 8 << 20;
+constexpr int64_t kLargeResultBytes = 2 << 20;
 
 // Cycles of kernels for which the GIL is released. Below this, getting it back could take far longer than they do.
 constexpr int64_t kCyclesWithoutGil = 20'000;

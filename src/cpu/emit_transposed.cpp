@@ -1,5 +1,6 @@
-// Pointwise kernels whose accesses are contiguous along two different variables. They run in square tiles: an access
-// along the cross variable moves whole vectors too, and is turned in registers on its way to or from scratch memory.
+// Pointwise kernels whose accesses are contiguous along two different variables. They run in bands, one vector high:
+// an access along the cross variable moves whole vectors too, and is turned in registers, a square at a time, on its
+// way to or from scratch memory.
 #include <map>
 
 #include "cpu/nest.h"
@@ -9,12 +10,16 @@
 namespace spotweld::cpu {
 namespace {
 
+constexpr int64_t kBandVectors = 8;  // The fastest of 1 to 64: runs are long enough to prefetch, and stay in L1.
+
 class TileEmitter {
  public:
   TileEmitter(Emitter& emitter, const Schedule& schedule)
       : emitter_(emitter), function_(emitter.function()), kernel_(emitter.kernel()), schedule_(schedule) {
+    const int64_t vectors = ceil_div(kernel_.extents[schedule.lane_var], schedule.lanes).value();
+    band_ = ceil_div(vectors, ceil_div(vectors, kBandVectors)).value() * schedule.lanes;
     for (const Id id : schedule.turned) {
-      tiles_[id] = emitter.allocate_scratch(kernel_.body[id].dtype, int64_t{schedule.lanes} * schedule.lanes);
+      tiles_[id] = emitter.allocate_scratch(kernel_.body[id].dtype, schedule.lanes * line_stride());
     }
     for (const Id id : outer_effects(kernel_)) {
       if (!tiles_.contains(id)) effects_.push_back(id);
@@ -30,29 +35,36 @@ class TileEmitter {
     std::vector<Axis> axes;
     double steps = 1;
     for (const int var : order) {
-      axes.push_back(uniform_axis(kernel_.extents[var].value(), axes.size() + 2 < order.size() ? 1 : schedule_.lanes));
+      const int64_t step = var == schedule_.lane_var ? band_ : (var == schedule_.cross_var ? schedule_.lanes : 1);
+      axes.push_back(uniform_axis(kernel_.extents[var].value(), step));
       steps *= static_cast<double>(axes.back().steps());
     }
     return for_each_step_in_tasks(emitter_, axes, schedule_.cycles / steps, [&](const std::vector<Step>& at) {
       Coords corner(kernel_.rank());
       for (size_t k = 0; k < at.size(); ++k) corner[order[k]] = at[k].start;
-      emit_tile(corner, static_cast<int>(at[at.size() - 2].width), static_cast<int>(at.back().width));
+      emit_band(corner, static_cast<int>(at[at.size() - 2].width), uniform_axis(at.back().width, schedule_.lanes));
     });
   }
 
  private:
   bool is_store(Id id) const { return kernel_.body[id].is<loops::ins::Store>(); }
-  Pointer line(Id id, const Expr& number) const { return tiles_.at(id) + emitter_.scalar(number * schedule_.lanes); }
+  int64_t line_stride() const {
+    return band_ + schedule_.lanes;
+  }  // Padded, so that lines fall in different cache sets.
+  Pointer slot(Id id, const Expr& line, const Step& square) const {
+    return tiles_.at(id) + emitter_.scalar(line * line_stride() + square.start);
+  }
 
-  // The vector along `along` that is `offset` steps of `other` from the corner.
-  Point point(Coords corner, int along, int active, int other, const Expr& offset) const {
-    corner[along] = corner[along] + lane(active);
-    corner[other] = corner[other] + offset;
-    return emitter_.point(std::move(corner), schedule_.lanes, active);
+  // A vector along `along`, `down` and `across` from the corner.
+  Point point(Coords corner, const Expr& down, const Expr& across, int along, int64_t active) const {
+    corner[schedule_.cross_var] = corner[schedule_.cross_var] + down;
+    corner[schedule_.lane_var] = corner[schedule_.lane_var] + across;
+    corner[along] = corner[along] + lane(static_cast<int>(active));
+    return emitter_.point(std::move(corner), schedule_.lanes, static_cast<int>(active));
   }
 
   // Transposes `count` vectors, padded to a square.
-  std::vector<Vec> turn(int count, const std::function<Vec(int)>& vector) const {
+  std::vector<Vec> turn(int64_t count, const std::function<Vec(int)>& vector) const {
     std::vector<Vec> vectors;
     vectors.reserve(schedule_.lanes);
     for (int k = 0; k < schedule_.lanes; ++k) {
@@ -61,43 +73,59 @@ class TileEmitter {
     return transpose(vectors);
   }
 
-  void emit_tile(const Coords& corner, int height, int width) {
-    const auto column = [&](int k) { return point(corner, schedule_.cross_var, height, schedule_.lane_var, k); };
+  void emit_band(const Coords& corner, int height, const Axis& squares) {
+    const auto for_each_square = [&](const std::function<void(const Step&)>& body) {
+      for_each_step(emitter_, squares, 0, squares.steps(), body);
+    };
+    const auto column = [&](const Step& square, int k) {
+      return point(corner, 0, square.start + k, schedule_.cross_var, height);
+    };
     for (const Id id : schedule_.turned) {
       if (is_store(id)) continue;
-      const std::vector<Vec> lines = turn(width, [&](int k) {
-        Point at = column(k);
-        return emitter_.value(at, id);
+      for_each_square([&](const Step& square) {
+        const std::vector<Vec> lines = turn(square.width, [&](int k) {
+          Point at = column(square, k);
+          return emitter_.value(at, id);
+        });
+        for (int k = 0; k < height; ++k) function_.store(slot(id, k, square), lines[k]);
       });
-      for (int k = 0; k < height; ++k) function_.store(line(id, k), lines[k]);
     }
-    emitter_.loop(height, [&](const Expr& number) {
-      Point at = point(corner, schedule_.lane_var, width, schedule_.cross_var, number);
-      for (const Id id : schedule_.turned) {
-        if (!is_store(id)) at.values[id] = function_.load(line(id, number), schedule_.lanes);
-      }
-      for (const Id id : schedule_.turned) {
-        if (!is_store(id)) continue;
-        function_.store(line(id, number), broadcast(emitter_.value(at, kernel_.body[id].operands[0]), schedule_.lanes));
-      }
-      emitter_.run(at, effects_);
+    emitter_.loop(height, [&](const Expr& line) {
+      for_each_square([&](const Step& square) {
+        emit_vector(point(corner, line, square.start, schedule_.lane_var, square.width), line, square);
+      });
     });
     for (const Id id : schedule_.turned) {
       if (!is_store(id)) continue;
-      const std::vector<Vec> columns =
-          turn(height, [&](int k) { return function_.load(line(id, k), schedule_.lanes); });
-      for (int k = 0; k < width; ++k) {
-        Point at = column(k);
-        at.values[kernel_.body[id].operands[0]] = columns[k];
-        emitter_.value(at, id);
-      }
+      for_each_square([&](const Step& square) {
+        const std::vector<Vec> columns =
+            turn(height, [&](int k) { return function_.load(slot(id, k, square), schedule_.lanes); });
+        for (int k = 0; k < square.width; ++k) {
+          Point at = column(square, k);
+          at.values[kernel_.body[id].operands[0]] = columns[k];
+          emitter_.value(at, id);
+        }
+      });
     }
+  }
+
+  void emit_vector(Point at, const Expr& line, const Step& square) {
+    for (const Id id : schedule_.turned) {
+      if (!is_store(id)) at.values[id] = function_.load(slot(id, line, square), schedule_.lanes);
+    }
+    for (const Id id : schedule_.turned) {
+      if (!is_store(id)) continue;
+      function_.store(slot(id, line, square),
+                      broadcast(emitter_.value(at, kernel_.body[id].operands[0]), schedule_.lanes));
+    }
+    emitter_.run(at, effects_);
   }
 
   Emitter& emitter_;
   Function& function_;
   const loops::Kernel& kernel_;
   const Schedule& schedule_;
+  int64_t band_ = 0;  // Its width, in elements.
   std::map<Id, Pointer> tiles_;
   std::vector<Id> effects_;  // All but the turned stores.
 };
