@@ -33,6 +33,11 @@ def _is_concrete(traced: object) -> bool:
     return not _host.is_native(traced) or all(type(size) is int for size in _geometry(traced))  # type: ignore[arg-type]
 
 
+def _is_as_traced(tensor: Any, traced: Any) -> bool:
+    concrete = _host.is_native(tensor) and _host.is_native(traced) and _is_concrete(traced)
+    return concrete and traced.dtype == tensor.dtype and _geometry(traced) == _geometry(tensor)
+
+
 def _aliases(results: Sequence[object], operands: Sequence[object]) -> list[int]:
     storages = [_torch.storage_id(operand) for operand in operands]
     shared = (_torch.storage_id(result) for result in results)
@@ -64,8 +69,7 @@ class Propagator:
 
     def fake_for(self, given: torch.Tensor, traced: Any = None) -> torch.Tensor:
         """A fake tensor like `given`: `traced` itself, if it is like it."""
-        concrete = isinstance(traced, torch.Tensor) and _host.is_native(traced) and _is_concrete(traced)
-        if concrete and traced.dtype == given.dtype and _geometry(traced) == _geometry(given):
+        if _is_as_traced(given, traced):
             return traced  # type: ignore[no-any-return]
         room = given.untyped_storage().nbytes()
         offset = int(given.storage_offset())
@@ -98,7 +102,10 @@ class Propagator:
             )
             try:
                 results = leaves(self.fakes.run(target, call.args, call.kwargs))
-                return Results(traced, [_usable(x) for x in results], _aliases(results, list(examples.values())))
+                aliases = _aliases(results, list(examples.values()))
+                if max(aliases) < 0 and len(results) == len(traced) and all(map(_is_as_traced, results, traced)):
+                    results = traced  # The trace holds again, so what follows need not run again.
+                return Results(traced, [_usable(x) for x in results], aliases)
             except _torch.DataDependent:
                 pass
             except Exception as raised:

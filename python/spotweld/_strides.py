@@ -1,5 +1,6 @@
 """Corrects the strides of fake tensors where they differ from those that eager's CPU kernels give."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,48 +8,54 @@ import torch
 
 from spotweld import _torch
 
-aten = torch.ops.aten
-
 Strides = Sequence[int] | None  # None keeps what the fake tensor has.
 
 # A rule takes every argument of the schema by name, with fake tensors for tensors, and the flat fake results (None for
 # one that is no native tensor). It gives strides for each result. Whatever follows is then worked out again.
 Rule = Callable[[dict[str, Any], list[torch.Tensor | None]], list[Strides]]
 
-# The order of a result's dimensions in memory, innermost first, given the call's tensors and the result's shape.
-Order = Callable[[list[torch.Tensor], Sequence[int]], Sequence[int]]
+# The strides of the first result, given the call's arguments and that result.
+Layout = Callable[[dict[str, Any], torch.Tensor], Strides]
+
+# The strides of dimensions of size 1 count too: later operators take them as a hint of the memory format.
 
 
-def _row_major(_tensors: list[torch.Tensor], shape: Sequence[int]) -> Sequence[int]:
-    return range(len(shape) - 1, -1, -1)
+def _dense(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """`order` lists the dimensions from the innermost in memory."""
+    strides, step = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = step
+        step *= max(shape[dim], 1)
+    return strides
 
 
-def _memory_format_of_input(tensors: list[torch.Tensor], shape: Sequence[int]) -> Sequence[int]:
-    if not _torch.suggests_channels_last(tensors[0]):
-        return _row_major(tensors, shape)
-    return [1, *range(len(shape) - 1, 1, -1), 0]
+def _row_major(_arguments: object, result: torch.Tensor) -> list[int]:
+    return _dense(result.shape, range(result.dim() - 1, -1, -1))
 
 
-def _elementwise(tensors: list[torch.Tensor], shape: Sequence[int]) -> Sequence[int]:
-    """Each pair of dimensions is ordered by the first operand that moves along both, as in eager's TensorIterator."""
-    order = list(_row_major(tensors, shape))
-    if all(tensor.shape == shape and tensor.is_contiguous() for tensor in tensors):
-        return order
-    strides = [
-        [0] * (len(shape) - tensor.dim())
-        + [stride if tensor.shape[k] == shape[k - tensor.dim()] else 0 for k, stride in enumerate(tensor.stride())]
-        for tensor in tensors
-    ]
+def _channels_last(result: torch.Tensor) -> list[int]:
+    return _dense(result.shape, [1, *range(result.dim() - 1, 1, -1), 0])
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int], dense: Sequence[int] | None = None) -> bool:
+    """In the order of `dense`, or else in any."""
+    dense = dense or _dense(shape, sorted(range(len(shape)), key=strides.__getitem__))
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+
+
+def _sorted_like(shape: Sequence[int], operands: Sequence[Sequence[int]]) -> list[int]:
+    """Each pair of dimensions is ordered by the first operand that moves along both."""
 
     def should_swap(inner: int, outer: int) -> bool | None:
-        for stride in strides:
-            if stride[inner] and stride[outer]:
-                if stride[inner] != stride[outer]:
-                    return stride[inner] > stride[outer]
+        for strides in operands:
+            if strides[inner] and strides[outer]:
+                if strides[inner] != strides[outer]:
+                    return strides[inner] > strides[outer]
                 if shape[inner] > shape[outer]:
                     return True
         return None
 
+    order = list(range(len(shape) - 1, -1, -1))
     for start in range(1, len(order)):
         moving = start
         for earlier in reversed(range(start)):
@@ -58,44 +65,107 @@ def _elementwise(tensors: list[torch.Tensor], shape: Sequence[int]) -> Sequence[
                 moving = earlier
             elif swap is not None:
                 break
-    return order
+    return _dense(shape, order)
 
 
-def _like_input(tensors: list[torch.Tensor], shape: Sequence[int]) -> Sequence[int]:
-    return _elementwise(tensors[:1], shape)
+def _broadcast(shape: Sequence[int], strides: Sequence[int], to: Sequence[int]) -> list[int]:
+    rank = len(shape)
+    return [0] * (len(to) - rank) + [stride * (shape[k] == to[k - rank]) for k, stride in enumerate(strides)]
 
 
-def _first_result_in(order: Order) -> Rule:
-    def rule(arguments: dict[str, Any], results: list[torch.Tensor | None]) -> list[Strides]:
-        result = results[0]
-        if result is None or result.dim() < 2:
-            return []
-        strides, step = [0] * result.dim(), 1
-        for dim in order([x for x in arguments.values() if isinstance(x, torch.Tensor)], result.shape):
-            strides[dim] = step
-            step *= max(result.shape[dim], 1)
-        return [strides]
-
-    return rule
+def _of_copy(tensor: torch.Tensor) -> Sequence[int]:
+    shape, strides = tensor.shape, tensor.stride()
+    return strides if _is_dense(shape, strides) else _sorted_like(shape, [strides])
 
 
-_OPERATORS: dict[Order, str] = {
-    _row_major: "log_sigmoid_forward nll_loss2d_forward normal",
-    _like_input: "binary_cross_entropy",
+def _first_tensor(arguments: dict[str, Any]) -> torch.Tensor:
+    return next(x for x in arguments.values() if isinstance(x, torch.Tensor))
+
+
+def _like_input(arguments: dict[str, Any], _result: torch.Tensor) -> Strides:
+    preserves = arguments.get("memory_format") in (None, torch.preserve_format)
+    return _of_copy(_first_tensor(arguments)) if preserves else None
+
+
+def _memory_format_of_input(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    suggested = _torch.suggests_channels_last(_first_tensor(arguments))
+    return _channels_last(result) if suggested else _row_major(arguments, result)
+
+
+def _elementwise(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    """As eager's TensorIterator, which first copies each operand that it must convert."""
+    shape = result.shape
+    tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    common = result.dtype
+    if common == torch.bool and "other" in arguments:
+        common = torch.result_type(arguments["self"], arguments["other"])
+    strides = [
+        _of_copy(x) if common not in (x.dtype, torch.bool) and name != "condition" else x.stride()
+        for name, x in tensors.items()
+    ]
+    has_number = any(name in arguments and name not in tensors for name in ("self", "other"))
+    if not has_number and all(x.shape == shape for x in tensors.values()):
+        for dense in (_row_major(arguments, result), *([_channels_last(result)] if len(shape) == 4 else [])):
+            if all(_is_dense(shape, own, dense) for own in strides):
+                return dense
+        if _is_dense(shape, strides[0]) and all(tuple(own) == tuple(strides[0]) for own in strides):
+            return strides[0]
+    pairs = zip(tensors.values(), strides, strict=True)
+    return _sorted_like(shape, [_broadcast(x.shape, own, shape) for x, own in pairs])
+
+
+def _reversed_elementwise(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    return _elementwise(dict(reversed(arguments.items())), result)
+
+
+def _indexed(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    """Ordered by the source along the dimensions that stay, and by the indices along theirs."""
+    indices = {dim: index for dim, index in enumerate(arguments["indices"]) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in indices.values()):
+        return None
+    kept = [stride for dim, stride in enumerate(arguments["self"].stride()) if dim not in indices]
+    count = result.dim() - len(kept)
+    start = min(indices) if max(indices) - min(indices) < len(indices) else 0
+    own = result.shape[start : start + count]
+    operands = [[*kept[:start], *[0] * count, *kept[start:]]]
+    for index in indices.values():
+        operands.append([0] * start + _broadcast(index.shape, index.stride(), own) + [0] * (len(kept) - start))
+    return _sorted_like(result.shape, operands)
+
+
+_OPERATORS: dict[Layout, str] = {
+    _row_major: """
+        index_add index_copy isin log_sigmoid_forward masked_fill native_layer_norm nll_loss2d_forward normal pow.Scalar
+        rrelu_with_noise_functional tril triu
+    """,
+    _like_input: """
+        _to_copy binary_cross_entropy clone deg2rad empty_like fill flip full_like index_fill index_put nan_to_num
+        ones_like rad2deg zeros_like
+    """,
     _memory_format_of_input: """
-        native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
-        _native_batch_norm_legit_no_training channel_shuffle reflection_pad3d replication_pad3d
+        native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+        _batch_norm_no_update _native_batch_norm_legit_no_training channel_shuffle reflection_pad3d replication_pad3d
         upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
         _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     """,
-    _elementwise: """
-        copysign div floor_divide heaviside logaddexp logaddexp2 logical_and logical_or logical_xor special_xlog1py
-        xlogy
-    """,
+    _elementwise: "floor_divide",  # And every other operator that is tagged as pointwise.
+    _reversed_elementwise: "rsub",
+    _indexed: "index.Tensor _unsafe_index",
 }
+_LAYOUTS = {f"aten.{name}": layout for layout, names in _OPERATORS.items() for name in names.split()}
 
-_RULES = {getattr(aten, name): _first_result_in(order) for order, names in _OPERATORS.items() for name in names.split()}
 
-
+@functools.cache
 def rule_for(op: Any) -> Rule | None:
-    return _RULES.get(getattr(op, "overloadpacket", None))
+    if not _torch.is_operator(op) or op.namespace != "aten":
+        return None
+    by_tag = _elementwise if torch.Tag.pointwise in op.tags else None
+    layout = _LAYOUTS.get(str(op), _LAYOUTS.get(str(op.overloadpacket), by_tag))
+    if layout is None:
+        return None
+
+    def rule(arguments: dict[str, Any], results: list[torch.Tensor | None]) -> list[Strides]:
+        result = results[0]
+        return [] if result is None or result.dim() < 2 or result.numel() == 0 else [layout(arguments, result)]
+
+    return rule

@@ -225,6 +225,8 @@ _RESIZES = (
 def _resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
     *flags, scales = options
     size = torch._decomp.decompositions.upsample_compute_output_size(image.shape, size, scales)
+    if isinstance(image.shape[0], int) and image.shape[0] == 0:  # Eager takes an empty batch, but fake tensors fail.
+        return image.new_empty(0, image.shape[1], *size)
     return op(image, size, *flags, *(scales or ()))
 
 
@@ -315,6 +317,37 @@ def inline_regions(module: torch.fx.GraphModule) -> None:
         inline_invoke_subgraph(module).recompile()
 
 
+def _keeping_strides() -> contextlib.AbstractContextManager[object]:
+    """In eager an in-place operator keeps its target's strides. Functionalised, it would give those of a new result."""
+    aten, dispatch = torch.ops.aten, functional_tensor.FunctionalTensorMode.__torch_dispatch__
+
+    def moves_elements(op: Any, target: object) -> bool:
+        if not isinstance(target, functional_tensor.FunctionalTensor) or target.layout != torch.strided:
+            return False
+        if not mutates(op) or op is aten.copy_.default or not op._schema.arguments[0].is_write:
+            return False
+        if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or len(op._schema.returns) != 1:
+            return False
+        if torch.Tag.pointwise in op.tags and op.overloadpacket is not aten.masked_fill_:
+            return False  # Its result is laid out like its first operand anyway.
+        return not torch._prims_common.is_contiguous_or_false(target)
+
+    def by_way_of_a_copy(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not args or not moves_elements(op, args[0]):
+            return dispatch(mode, op, types, args, kwargs)
+        copy = dispatch(mode, aten.clone.default, types, args[:1], {})
+        dispatch(mode, op, types, (copy, *args[1:]), kwargs)
+        return dispatch(mode, aten.copy_.default, types, (args[0], copy), {})
+
+    return mock.patch.object(functional_tensor.FunctionalTensorMode, "__torch_dispatch__", by_way_of_a_copy)
+
+
+def _keeping_assertions() -> contextlib.AbstractContextManager[object]:
+    """fx takes an assertion without a message for dead code."""
+    effects = torch.fx.node._side_effectful_functions | {torch.ops.aten._assert_async.default}
+    return mock.patch.object(torch.fx.node, "_side_effectful_functions", effects)
+
+
 def functionalize(
     module: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[FunctionalGraph], Callable[..., Any]]
 ) -> tuple[Callable[..., Any], FunctionalGraph]:
@@ -333,6 +366,8 @@ def functionalize(
     with (
         mock.patch.object(aot_graph_compile, "tensorify_python_scalars", lambda *_: None, create=True),
         _whole_resizes(),
+        _keeping_strides(),
+        _keeping_assertions(),
     ):
         wrapped = aot_module_simplified(
             module,
@@ -353,7 +388,12 @@ def functionalize_again(
 ) -> Callable[..., Any]:
     """As `functionalize`, once Dynamo has finished, for exactly these arguments and the memory that they share."""
     mode = fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    with torch._dynamo.convert_frame.compile_lock, torch._guards.tracing(torch._guards.TracingContext(mode)):
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        # For arguments that it has merged, AOTAutograd would replay an output's views on the wrong tensor.
+        torch._functorch.config.patch(view_replay_for_aliased_outputs=False),
+    ):
         fakes = [mode.from_tensor(value) if isinstance(value, torch.Tensor) else value for value in arguments]
         return functionalize(module, fakes, compiler)[0]
 

@@ -136,8 +136,10 @@ Tensor greatest_common_divisor(Tensor a, Tensor b) {
   return abs(a);
 }
 
+// As in C, a narrow type wraps only after the sign is dropped.
 Tensor least_common_multiple(const Tensor& a, const Tensor& b) {
-  return abs(elementwise(Arith::TruncDiv, {a, greatest_common_divisor(a, b)}) * b);
+  const DType wide = promote(a.dtype(), DType::I32);
+  return abs(elementwise(Arith::TruncDiv, {a, greatest_common_divisor(a, b)}).to(wide) * b.to(wide));
 }
 
 Tensor require_mask(const Tensor& mask) {
