@@ -12,12 +12,12 @@ from fuzz import oracle
 from fuzz.comparison import Mismatch
 from fuzz.generator import generate
 from fuzz.program import Program
-from fuzz.routes import Route, compile_by, route_for
+from fuzz.routes import Route, compile_program, dynamo_rejects, route_for
 from fuzz.rules import Undefined
 from fuzz.shrink import candidates, shrink
 from fuzz.worker import Died, Worker
 
-AGREED, UNDEFINED, DIED = "agreed", "undefined in eager", "crash or hang"
+AGREED, UNDEFINED, DIED = "agreed", "set aside", "crash or hang"
 
 
 class Verdict(NamedTuple):
@@ -27,10 +27,12 @@ class Verdict(NamedTuple):
 
 def judge(program: Program, route: Route) -> Verdict:
     os.environ.update(route.environment)
-    writes = any(step.name is None for step in program.steps)
     try:
-        oracle.check(program, compile_by(route.tracer, program.function(), writes))
+        oracle.check(program, compile_program(route.tracer, program))
     except Mismatch as mismatch:
+        raised = mismatch.__cause__ is not None
+        if raised and dynamo_rejects(program.function(), program.arguments().values(), route.tracer == "dynamic"):
+            return Verdict(UNDEFINED, "Dynamo cannot trace it")
         return Verdict(mismatch.kind, str(mismatch))
     except Undefined as undefined:
         return Verdict(UNDEFINED, str(undefined))
@@ -61,7 +63,7 @@ def report(worker: Worker, seed: int, verdict: Verdict, shrinks: bool) -> str:
         return _receive(worker)
 
     try:
-        program = worker.call(generate, seed)
+        program: Program = worker.call(generate, seed)
     except Died:
         return f"# Seed {seed}: eager itself fails while the program is generated: {verdict.detail}\n"
     notes = []

@@ -1,7 +1,7 @@
 """Writes the program for a seed."""
 
 import contextlib
-from collections.abc import Callable
+from typing import Any
 
 from fuzz.draft import Draft, Finished
 from fuzz.program import Program
@@ -10,8 +10,8 @@ from fuzz.templates import contraction, elementwise, indexing, movement, reducti
 
 MIN_STEPS, MAX_STEPS = 2, 30
 
-Template = Callable[[Draft], object]
-FAMILIES: list[tuple[float, dict[Template, int]]] = [
+# Each family's weight, and the weight of each of its templates.
+FAMILIES: list[tuple[float, dict[Any, int]]] = [
     (6, elementwise.TEMPLATES),
     (5, movement.TEMPLATES),
     (3, reduction.TEMPLATES),

@@ -74,9 +74,12 @@ def _replay(program: Program, values: Values, results: Values | None) -> Excepti
     return None
 
 
-def check(program: Program, compiled: Function) -> None:
-    """Raises Mismatch, or Undefined for a program that eager itself does not settle."""
-    ours, theirs = program.arguments(), program.arguments()
+def check(program: Program, compiled: Function, place: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> None:
+    """Raises Mismatch, or Undefined for a program that eager itself does not settle.
+
+    `place` may move the compiled program's arguments to other memory.
+    """
+    ours, theirs = {name: place(x) for name, x in program.arguments().items()}, program.arguments()
     try:
         results = dict(zip(program.outputs, compiled(*ours.values()), strict=True))
     except Exception as error:
@@ -90,7 +93,9 @@ def check(program: Program, compiled: Function) -> None:
     codes = {step.name: f"({step})" for step in program.steps}
     pairs = [(codes.get(name, name), x, theirs[name]) for name, x in (*results.items(), *ours.items())]
     # The elements between an argument's own must not change either.
-    pairs += [(f"{name}._base", x._base, theirs[name]._base) for name, x in ours.items() if x._base is not None]
+    for name, x in ours.items():
+        if x._base is not None and (base := theirs[name]._base) is not None:
+            pairs.append((f"{name}._base", x._base, base))
     for name, got, want in pairs:
         check_layout(name, got, want)
         check_elements(name, same_bits(got, want), got, want)

@@ -14,7 +14,10 @@ from fuzz import inputs
 _NAME = re.compile(r"\b[xv]\d+\b")
 _MAKERS = (inputs.data, inputs.indices, inputs.distinct)
 _NAMESPACE = {
-    **{"torch": torch, "F": torch.nn.functional, "aten": torch.ops.aten, "prims": torch.ops.prims},
+    "torch": torch,
+    "F": torch.nn.functional,
+    "aten": torch.ops.aten,
+    "prims": torch.ops.prims,
     **{maker.__name__: maker for maker in _MAKERS},
 }
 

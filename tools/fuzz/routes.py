@@ -2,14 +2,17 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fuzz.oracle import Function
+from fuzz.program import Program
 from spotweld import _backend, _testing
 
 OPTIONS = {"fallback": False, "cache": False}
@@ -37,7 +40,7 @@ def route_for(seed: int) -> Route:
 
 def _through_aten(f: Function, *args: torch.Tensor) -> Any:
     """make_fx does not functionalise, so a graph that writes needs AOTAutograd after all."""
-    with torch._dispatch.python.enable_python_dispatcher():
+    with enable_python_dispatcher():
         module = make_fx(f, tracing_mode="fake")(*args)
     if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
         return _through_aot(f, *args)
@@ -55,9 +58,25 @@ def _through_aot(f: Function, *args: torch.Tensor) -> Any:
     return compiled(*args)
 
 
-def compile_by(tracer: str, f: Function, writes: bool = False) -> Function:
+def dynamo_rejects(f: Function, args: Iterable[torch.Tensor], dynamic: bool) -> bool:
+    """Fake tensors refuse a few calls that eager accepts, and then no back end ever sees the program."""
+    torch.compiler.reset()
+    try:
+        torch.compile(f, backend="eager", fullgraph=True, dynamic=dynamic)(*args)
+    except (RuntimeError, IndexError) as error:
+        return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    return False
+
+
+def compile_by(tracer: str, f: Function) -> Function:
     if tracer in ("dynamo", "dynamic"):
         torch.compiler.reset()
         return torch.compile(f, backend="spotweld", fullgraph=True, dynamic=tracer == "dynamic", options=dict(OPTIONS))
-    through = _through_aot if writes or tracer == "aot" else _through_aten
+    through = _through_aot if tracer == "aot" else _through_aten
     return lambda *args: through(f, *args)
+
+
+def compile_program(tracer: str, program: Program) -> Function:
+    """Only the back end's own tracing functionalises writes, and keeps an interpolation whole."""
+    beyond_make_fx = any(step.name is None or "sample" in step.code or "interp" in step.code for step in program.steps)
+    return compile_by("aot" if tracer == "aten" and beyond_make_fx else tracer, program.function())

@@ -120,6 +120,13 @@ def formula(trial: Trial) -> Slack:
     return _units(8, sum((_finite(x).abs() for x in trial.operands), _finite(result).abs() + 1), result.dtype)
 
 
+def special(trial: Trial) -> Slack:
+    """Eager's own series are not good to the last place, and near a root the error is absolute."""
+    require(_largest(trial.operands) < 50, "the phase of a far argument is lost")
+    result = trial.eager()
+    return _units(256, _finite(result).abs() + 1, result.dtype)
+
+
 def _magnitude(trial: Trial, dtype: torch.dtype) -> torch.Tensor:
     magnitude = trial.in_double(lambda x: _finite(x).abs())
     limit = torch.finfo(dtype).max / 4
@@ -187,13 +194,21 @@ def statistic(trial: Trial) -> Slack:
         return None
     require(_largest(trial.floats) < 100, "the error grows with the operands")
     require(not any(x.isinf().any() for x in trial.floats), "an infinity becomes NaN or not, depending on the order")
-    return _units(16, (_finite(result).abs() + 1) * max(_largest(trial.floats), 1), result.dtype)
+    growth = max(_largest(trial.floats), 1) if result.element_size() > 2 else 1
+    return _units(16, (_finite(result).abs() + 1) * growth, result.dtype)
 
 
 def standardized(trial: Trial) -> Slack:
     """Where the variance is near 0, eps = 0.01 lets it magnify the error of the mean up to ten times."""
     slack = statistic(trial)
     return slack if slack is None or trial.eager().element_size() == 2 else slack * 10
+
+
+def attention(trial: Trial) -> Slack:
+    """The error of a score is a relative error of a weight."""
+    require(all((x.abs() < 10).all() for x in trial.floats), "the error grows with the scores")
+    result = trial.eager()
+    return _units(64, torch.full(result.shape, _largest(trial.floats)), result.dtype)
 
 
 def softmax(trial: Trial) -> Slack:
@@ -205,8 +220,8 @@ def softmax(trial: Trial) -> Slack:
 RULES: dict[str, Callable[[Trial], Slack]] = {
     rule.__name__: rule
     for rule in (
-        *(exact, extreme, bits, cast, division, no_ties, function, formula),
-        *(sums, dots, windows, averages, products, statistic, standardized, softmax),
+        *(exact, extreme, bits, cast, division, no_ties, function, formula, special),
+        *(sums, dots, windows, averages, products, statistic, standardized, attention, softmax),
     )
 }
 ALWAYS_EXACT = ("exact", "bits", "cast", "division", "no_ties")

@@ -32,6 +32,14 @@ def matmul(d: Draft) -> None:
         _emit_sum(d, f"{x} @ {d.shaped(shape, x.dtype)}", "dots")
 
 
+def attention(d: Draft) -> None:
+    query = d.as_float(d.of_rank(3, 4))
+    key = d.shaped((*query.shape[:-2], d.size(), query.shape[-1]), query.dtype)
+    require(0 < math.prod(query.shape) * key.shape[-2] < _MAX_PRODUCTS, "empty, or too slow")
+    options = f"is_causal={d.chance(0.4)}, scale={0.25 / query.shape[-1]}"
+    d.emit(f"F.scaled_dot_product_attention({query}, {key}, {key}, {options})", "attention")
+
+
 def _image(d: Draft) -> tuple[Value, int]:
     x = d.as_float(d.of_rank(3, 4, 4, 4, 5))
     return x, x.rank - 2
@@ -64,7 +72,8 @@ def pooling(d: Draft) -> None:
     size = _each(d, spatial, 1, 2, 3, 7)
     d.emit(
         *d.pick(
-            (f"F.max_pool{spatial}d({x}, {window})", "extreme"),
+            # Traced, max_pool1d is max_pool2d, which lays out its result otherwise.
+            (f"F.max_pool{spatial}d({x}, {window}){'.contiguous()' * (spatial == 1)}", "extreme"),
             (f"F.max_pool{spatial}d({x}, {window}, return_indices=True)[1]", "exact"),
             (f"F.avg_pool{spatial}d({x}, {window}, count_include_pad={d.chance(0.5)})", "averages"),
             (f"F.adaptive_avg_pool{spatial}d({x}, {size})", "averages"),
@@ -74,4 +83,4 @@ def pooling(d: Draft) -> None:
     )
 
 
-TEMPLATES = {matmul: 5, convolution: 3, pooling: 2}
+TEMPLATES = {matmul: 5, convolution: 3, pooling: 2, attention: 1}

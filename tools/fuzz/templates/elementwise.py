@@ -5,8 +5,8 @@ from fuzz.draft import Draft, Value
 
 _EXACT = """neg abs sign floor ceil trunc round frac relu square reciprocal isnan isinf isfinite logical_not bitwise_not
     nan_to_num"""
-_FUNCTIONS = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh
-    erf erfc sigmoid exp tanh sqrt"""
+_FUNCTIONS = """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh
+    atanh erf erfc sigmoid exp tanh sqrt"""
 _ACTIVATIONS = "gelu silu mish elu softplus logsigmoid hardswish hardsigmoid leaky_relu"
 _NUMBERS = ("0", "1", "-1", "2", "3", "-7", "100", "True", "0.0", "-0.0", "1.0", "0.5", "-2.25", "0.1", "1e-3", "256.0")
 
@@ -64,8 +64,12 @@ def bitwise(d: Draft) -> None:
     x = d.operand(lambda x: not x.is_float)
     if d.chance(0.2):
         d.emit(f"{x}.logical_{d.pick('and', 'or', 'xor')}({d.partner(x)})")
-    else:
-        d.emit(f"{x} {d.pick('&', '|', '^', '<<', '>>')} {other(d, x)}")
+    elif d.chance(0.6):
+        d.emit(f"{x} {d.choice('&|^')} {other(d, x)}")
+    elif x.dtype != "bool":  # PyTorch cannot trace a shift of bools.
+        d.emit(
+            f"{x} {d.pick('<<', '>>')} {d.partner(x, d.pick(x.dtype, 'int8')) if d.chance(0.5) else d.randint(-1, 9)}"
+        )
 
 
 def division(d: Draft) -> None:
@@ -99,6 +103,21 @@ def bits(d: Draft) -> None:
     d.emit(code, "bits", writable=False)
 
 
+def reuse(d: Draft) -> None:
+    """One value is read at two places, as in a stencil."""
+    x = d.operand(lambda x: x.rank)
+    dim = d.dim(x)
+    size = x.shape[dim] - 1
+    a, b = d.pick(
+        (f"{x}.narrow({dim}, 1, {size})", f"{x}.narrow({dim}, 0, {size})"),
+        (f"{x}.unsqueeze({dim})", f"{x}.unsqueeze({dim + 1})") if x.tensor.numel() * size < 1e5 else (x, x),
+        (x, f"{x}.narrow({dim}, {size}, 1)"),
+        (x, f"{x}.flip({dim})"),
+        (x, f"{x}.transpose({dim}, -1).reshape({x.shape})"),
+    )
+    d.emit(f"{a} {d.choice('+-*')} {b}")
+
+
 def creation(d: Draft) -> None:
     x = d.operand(lambda x: x.rank)
     count = x.shape[-1]
@@ -115,6 +134,16 @@ def creation(d: Draft) -> None:
 
 
 TEMPLATES = {
-    **{unary: 4, function: 3, arithmetic: 10, comparison: 2, extreme: 2, bitwise: 2},
-    **{division: 2, choice: 3, cast: 4, bits: 1, creation: 1},
+    unary: 4,
+    function: 3,
+    arithmetic: 10,
+    comparison: 2,
+    extreme: 2,
+    bitwise: 2,
+    division: 2,
+    choice: 3,
+    cast: 4,
+    bits: 1,
+    reuse: 3,
+    creation: 1,
 }

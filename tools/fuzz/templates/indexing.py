@@ -27,7 +27,8 @@ def subscripted(d: Draft) -> None:
     x, shape = d.operand(lambda x: x.rank), _index_shape(d)
     indexed = d.sample(range(x.rank), d.pick(1, 1, min(2, x.rank)))
     items = [str(index(d, shape, size, wrap=True)) if dim in indexed else ":" for dim, size in enumerate(x.shape)]
-    d.emit(f"{x}[{', '.join(items)}]")
+    # With a 0-d index it is a view whose place depends on data, which only eager can return or write.
+    d.emit(f"{x}[{', '.join(items)}]{'.clone()' * (shape == ())}")
 
 
 def gathered(d: Draft) -> None:

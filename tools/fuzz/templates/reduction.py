@@ -5,7 +5,7 @@ from fuzz.draft import Draft, Value
 
 def _axes(d: Draft, x: Value) -> str:
     if d.chance(0.15) or x.rank == 0:
-        return ""
+        return f"dim={tuple(range(x.rank)) or 0}"
     dims = tuple(sorted(d.sample(range(x.rank), d.pick(1, 1, d.randint(1, x.rank)))))
     return f"dim={dims}, keepdim={d.chance(0.5)}"
 

@@ -1,0 +1,51 @@
+"""Python's arithmetic on numbers that a program reads from tensors, and assertions on tensors."""
+
+import operator
+
+import pytest
+import torch
+from programs import native
+
+from spotweld import _testing
+
+UNARY = {"abs": abs, "neg": operator.neg, "float": torch.sym_float}
+BINARY = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")},
+    "truediv": lambda a, _: a / 4,
+    "floordiv": lambda a, _: a // 3,
+    "mod": lambda a, _: a % 3,
+    "pow": lambda a, _: a**2,
+}
+
+
+def test_every_operator_on_numbers_is_listed():
+    names = {name.removeprefix("operator.") for name in _testing.operator_names() if name.startswith("operator.")}
+    assert names == {*UNARY, *BINARY}
+
+
+@pytest.mark.parametrize(
+    "pairs", [[(7, 2), (-7, 2), (5, 5)], [(7.5, 2.0), (-0.25, 3.0), (1.5, 1.5)]], ids=["int", "float"]
+)
+def test_numbers_agree_with_python(pairs):
+    def f(x, y):
+        a, b = x.item(), y.item()
+        numbers = [g(a) for g in UNARY.values()] + [g(a, b) for g in BINARY.values()]
+        return [torch.scalar_tensor(number, dtype=torch.float64) for number in numbers]
+
+    compiled = native(f)
+    for a, b in pairs:
+        torch.testing.assert_close(compiled(torch.tensor(a), torch.tensor(b)), f(torch.tensor(a), torch.tensor(b)))
+
+
+@pytest.mark.parametrize("message", [(), ("not all positive",)])
+def test_an_assertion_is_kept(message):
+    def f(x):
+        torch.ops.aten._assert_tensor_metadata(x, dtype=torch.float32)
+        torch._assert_async((x > 0).all(), *message)
+        return x + 1
+
+    compiled = native(f)
+    assert torch.equal(compiled(torch.ones(9)), torch.full((9,), 2.0))
+    with pytest.raises(RuntimeError, match=(*message, "nonzero")[0]) as raised:
+        compiled(torch.arange(9.0))
+    assert raised.type is RuntimeError

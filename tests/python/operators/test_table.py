@@ -1,0 +1,54 @@
+"""Every row of the table against eager. All tensors lie against guard pages, so a stray access ends the process."""
+
+import functools
+
+import manual
+import pytest
+import samples
+from distributions import DRAWS
+from fuzz import oracle
+from fuzz.routes import compile_program
+from table import FAMILIES
+
+from spotweld import _testing
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Eager's remarks on the samples.
+
+# Rules that no expression on tensors reaches by itself, with the tests that do.
+ELSEWHERE = {
+    "aten.copy_.default": "semantics/test_writes_and_aliases.py",
+    "aten.random.from": "none, since fx cannot print a call to an overload that is named like a keyword",
+    "aten._local_scalar_dense.default": "operators/test_numbers.py",
+    "aten._assert_async.default": "operators/test_numbers.py",
+    "aten._assert_async.msg": "operators/test_numbers.py",
+    "aten._assert_tensor_metadata.default": "operators/test_numbers.py",
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "before"),
+    [
+        pytest.param(family, variant, (k + turn) % 4 == 0, id=f"{family.title}-{variant}")
+        for turn, family in enumerate(FAMILIES)
+        for k, variant in enumerate(samples.variants(family, turn))
+    ],
+)
+def test_a_family_agrees_with_eager(monkeypatch, family, variant, before):
+    program = samples.program(family, variant)
+    if not program.steps:
+        pytest.skip("no row takes such operands")
+    monkeypatch.setenv("SPOTWELD_GUARD_PAGES", "before" if before else "after")
+    oracle.check(program, compile_program("aten", program), functools.partial(_testing.guarded_copy, before=before))
+
+
+def test_every_row_runs_and_every_rule_has_a_row_and_the_manual_lists_them():
+    """One test, since all three need the same slow survey."""
+    surveys = {row.code: samples.survey(row, family.rank) for family in FAMILIES for row in family.rows}
+    assert [code for code, (dtypes, _) in surveys.items() if not dtypes] == []
+
+    covered = set(ELSEWHERE).union(*(names for _, names in surveys.values()))
+    covered |= {f"aten.{name}" if "." in name else f"aten.{name}.default" for name in DRAWS}
+    assert [
+        name for name in _testing.operator_names() if name not in covered and not name.startswith("operator.")
+    ] == []
+    assert manual.page() == manual.PATH.read_text(), "run ./dev operators"

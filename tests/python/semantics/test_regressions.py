@@ -1,0 +1,63 @@
+"""Programs that the fuzzer once found to differ from eager, shrunk."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import assert_identical
+
+
+def small(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def test_a_rows_result_is_read_only_once_it_is_complete():
+    def f(x, volume):
+        return x * x.amax(1, keepdim=True), F.max_pool3d(volume, (2, 3, 2), return_indices=True)
+
+    assert_identical(f, small(2, 17, dtype=torch.int64), small(2, 2, 2, 3, 2))
+
+
+def test_a_scan_is_read_again_after_a_reduction_of_it():
+    assert_identical(lambda x: x.cumsum(0) - x.cumsum(0).sum(0, keepdim=True), small(15, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[1:], torch.t])
+def test_a_returned_view_of_one_of_two_overlapping_arguments(view):
+    def f(a, b):
+        return b[1, ::2].add_(100), a + 1
+
+    x = small(3, 3)
+    assert_identical(f, x, view(x))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        torch.Tensor.tril_,
+        lambda y: y.masked_fill_(y > 0, 5),
+        lambda y: y.scatter_(0, torch.zeros(1, 1, 1, dtype=torch.int64), 9),
+        lambda y: y.cumsum_(1),
+    ],
+)
+def test_an_intermediate_keeps_its_strides_when_it_is_written(write):
+    def f(x):
+        y = x + 1
+        return write(y.permute(1, 2, 0)) * 2, y
+
+    assert_identical(f, small(2, 3, 4))
+
+
+def test_strides_that_dimensions_of_size_one_decide():
+    def f(x, index, a, b, weight):
+        return x[:, None, :, :, :1].index_fill(4, index, -1), F.conv2d(a * b, weight, None, (1, 2), (1, 0)) + 0
+
+    a, b = small(2, 2, 1, 1, dtype=torch.float16), small(2, 1, 1, 2, dtype=torch.float64).movedim(-1, 1)
+    assert_identical(f, small(1, 2, 2, 2).movedim(-1, 1), torch.tensor([0]), a, b, small(2, 2, 1, 1).double())
+
+
+def test_an_empty_batch_is_resized():
+    assert_identical(lambda x: F.interpolate(x, scale_factor=1.5), small(0, 2, 4))
+
+
+def test_strides_that_the_indices_decide():
+    assert_identical(lambda x, i: (x[0][i], x[:, i]), small(2, 4), torch.randint(4, (5, 3)).t())
