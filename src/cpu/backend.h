@@ -10,7 +10,8 @@
 
 namespace spotweld::cpu {
 
-// Rewrites each Matmul and Convolution as a Dot, with the tile and the packing that suit the target.
+// Rewrites each Matmul and Convolution as a Dot, and gives it and each Attention the tile and packing that suit the
+// target.
 Graph plan_contractions(const Graph& graph, const Target& target);
 
 struct Code {

@@ -52,7 +52,7 @@ std::vector<int> buffers_read(const Task& task);
 std::vector<int> buffers_written(const Task& task);
 
 // Turns a graph of primitives and opaque Calls into one kernel for each value that is worth keeping in memory.
-// Matmuls and convolutions must have been rewritten as Dots, which is the back end's choice to make.
+// Matmuls and convolutions must have been rewritten as Dots, and attention given a tile, as the back end chooses.
 Program lower(const Graph& graph);
 
 // Cuts a reduction with few, long rows into pieces that can run in parallel, and one more kernel that combines them.

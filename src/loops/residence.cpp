@@ -137,7 +137,6 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
       demand.in_memory |= is_tiled(*op) || (transparent && own.in_memory);
       demand.rearranged |= elementwise == nullptr && !op->is<op::Check>();
       demand.per_call |= !constant || (op->is<op::View>() && own.per_call);
-      if (op->is<op::Search>() && source) residences[operand->id].stored = true;
     }
     find_destination(graph, *op, residences);
   }
@@ -228,6 +227,11 @@ std::vector<Residence> choose_residences(const Graph& graph) {
   find_constants(graph, residences);
   find_in_place_updates(graph, residences);
   const std::vector<Demand> demands = find_demands(graph, residences);
+  for (const Op& op : graph.ops()) {
+    if (!op.is<op::Search>()) continue;
+    residences[op.operands[0].id].stored = true;
+    residences[op.operands[0].id].destination = nullptr;  // Boundaries must be evenly spaced in memory.
+  }
   std::vector<Expense> expenses(graph.value_count());
   const auto loaded = [&](Value value, bool after_tile) {
     residences[value.id].stored = true;
