@@ -14,7 +14,7 @@ Strides = Sequence[int] | None  # None keeps what the fake tensor has.
 # one that is no native tensor). It gives strides for each result. Whatever follows is then worked out again.
 Rule = Callable[[dict[str, Any], list[torch.Tensor | None]], list[Strides]]
 
-# The strides of the first result, given the call's arguments and that result.
+# The strides of the first result and of others of its shape, given the call's arguments and that result.
 Layout = Callable[[dict[str, Any], torch.Tensor], Strides]
 
 # The strides of dimensions of size 1 count too: later operators take them as a hint of the memory format.
@@ -129,8 +129,26 @@ def _indexed(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
     own = result.shape[start : start + count]
     operands = [[*kept[:start], *[0] * count, *kept[start:]]]
     for index in indices.values():
-        operands.append([0] * start + _broadcast(index.shape, index.stride(), own) + [0] * (len(kept) - start))
+        shape = [*[1] * start, *own, *[1] * (len(kept) - start)]
+        strides = [0] * start + _broadcast(index.shape, index.stride(), own) + [0] * (len(kept) - start)
+        step = strides[start + count - 1] if count else 1
+        for dim in reversed(range(len(shape))):  # Eager reshapes the index, which gives strides to the sizes of 1.
+            strides[dim] = step if shape[dim] == 1 else strides[dim]
+            step = strides[dim] * shape[dim]
+        operands.append(_broadcast(shape, strides, result.shape))
     return _sorted_like(result.shape, operands)
+
+
+def _rolled(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    """For each dimension, eager concatenates two parts, and keeps a memory format that both suggest."""
+    strides = arguments["self"].stride()
+    for shift, dim in zip(arguments["shifts"], arguments["dims"], strict=False):
+        whole = torch.empty_strided(result.shape, strides, device="meta")
+        size = result.shape[dim]
+        if not all(_torch.suggests_channels_last(whole.narrow(dim, 0, n)) for n in (shift % size, size - shift % size)):
+            return _row_major(arguments, result)
+        strides = _channels_last(result)
+    return strides if arguments["dims"] else _row_major(arguments, result)
 
 
 _OPERATORS: dict[Layout, str] = {
@@ -140,7 +158,7 @@ _OPERATORS: dict[Layout, str] = {
     """,
     _like_input: """
         _to_copy binary_cross_entropy clone deg2rad empty_like fill flip full_like index_fill index_put nan_to_num
-        ones_like rad2deg zeros_like
+        ones_like rad2deg sort zeros_like
     """,
     _memory_format_of_input: """
         native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
@@ -150,6 +168,7 @@ _OPERATORS: dict[Layout, str] = {
     """,
     _elementwise: "floor_divide",  # And every other operator that is tagged as pointwise.
     _reversed_elementwise: "rsub",
+    _rolled: "roll",
     _indexed: "index.Tensor _unsafe_index",
 }
 _LAYOUTS = {f"aten.{name}": layout for layout, names in _OPERATORS.items() for name in names.split()}
@@ -166,6 +185,9 @@ def rule_for(op: Any) -> Rule | None:
 
     def rule(arguments: dict[str, Any], results: list[torch.Tensor | None]) -> list[Strides]:
         result = results[0]
-        return [] if result is None or result.dim() < 2 or result.numel() == 0 else [layout(arguments, result)]
+        if result is None or result.dim() < 2 or result.numel() == 0:
+            return []
+        strides = layout(arguments, result)
+        return [strides if x is not None and x.shape == result.shape else None for x in results]
 
     return rule

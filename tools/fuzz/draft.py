@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fuzz import inputs
-from fuzz.oracle import is_fault_in_data, slack_of, storage
+from fuzz.oracle import must_raise_too, slack_of, storage
 from fuzz.program import Program, Step, evaluate
 from fuzz.rules import ALWAYS_EXACT, Undefined, require
 
@@ -139,7 +139,7 @@ class Draft(random.Random):
             slack = slack_of(step, self._tensors)
             tensor = evaluate(code, self._tensors)
         except (RuntimeError, IndexError) as error:
-            if not (self.may_raise and is_fault_in_data(error)):
+            if not (self.may_raise and must_raise_too(step, self._tensors, error)):
                 raise
             self.steps.append(step)
             self._outputs.append(str(step.name))

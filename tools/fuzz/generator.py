@@ -26,7 +26,7 @@ def generate(seed: int) -> Program:
     # Programs lean towards a few families, since a fault often needs several steps of one kind.
     weights = [weight * draft.pick(0, 0.3, 1, 3) + 0.01 for weight, _ in FAMILIES]
     length = MIN_STEPS + int((MAX_STEPS - MIN_STEPS + 1) * draft.random() ** 2.5)
-    first = draft.fresh(draft.shape(draft.pick(0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4)))
+    first = draft.fresh(draft.shape(draft.pick(0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5)))
     if first.rank and first.writable and draft.chance(0.06):
         draft.add_input(f"{first}{draft.pick('[1:]', '[:-1]', '[..., ::2]', '.transpose(0, -1)', '[...]')}")
     with contextlib.suppress(Finished):

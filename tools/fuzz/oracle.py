@@ -30,9 +30,14 @@ def slack_of(step: Step, values: Values) -> Slack:
     return slack
 
 
-def is_fault_in_data(error: Exception) -> bool:
-    """Other errors are found while PyTorch traces, before Spotweld sees the program."""
-    return any(text in str(error) for text in ("ZeroDivisionError", "is out of bounds for dim", "index out of range"))
+def must_raise_too(step: Step, values: Values, error: Exception) -> bool:
+    """Other errors are found while PyTorch traces. And an empty result has no faulty element that could be used."""
+    if not any(text in str(error) for text in ("ZeroDivisionError", "is out of bounds for dim", "index out of range")):
+        return False
+    try:
+        return bool(step.name and evaluate(step.code, {x: values[x].to("meta") for x in step.operands}).numel())
+    except (RuntimeError, IndexError):
+        return False
 
 
 def _check_inexact(step: Step, values: Values, slack: torch.Tensor, got: torch.Tensor, want: torch.Tensor) -> None:
@@ -58,7 +63,8 @@ def _replay(program: Program, values: Values, results: Values | None) -> Excepti
             slack = slack_of(step, values)
             value = evaluate(step.code, values)
         except (RuntimeError, IndexError) as error:
-            require(is_fault_in_data(error) and step.name in program.outputs, f"eager rejects {step}: {error}")
+            expected = step.name in program.outputs and must_raise_too(step, values, error)
+            require(expected, f"eager rejects {step}: {error}")
             return error
         if step.name is None:
             require(storage(values[step.operands[0]]) not in followed, "an inexact result is overwritten")

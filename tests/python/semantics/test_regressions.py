@@ -61,3 +61,11 @@ def test_an_empty_batch_is_resized():
 
 def test_strides_that_the_indices_decide():
     assert_identical(lambda x, i: (x[0][i], x[:, i]), small(2, 4), torch.randint(4, (5, 3)).t())
+    assert_identical(lambda x, i: x.permute(2, 1, 0)[:, i], small(2, 2, 1), torch.tensor([1, 0]))
+
+
+def test_rolling_keeps_channels_last_where_eager_does():
+    def f(x):
+        return x.roll(1, 1), x.roll((1, -2), (2, 3)), x.roll(3, 1), x.roll(1)
+
+    assert_identical(f, small(2, 4, 5, 3).movedim(-1, 1))
