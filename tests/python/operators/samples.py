@@ -78,6 +78,7 @@ class Operands:
     real = property(lambda self: self._only(inputs.FLOATS))
     wide = property(lambda self: self._only(("float32", "float64")))
     integer = property(lambda self: self._only(inputs.INTEGERS))
+    number = property(lambda self: self._only(inputs.INTEGERS + inputs.FLOATS))
 
     def _only(self, dtypes):
         if self._dtype not in dtypes:

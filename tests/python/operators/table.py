@@ -365,7 +365,7 @@ FAMILIES = [
         """,
         extreme="""
             amax|amin: {a}.scatter_reduce(1, {below(n, m, n)}, {b}, '$', include_self=False)
-            {a}.index_reduce(1, {below(n, n)}, {b}, 'amax')
+            {number}.index_reduce(1, {below(n, n)}, {b}, 'amax')
         """,
         averages="{a}.scatter_reduce(1, {below(n, m, n)}, {b}, 'mean')",
         products="{a}.scatter_reduce(1, {below(n, m, n)}, {b}, 'prod')",
