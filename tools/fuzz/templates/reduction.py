@@ -77,7 +77,9 @@ def order(d: Draft) -> None:
     if d.chance(0.6):
         _values_or_indices(d, f"{x}.sort(dim={dim}, descending={d.chance(0.5)}, stable=True)")
     else:
-        call = d.pick(f"{x}.topk({k}, {dim}, {d.chance(0.5)})", f"{x}.kthvalue({k}, {dim})", f"{x}.median({dim})")
+        # Along a stride of 0, eager's median returns uninitialised memory.
+        solid = f"{x}.contiguous()" if x.rank and x.tensor.stride(dim) == 0 else x
+        call = d.pick(f"{x}.topk({k}, {dim}, {d.chance(0.5)})", f"{x}.kthvalue({k}, {dim})", f"{solid}.median({dim})")
         _values_or_indices(d, call, "extreme", "no_ties")
 
 
