@@ -19,15 +19,18 @@ constexpr std::string_view kNotForIntegers =
 constexpr std::string_view kNotForHalves =
     " _cdist_forward _pdist_forward _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa "
     "avg_pool3d histogram ";
+// These copy a 0-d tensor before they look at its dtype.
+constexpr std::string_view kTrivialWithoutDimensions = " cumprod cumsum kthvalue ";
 constexpr std::string_view kSpecialForHalves = " special_entr special_i0e special_i1 special_i1e special_xlog1py ";
 
 }  // namespace
 
-bool eager_lacks(std::string_view name, DType dtype) {
+bool eager_lacks(std::string_view name, DType dtype, bool zero_dimensional) {
   if (!name.starts_with("aten.")) return false;
   name.remove_prefix(name.find('.') + 1);
   const std::string word = fmt::format(" {} ", name.substr(0, name.find('.')));
   const auto is_in = [&](std::string_view list) { return list.find(word) != std::string_view::npos; };
+  if (zero_dimensional && is_in(kTrivialWithoutDimensions)) return false;
   if (is_half(dtype)) return name.starts_with("special_") ? !is_in(kSpecialForHalves) : is_in(kNotForHalves);
   return !is_float(dtype) && (is_in(kNotForIntegers) || (dtype == DType::Bool && is_in(kNotForBool)));
 }

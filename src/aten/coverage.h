@@ -7,7 +7,8 @@
 
 namespace spotweld::aten {
 
-// For an operator, such as "aten.relu.default", whose first result has this dtype.
-bool eager_lacks(std::string_view name, DType dtype);
+// For an operator, such as "aten.relu.default", whose first result has this dtype. `zero_dimensional`
+// describes its first operand.
+bool eager_lacks(std::string_view name, DType dtype, bool zero_dimensional);
 
 }  // namespace spotweld::aten

@@ -248,7 +248,8 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
     values.reserve(operands.size());
     for (const Value operand : operands) values.push_back({stand_in(operand), stand_in(root_of(graph, operand))});
     std::ranges::for_each(result_types, require_native);
-    if (!result_types.empty() && eager_lacks(call.name, result_types[0].dtype)) {
+    const bool zero_dimensional = !operands.empty() && graph.type(operands[0]).rank() == 0;
+    if (!result_types.empty() && eager_lacks(call.name, result_types[0].dtype, zero_dimensional)) {
       fail(ErrorKind::Unsupported, "eager lacks it for {}", name_of(result_types[0].dtype));
     }
     require_storable(graph, call, operands, result_types);

@@ -69,3 +69,7 @@ def test_rolling_keeps_channels_last_where_eager_does():
         return x.roll(1, 1), x.roll((1, -2), (2, 3)), x.roll(3, 1), x.roll(1)
 
     assert_identical(f, small(2, 4, 5, 3).movedim(-1, 1))
+
+
+def test_operators_that_take_bool_only_without_dimensions():
+    assert_identical(lambda x: (x.kthvalue(1, 0).values, x.cumsum(0, dtype=torch.bool)), torch.tensor(True))
