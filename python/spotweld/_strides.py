@@ -158,7 +158,7 @@ _OPERATORS: dict[Layout, str] = {
     """,
     _like_input: """
         _to_copy binary_cross_entropy clone deg2rad empty_like fill flip full_like index_fill index_put nan_to_num
-        ones_like rad2deg sort zeros_like
+        ones_like rad2deg sort zeros_like _scaled_dot_product_flash_attention_for_cpu
     """,
     _memory_format_of_input: """
         native_group_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional

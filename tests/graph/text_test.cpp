@@ -46,6 +46,10 @@ input %3: object f32[] on cuda:1
   input %0: f32[4, 6]
   return %0
 }
+%32: f32[6, 4] = attention %0, %4, %10 zero_if_masked tile=[4, 16] {
+  input %0: f32[]
+  return %0
+}
 write %0, %17
 return %27, %29
 )";

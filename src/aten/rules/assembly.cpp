@@ -41,7 +41,8 @@ Tensor pad_with_constant(const Arguments& args) {
     before[x.rank() - 1 - k] = amounts[2 * k];
     after[x.rank() - 1 - k] = amounts[2 * k + 1];
   }
-  const Tensor fill = args.scalar("value", x.dtype());
+  const bool only_crops = std::ranges::all_of(amounts, [](int64_t amount) { return amount <= 0; });
+  const Tensor fill = only_crops ? literal(x, 0) : args.scalar("value", x.dtype());
   if (const auto known = fill.constant()) return x.pad(before, after, *known);
   const Tensor inside = full(args.builder(), Scalar::of_int(DType::Bool, 1), x.shape()).pad(before, after, {});
   return where(inside, x.pad(before, after, {}), fill);

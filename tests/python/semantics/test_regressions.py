@@ -73,3 +73,14 @@ def test_rolling_keeps_channels_last_where_eager_does():
 
 def test_operators_that_take_bool_only_without_dimensions():
     assert_identical(lambda x: (x.kthvalue(1, 0).values, x.cumsum(0, dtype=torch.bool)), torch.tensor(True))
+
+
+def test_a_pad_that_only_crops_ignores_its_value():
+    assert_identical(lambda x: F.pad(x, (0, -1), value=-7), small(2).abs().to(torch.uint8))
+
+
+def test_attention_is_laid_out_like_its_query_in_dimensions_of_size_1_too():
+    def f(q, kv, weight):
+        return F.conv1d(F.scaled_dot_product_attention(q, kv, kv), weight, stride=3, padding=2)
+
+    assert_identical(f, small(2, 2, 1).mT, torch.zeros(2, 2, 2), torch.ones(2, 1, 1))
