@@ -59,22 +59,35 @@ int64_t emit_body(Emitter& emitter, const Schedule& schedule) {
   return emit_contraction(emitter, schedule);
 }
 
+CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Schedule& schedule,
+                       const Target& target, std::string* listing) {
+  Function function(target);
+  Emitter emitter(function, kernel, buffers);
+  const int64_t tasks = emit_body(emitter, schedule);
+  function.finish();
+  Function::Listing text;
+  CodeImage code;
+  try {
+    code = function.compile(listing != nullptr ? &text : nullptr);
+  } catch (const Error& error) {
+    // LLVM's own rewrites can leave a mix of vector widths that it has no instruction for. Scalar code has none.
+    const bool unselectable = std::string_view(error.what()).find("Cannot select") != std::string_view::npos;
+    if (!unselectable || schedule.lane_var < 0 || kernel.tile) throw;
+    return compile(kernel, buffers, {.cycles = schedule.cycles * schedule.lanes}, target, listing);
+  }
+  CompiledKernel compiled{name_of(kernel), std::move(code), tasks, std::llround(schedule.cycles),
+                          emitter.scratch_bytes()};
+  if (listing != nullptr) {
+    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, to_string(schedule), tasks, to_string(kernel),
+                           text.llvm_ir, text.assembly);
+  }
+  return compiled;
+}
+
 CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target,
                        std::string* listing) {
   try {
-    const Schedule schedule = choose_schedule(kernel, buffers, target);
-    Function function(target);
-    Emitter emitter(function, kernel, buffers);
-    const int64_t tasks = emit_body(emitter, schedule);
-    function.finish();
-    Function::Listing text;
-    CompiledKernel compiled{name_of(kernel), function.compile(listing != nullptr ? &text : nullptr), tasks,
-                            std::llround(schedule.cycles), emitter.scratch_bytes()};
-    if (listing != nullptr) {
-      *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, to_string(schedule), tasks,
-                             to_string(kernel), text.llvm_ir, text.assembly);
-    }
-    return compiled;
+    return compile(kernel, buffers, choose_schedule(kernel, buffers, target), target, listing);
   } catch (const Error& error) {
     if (kernel.locations.empty()) throw;
     fail(error.kind(), "{}, in the kernel for {}", error.what(), to_string(kernel.locations.front()));

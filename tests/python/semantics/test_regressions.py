@@ -84,3 +84,7 @@ def test_attention_is_laid_out_like_its_query_in_dimensions_of_size_1_too():
         return F.conv1d(F.scaled_dot_product_attention(q, kv, kv), weight, stride=3, padding=2)
 
     assert_identical(f, small(2, 2, 1).mT, torch.zeros(2, 2, 2), torch.ones(2, 1, 1))
+
+
+def test_a_kernel_whose_vector_code_llvm_cannot_select():
+    assert_identical(lambda x: x.sort(stable=True).values.sum(), small(12, dtype=torch.int8))
