@@ -139,6 +139,15 @@ def _indexed(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
     return _sorted_like(result.shape, operands)
 
 
+def _expanded(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    """A new dimension of size 1 steps over the one inside it."""
+    source = arguments["self"]
+    strides = _broadcast(source.shape, source.stride(), result.shape)
+    for dim in reversed(range(result.dim() - source.dim() if source.dim() else 0)):
+        strides[dim] = strides[dim + 1] * result.shape[dim + 1] * (result.shape[dim] == 1)
+    return strides
+
+
 def _rolled(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
     """For each dimension, eager concatenates two parts, and keeps a memory format that both suggest."""
     strides = arguments["self"].stride()
@@ -168,6 +177,7 @@ _OPERATORS: dict[Layout, str] = {
     """,
     _elementwise: "floor_divide",  # And every other operator that is tagged as pointwise.
     _reversed_elementwise: "rsub",
+    _expanded: "expand",
     _rolled: "roll",
     _indexed: "index.Tensor _unsafe_index",
 }

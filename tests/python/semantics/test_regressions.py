@@ -88,3 +88,7 @@ def test_attention_is_laid_out_like_its_query_in_dimensions_of_size_1_too():
 
 def test_a_kernel_whose_vector_code_llvm_cannot_select():
     assert_identical(lambda x: x.sort(stable=True).values.sum(), small(12, dtype=torch.int8))
+
+
+def test_a_new_dimension_of_size_1_has_eagers_stride():
+    assert_identical(lambda x: x.permute(1, 2, 0).expand(1, 70, 2, 2).round(), small(2, 2, 1).mT)
