@@ -1,0 +1,142 @@
+"""From Dynamo's graph to a functional one, with AOTAutograd."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+import torch._dynamo
+import torch._functorch._aot_autograd.graph_compile as aot_graph_compile
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from spotweld._torch.corrections import keeping_assertions, keeping_strides, whole_resizes
+from spotweld._torch.tensors import is_fake
+
+# Dynamo steers its own work with these, so they must reach it.
+DynamoSignal = (torch._dynamo.exc.TorchDynamoException, *torch._dynamo.exc.exceptions_allowed_to_be_fallback)
+
+
+def needs_gradients(module: torch.fx.GraphModule) -> bool:
+    """Whether autograd follows a tensor that Dynamo's graph makes. AOTAutograd finds the rarer cases, more slowly."""
+    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+    outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    given = {id(x) for value in inputs if isinstance(value, torch.Tensor) for x in (value, value._base)}
+    owners = (x._base if x._is_view() else x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad)
+    return any(owner is not None and owner.requires_grad and id(owner) not in given for owner in owners)
+
+
+def is_autocast_enabled() -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+@dataclasses.dataclass(frozen=True)
+class FunctionalGraph:
+    """An inference graph of ATen operators, whose only writes are `copy_` into its inputs at the end."""
+
+    module: torch.fx.GraphModule
+    weights: frozenset[int] = frozenset()  # The inputs that are parameters or buffers.
+    input_views: frozenset[int] = frozenset()  # The outputs that in eager are an input, or a view of one.
+    rearranges_inputs: bool = False  # AOTAutograd has merged inputs that share memory, or has split subclasses.
+    writes_outside: bool = False  # AOTAutograd's wrapper changes inputs after the graph has run.
+    needs_wrapper: bool = False
+
+
+class NeedsGradients(Exception):
+    pass
+
+
+def _describe(module: torch.fx.GraphModule, argument_count: int) -> FunctionalGraph:
+    meta = torch._guards.TracingContext.get().fw_metadata
+    assert meta is not None
+    first_output = len(meta.tokens) + meta.num_mutated_inp_runtime_indices
+    rearranged = len(module.graph.find_nodes(op="placeholder")) - len(meta.tokens) != argument_count
+    kinds = [output.output_type.name for output in meta.output_info]
+    values = [node.meta.get("val") for node in module.graph.nodes]
+    return FunctionalGraph(
+        module,
+        weights=frozenset(meta.static_input_indices),
+        input_views=frozenset(first_output + i for i, k in enumerate(kinds) if k in ("is_input", "alias_of_input")),
+        rearranges_inputs=rearranged,
+        writes_outside=meta.num_mutated_inp_runtime_indices > 0,
+        needs_wrapper=bool(
+            rearranged
+            or first_output
+            or meta.num_outputs_aliased
+            or meta.num_intermediate_bases
+            or meta.dynamic_outputs
+            or meta.grad_enabled_mutation is not None
+            or any(info.mutates_data or info.mutates_metadata for info in meta.input_info)
+            or (torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values))
+            or is_autocast_enabled()
+        ),
+    )
+
+
+def _has_subclass(module: torch.fx.GraphModule) -> bool:
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return any(isinstance(value, torch.Tensor) and not is_fake(value) for value in values)
+
+
+def inline_regions(module: torch.fx.GraphModule) -> None:
+    """Flattens what `nested_compile_region` marked. Identical kernels compile once without its help."""
+    if not module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+        return
+    with contextlib.suppress(ImportError):  # Older versions leave them to eager.
+        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
+
+        inline_invoke_subgraph(module).recompile()
+
+
+def functionalize(
+    module: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[FunctionalGraph], Callable[..., Any]]
+) -> tuple[Callable[..., Any], FunctionalGraph]:
+    """Lowers Dynamo's graph with AOTAutograd. Returns what stands for the graph, and what the compiler was given."""
+    made: list[tuple[Callable[..., Any], FunctionalGraph]] = []
+
+    def for_inference(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
+        graph = _describe(functional, len(examples))
+        made.append((compiler(graph), graph))
+        return made[0][0]
+
+    def for_training(*_args: object, **_kwargs: object) -> Any:
+        raise NeedsGradients
+
+    # AOTAutograd would turn floats into 0-d tensors, which promote differently, or else recompile for each value.
+    with (
+        mock.patch.object(aot_graph_compile, "tensorify_python_scalars", lambda *_: None, create=True),
+        whole_resizes(),
+        keeping_strides(),
+        keeping_assertions(),
+    ):
+        wrapped = aot_module_simplified(
+            module,
+            examples,
+            fw_compiler=for_training,
+            partition_fn=for_training,
+            inference_compiler=for_inference,  # type: ignore[arg-type]
+            keep_inference_input_mutations=True,
+        )
+    bare, graph = made[0]
+    holds_tensors = any(True for _ in (*module.parameters(), *module.buffers()))
+    tracks_gradients = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in examples)
+    return wrapped if graph.needs_wrapper or holds_tensors or tracks_gradients or _has_subclass(module) else bare, graph
+
+
+def functionalize_again(
+    module: torch.fx.GraphModule, arguments: Sequence[Any], compiler: Callable[[FunctionalGraph], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """As `functionalize`, once Dynamo has finished, for exactly these arguments and the memory that they share."""
+    mode = fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        torch._guards.tracing(torch._guards.TracingContext(mode)),
+        # For arguments that it has merged, AOTAutograd would replay an output's views on the wrong tensor.
+        torch._functorch.config.patch(view_replay_for_aliased_outputs=False),
+    ):
+        fakes = [mode.from_tensor(value) if isinstance(value, torch.Tensor) else value for value in arguments]
+        return functionalize(module, fakes, compiler)[0]

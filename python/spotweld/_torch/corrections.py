@@ -1,0 +1,74 @@
+"""Changes to PyTorch's tracing where it departs from eager."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+import torch._dynamo
+from torch._subclasses import functional_tensor
+
+from spotweld._torch.operators import Operator, mutates
+
+_RESIZES = (
+    *(f"{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+    *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+)
+
+
+def _resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
+    *flags, scales = options
+    size = torch._decomp.decompositions.upsample_compute_output_size(image.shape, size, scales)
+    if isinstance(image.shape[0], int) and image.shape[0] == 0:  # Eager takes an empty batch, but fake tensors fail.
+        return image.new_empty(0, image.shape[1], *size)
+    return op(image, size, *flags, *(scales or ()))
+
+
+@contextlib.contextmanager
+def whole_resizes() -> Iterator[None]:
+    """Tracing would replace interpolations with gathers whose rounding and strides are not eager's."""
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with contextlib.ExitStack() as stack:
+        for packet in (getattr(torch.ops.aten, name) for name in _RESIZES):
+            for op in (packet.default, packet.vec):
+                kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in keys}
+                if op is packet.vec:
+                    kernels |= dict.fromkeys(keys, functools.partial(_resize, packet.default))
+                stack.callback(op._dispatch_cache.clear)
+                stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
+                op._dispatch_cache.clear()
+        yield
+
+
+def keeping_strides() -> contextlib.AbstractContextManager[object]:
+    """In eager an in-place operator keeps its target's strides. Functionalised, it would give those of a new result."""
+    aten, dispatch = torch.ops.aten, functional_tensor.FunctionalTensorMode.__torch_dispatch__
+
+    def moves_elements(op: Any, target: object) -> bool:
+        if not isinstance(target, functional_tensor.FunctionalTensor) or target.layout != torch.strided:
+            return False
+        if not mutates(op) or op is aten.copy_.default or not op._schema.arguments[0].is_write:
+            return False
+        if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or len(op._schema.returns) != 1:
+            return False
+        if torch.Tag.pointwise in op.tags and op.overloadpacket is not aten.masked_fill_:
+            return False  # Its result is laid out like its first operand anyway.
+        return not torch._prims_common.is_contiguous_or_false(target)
+
+    def by_way_of_a_copy(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not args or not moves_elements(op, args[0]):
+            return dispatch(mode, op, types, args, kwargs)
+        copy = dispatch(mode, aten.clone.default, types, args[:1], {})
+        dispatch(mode, op, types, (copy, *args[1:]), kwargs)
+        return dispatch(mode, aten.copy_.default, types, (args[0], copy), {})
+
+    return mock.patch.object(functional_tensor.FunctionalTensorMode, "__torch_dispatch__", by_way_of_a_copy)
+
+
+def keeping_assertions() -> contextlib.AbstractContextManager[object]:
+    """fx takes an assertion without a message for dead code."""
+    effects = torch.fx.node._side_effectful_functions | {torch.ops.aten._assert_async.default}
+    return mock.patch.object(torch.fx.node, "_side_effectful_functions", effects)

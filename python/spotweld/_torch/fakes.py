@@ -1,0 +1,72 @@
+"""Running and tracing operators on fake tensors."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor, functional_tensor
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from spotweld._layout import extent
+
+DataDependent = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Hides what Spotweld does to fake tensors from the user's modes, and from other threads that trace."""
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        # Fake tensors log each failure, and deprecation warnings would blame the user for a decomposition.
+        mock.patch.object(fake_tensor.log, "disabled", True),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+class Fakes:
+    """Makes fake tensors of known sizes, and finds what operators would make of them."""
+
+    def __init__(self) -> None:
+        self._mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+    def owns(self, fake: torch.Tensor) -> bool:
+        return getattr(fake, "fake_mode", None) is self._mode
+
+    def make(
+        self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int, storage_bytes: int = 0
+    ) -> torch.Tensor:
+        meta = torch.empty(
+            max(offset + extent(shape, strides), storage_bytes // dtype.itemsize), dtype=dtype, device="meta"
+        )
+        return fake_tensor.FakeTensor(self._mode, meta.as_strided(shape, strides, offset), torch.device("cpu"))
+
+    def run(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self._mode, enable_python_dispatcher():
+            return op(*args, **kwargs)
+
+    def trace(self, function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+        """A graph of functional ATen operators. It may not write to its inputs."""
+        mode = functional_tensor.FunctionalTensorMode()
+        functional = functional_tensor.dispatch_functionalize(function, mode)
+        with self._mode, enable_python_dispatcher(), torch._C._EnableTorchFunction():
+            module: torch.fx.GraphModule = make_fx(functional)(*fakes)
+        module.graph.eliminate_dead_code()
+        return module

@@ -1,0 +1,37 @@
+"""Symbolic numbers."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import torch
+import torch._decomp
+import torch._dynamo
+
+Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool
+
+
+def symbols(number: object) -> frozenset[Any]:
+    return frozenset(number.node.expr.free_symbols) if isinstance(number, Symbolic) else frozenset()
+
+
+def as_symbol(number: object) -> Any | None:
+    """The symbol that is all there is to the number, if so."""
+    return number.node.expr if isinstance(number, Symbolic) and number.node.expr.is_Symbol else None
+
+
+def has_example(number: object) -> bool:
+    """Whether the number comes from the caller's Python values and not from a tensor's data."""
+    return isinstance(number, Symbolic) and number.node.hint is not None
+
+
+def substitute(
+    number: int | torch.SymInt, values: Mapping[Any, int | float], memo: dict[Any, int | None]
+) -> int | None:
+    """None if it still depends on data."""
+    if isinstance(number, int):
+        return number
+    expression = number.node.expr
+    if expression not in memo:
+        known = expression.free_symbols <= values.keys()
+        memo[expression] = int(expression.subs({s: values[s] for s in expression.free_symbols})) if known else None
+    return memo[expression]

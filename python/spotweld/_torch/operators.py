@@ -1,0 +1,67 @@
+"""Operators' schemas and decompositions."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import torch._decomp
+import torch._dynamo
+
+Operator: TypeAlias = torch._ops.OpOverload[..., Any]
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # As in the schema, without Optional: "Tensor", "List[int]", "number", "ScalarType"...
+    length: int | None  # Of a list for which one item may stand.
+    default: Any
+
+
+_ENUMERATIONS: dict[str, list[Any]] = {
+    "ScalarType": [
+        *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.float32, torch.float64),
+    ],
+    "MemoryFormat": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
+    "Layout": [torch.strided],
+}
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+@functools.cache
+def parameters(op: Operator) -> list[Parameter]:
+    found = []
+    for argument in op._schema.arguments:
+        kind = str(argument.real_type).replace("SymInt", "int")
+        if kind.startswith("Optional["):
+            kind = kind.removeprefix("Optional[")[:-1]
+        default = argument.default_value
+        if kind in _ENUMERATIONS and isinstance(default, int):
+            default = _ENUMERATIONS[kind][default]
+        found.append(Parameter(argument.name, kind, argument.N, default))  # type: ignore[attr-defined]
+    return found
+
+
+def mutates(target: Any) -> bool:
+    return is_operator(target) and bool(target._schema.is_mutable)
+
+
+def decomposition_tables() -> list[Mapping[Any, Callable[..., Any]]]:
+    return [torch._decomp.decomposition_table, torch._decomp.pre_autograd_decomposition_table]
+
+
+def composite_kernel(op: Operator) -> Callable[..., Any] | None:
+    """The operator's definition in terms of others, for one that has no kernel of its own."""
+    return op.decompose if op._can_decompose() else None
+
+
+def prim_in_aten(op: Operator) -> Callable[..., Any] | None:
+    return getattr(op, "impl_aten", None)

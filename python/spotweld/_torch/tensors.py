@@ -1,0 +1,66 @@
+"""What a tensor is made of."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+
+import torch
+import torch._decomp
+import torch._dynamo
+from torch._subclasses import fake_tensor
+
+empty_strided: Callable[..., torch.Tensor] = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+
+_UNREADABLE = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name))
+        for name in ("Conjugate", "Negative", "ZeroTensor", "Functionalize", "FuncTorchBatched", "FuncTorchGradWrapper")
+    ),
+)
+
+
+def is_dense_cpu(tensor: torch.Tensor) -> bool:
+    """Whether the memory at its strides holds its values as they are (or would, for a fake tensor)."""
+    if isinstance(tensor, fake_tensor.FakeTensor):
+        on_cpu = tensor.fake_device.type == "cpu"
+    else:
+        on_cpu = tensor.is_cpu and type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+    special = (torch._C._dispatch_keys(tensor) & _UNREADABLE).raw_repr()
+    return on_cpu and not special and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    return torch._prims_common.suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def storage_id(value: object) -> int | None:
+    """Equal for tensors that are views of one another."""
+    if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
+        return int(value.untyped_storage()._cdata)
+    return None
+
+
+class WatchedStorage:
+    """Holds the storage of a new tensor, and tells when it is the last to do so."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.storage = tensor.untyped_storage()
+        self.size = self.storage.nbytes()
+        self._address = self.storage.data_ptr()
+
+    def is_unused(self) -> bool:
+        """No tensor and no Python reference is left, and nobody moved the memory or lent it to NumPy."""
+        return (
+            torch._C._storage_Use_Count(self.storage._cdata) == 1
+            and sys.getrefcount(self.storage) == 2  # This object's, and the argument's.
+            and (self.storage.data_ptr(), self.storage.nbytes()) == (self._address, self.size)
+            and self.storage.resizable()
+        )
