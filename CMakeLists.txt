@@ -65,6 +65,7 @@ spotweld_layer(runtime plan)
 spotweld_layer(cpu loops plan)
 spotweld_layer(driver aten passes cpu runtime)
 
+include(cmake/schemas.cmake)
 include(cmake/llvm.cmake)
 if(SPOTWELD_PYTHON)
   include(cmake/python.cmake OPTIONAL)

@@ -1,0 +1,307 @@
+// Each struct is taken apart by a structured binding, so a new field does not compile until it is written here.
+#include "plan/serialize.h"
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+#include <unordered_map>
+
+#include "plan/flat.h"
+#include "plan_generated.h"
+
+namespace spotweld {
+namespace {
+
+using flatbuffers::Offset;
+using stored::Operator;
+
+// A value's position is its number in a file, so these lists only ever grow at the end.
+constexpr std::array kStorages{Storage::Tensor, Storage::Number, Storage::Object,
+                               Storage::Seed,   Storage::Arena,  Storage::Prepared};
+constexpr std::array kDTypes{DType::Bool, DType::U8,  DType::I8,   DType::I16, DType::I32,
+                             DType::I64,  DType::F16, DType::BF16, DType::F32, DType::F64};
+constexpr std::array kErrorKinds{ErrorKind::Unsupported, ErrorKind::Index, ErrorKind::Value, ErrorKind::Runtime,
+                                 ErrorKind::Internal};
+
+// Limits that keep a malformed file from making the simplifier work for hours, or recurse off the stack.
+constexpr size_t kMaxProductTerms = 1024;
+constexpr size_t kMaxFactors = 256;
+constexpr int kMaxExpressionDepth = 2048;
+
+template <class Enum, size_t Count>
+uint8_t number_in(const std::array<Enum, Count>& list, Enum value) {
+  const auto found = std::ranges::find(list, value);
+  ensure(found != list.end(), "each value of an enumeration has a number in the file");
+  return static_cast<uint8_t>(found - list.begin());
+}
+
+template <class List>
+const auto& item(const List& list, int64_t position, const char* what) {
+  if (position < 0 || position >= std::ssize(list)) fail(ErrorKind::Value, "it has no {} number {}", what, position);
+  return list[position];
+}
+
+class Writer {
+  template <class T>
+  auto write(const std::vector<T>& list) {
+    std::vector<decltype(write(list[0]))> written;
+    written.reserve(list.size());
+    for (const T& one : list) written.push_back(write(one));
+    return out_.CreateVector(written);
+  }
+
+ public:
+  std::vector<std::byte> finish(const Plan& plan) {
+    const auto& [buffers, inputs, outputs, written, kernels, prepare, steps, arena_bytes, prepare_arena_bytes,
+                 prepared_bytes] = plan;
+    // The expressions come last, once all else has added its own.
+    const std::tuple fields{write(buffers),       write(inputs),      write(outputs),
+                            write(written),       write(kernels),     write(prepare),
+                            write(steps),         write(arena_bytes), write(prepare_arena_bytes),
+                            write(prepared_bytes)};
+    const auto create = [&](auto... field) {
+      return stored::CreatePlan(out_, kKernelAbi, out_.CreateVector(expressions_), field...);
+    };
+    stored::FinishPlanBuffer(out_, std::apply(create, fields));
+    const auto bytes = std::as_bytes(std::span(out_.GetBufferPointer(), out_.GetSize()));
+    return {bytes.begin(), bytes.end()};
+  }
+
+ private:
+  uint32_t add(Operator op, int64_t a, int64_t b = 0, Range range = {}) {
+    expressions_.push_back(stored::CreateExpression(out_, op, a, b, range.lo, range.hi));
+    return static_cast<uint32_t>(expressions_.size() - 1);
+  }
+
+  uint32_t fold(Operator op, std::span<const Expr> operands) {
+    uint32_t result = write(operands[0]);
+    for (const Expr& operand : operands.subspan(1)) result = add(op, result, write(operand));
+    return result;
+  }
+
+  uint32_t add(const Expr& e) {
+    switch (e.kind()) {
+      case ExprKind::Constant: return add(Operator::Constant, e.value());
+      case ExprKind::Var:
+        ensure(e.var().kind == VarKind::Size, "a plan's only variables are sizes");
+        return add(Operator::Size, e.var().id, 0, e.var().range);
+      case ExprKind::Sum: {
+        uint32_t sum = write(Expr(e.offset()));
+        for (const Term& term : e.terms()) {
+          sum = add(Operator::Add, sum, fold(Operator::Multiply, std::array<Expr, 2>{term.factor, term.coefficient}));
+        }
+        return sum;
+      }
+      case ExprKind::Product: return fold(Operator::Multiply, e.operands());
+      case ExprKind::FloorDiv: return fold(Operator::FloorDivide, e.operands());
+      case ExprKind::Mod: return fold(Operator::Modulo, e.operands());
+      case ExprKind::Min: return fold(Operator::Minimum, e.operands());
+      case ExprKind::Max: break;
+    }
+    return fold(Operator::Maximum, e.operands());
+  }
+
+  uint32_t write(const Expr& e) {
+    if (const auto known = positions_.find(e); known != positions_.end()) return known->second;
+    return positions_.emplace(e, add(e)).first->second;
+  }
+
+  static int write(int number) { return number; }
+  Offset<flatbuffers::String> write(const std::string& text) { return out_.CreateSharedString(text); }
+
+  Offset<stored::Buffer> write(const Buffer& buffer) {
+    const auto& [storage, dtype, shape, strides, offset, name] = buffer;
+    return stored::CreateBuffer(out_, number_in(kStorages, storage), number_in(kDTypes, dtype), write(shape),
+                                write(strides), write(offset), write(name));
+  }
+
+  Offset<stored::Kernel> write(const CompiledKernel& kernel) {
+    const auto& [name, code, tasks, cycles, scratch_bytes] = kernel;
+    const auto& [bytes, entry] = code;
+    return stored::CreateKernel(out_, write(name), out_.CreateVector(bytes), entry, write(tasks), write(cycles),
+                                write(scratch_bytes));
+  }
+
+  Offset<stored::Fault> write(const Fault& fault) {
+    const auto& [kind, message] = fault;
+    return stored::CreateFault(out_, number_in(kErrorKinds, kind), write(message));
+  }
+
+  Offset<stored::Launch> write(const step::Launch& launch) {
+    const auto& [kernel, buffers, faults] = launch;
+    return stored::CreateLaunch(out_, kernel, write(buffers), write(faults));
+  }
+
+  Offset<stored::Allocate> write(const step::Allocate& allocate) {
+    const auto& [buffer] = allocate;
+    return stored::CreateAllocate(out_, buffer);
+  }
+
+  Offset<stored::Alias> write(const step::Alias& alias) {
+    const auto& [buffer, base, byte_offset] = alias;
+    return stored::CreateAlias(out_, buffer, base, write(byte_offset));
+  }
+
+  Offset<stored::Opaque> write(const step::Opaque& call) {
+    const auto& [id, name, operands, results] = call;
+    return stored::CreateOpaque(out_, id, write(name), write(operands), write(results));
+  }
+
+  Offset<stored::Release> write(const step::Release& release) {
+    const auto& [buffer] = release;
+    return stored::CreateRelease(out_, buffer);
+  }
+
+  template <class Table>
+  Offset<stored::Step> as_step(Offset<Table> action) {
+    return stored::CreateStep(out_, stored::ActionTraits<Table>::enum_value, action.Union());
+  }
+
+  // A template, so that a kind of step without a function of its own does not convert to a Step and end up here.
+  Offset<stored::Step> write(const std::same_as<Step> auto& any) {
+    return std::visit([this](const auto& action) { return this->as_step(this->write(action)); }, any);
+  }
+
+  flatbuffers::FlatBufferBuilder out_;
+  std::vector<Offset<stored::Expression>> expressions_;
+  std::unordered_map<Expr, uint32_t> positions_;
+};
+
+class Reader {
+  template <class Table>
+  auto read(const flatbuffers::Vector<Offset<Table>>* list) {
+    return flat::each(list, [this](const Table& table) { return this->read(table); });
+  }
+
+ public:
+  Plan read(const stored::Plan& plan) {
+    if (plan.expressions() != nullptr) {
+      for (const stored::Expression* expression : *plan.expressions()) add(*expression);
+    }
+    return {read(plan.buffers()),       read(plan.inputs()),      read(plan.outputs()),
+            read(plan.written()),       read(plan.kernels()),     read(plan.prepare()),
+            read(plan.steps()),         expr(plan.arena_bytes()), expr(plan.prepare_arena_bytes()),
+            expr(plan.prepared_bytes())};
+  }
+
+ private:
+  static size_t degree(const Expr& e) {
+    size_t most = 0;
+    for (const Term& term : e.terms()) most = std::max(most, term.factor.operands().size());
+    return most;
+  }
+
+  static Expr apply(Operator op, const Expr& a, const Expr& b) {
+    switch (op) {
+      case Operator::Constant:
+      case Operator::Size: break;
+      case Operator::Add: return a + b;
+      case Operator::Multiply:
+        if (a.terms().size() * b.terms().size() > kMaxProductTerms || degree(a) + degree(b) > kMaxFactors) {
+          fail(ErrorKind::Value, "a product of sizes is too long");
+        }
+        return a * b;
+      case Operator::FloorDivide: return floor_div(a, b);
+      case Operator::Modulo: return mod(a, b);
+      case Operator::Minimum: return min(a, b);
+      case Operator::Maximum: return max(a, b);
+    }
+    fail(ErrorKind::Value, "an expression has an unknown operator");
+  }
+
+  void add(const stored::Expression& node) {
+    int depth = 0;
+    if (node.op() == Operator::Constant) {
+      expressions_.emplace_back(node.a());
+    } else if (node.op() == Operator::Size) {
+      if (node.a() < 0 || !std::in_range<int>(node.a()) || node.low() > node.high()) {
+        fail(ErrorKind::Value, "a size variable is malformed");
+      }
+      expressions_.emplace_back(Var{VarKind::Size, static_cast<int>(node.a()), {node.low(), node.high()}});
+    } else {
+      expressions_.push_back(apply(node.op(), expr(node.a()), expr(node.b())));
+      depth = 1 + std::max(depths_[node.a()], depths_[node.b()]);
+      if (depth > kMaxExpressionDepth) fail(ErrorKind::Value, "a size is nested deeper than {}", kMaxExpressionDepth);
+    }
+    depths_.push_back(depth);
+  }
+
+  Expr expr(int64_t position) const { return item(expressions_, position, "expression"); }
+
+  std::vector<Expr> exprs(const flatbuffers::Vector<uint32_t>* positions) const {
+    std::vector<Expr> list;
+    for (const uint32_t position : flat::items(positions)) list.push_back(expr(position));
+    return list;
+  }
+
+  static std::vector<int> read(const flatbuffers::Vector<int>* numbers) { return flat::copy(numbers); }
+  static std::string read(const flatbuffers::String* text) { return flat::text(text); }
+
+  Buffer read(const stored::Buffer& buffer) {
+    if (flat::items(buffer.shape()).size() > kMaxRank) fail(ErrorKind::Value, "a tensor has too many dimensions");
+    return {item(kStorages, buffer.storage(), "storage"),
+            item(kDTypes, buffer.dtype(), "dtype"),
+            exprs(buffer.shape()),
+            exprs(buffer.strides()),
+            expr(buffer.offset()),
+            read(buffer.name())};
+  }
+
+  CompiledKernel read(const stored::Kernel& kernel) {
+    return {read(kernel.name()), CodeImage{flat::copy(kernel.code()), kernel.entry()}, expr(kernel.tasks()),
+            expr(kernel.cycles()), expr(kernel.scratch_bytes())};
+  }
+
+  static Fault read(const stored::Fault& fault) {
+    return {item(kErrorKinds, fault.kind(), "kind of fault"), read(fault.message())};
+  }
+
+  step::Launch read(const stored::Launch& launch) {
+    return {launch.kernel(), read(launch.buffers()), read(launch.faults())};
+  }
+
+  Step read(const stored::Step& any) {
+    switch (any.action_type()) {
+      case stored::Action::NONE: break;
+      case stored::Action::Launch: return read(*any.action_as_Launch());
+      case stored::Action::Allocate: return step::Allocate{any.action_as_Allocate()->buffer()};
+      case stored::Action::Alias: {
+        const stored::Alias& alias = *any.action_as_Alias();
+        return step::Alias{alias.buffer(), alias.base(), expr(alias.byte_offset())};
+      }
+      case stored::Action::Opaque: {
+        const stored::Opaque& call = *any.action_as_Opaque();
+        return step::Opaque{call.id(), read(call.name()), read(call.operands()), read(call.results())};
+      }
+      case stored::Action::Release: return step::Release{any.action_as_Release()->buffer()};
+    }
+    fail(ErrorKind::Value, "a step is of an unknown kind");
+  }
+
+  std::vector<Expr> expressions_;
+  std::vector<int> depths_;
+};
+
+}  // namespace
+
+std::vector<std::byte> serialize(const Plan& plan) { return Writer().finish(plan); }
+
+Plan deserialize(std::span<const std::byte> bytes) {
+  const std::vector<std::byte> aligned(bytes.begin(), bytes.end());
+  const auto& root = flat::verified_root<stored::Plan>(aligned, stored::PlanIdentifier());
+  if (root.kernel_abi() != kKernelAbi) {
+    fail(ErrorKind::Unsupported,
+         "its kernels follow version {} of the calling convention, and this Spotweld version {}", root.kernel_abi(),
+         kKernelAbi);
+  }
+  try {
+    Plan plan = Reader().read(root);
+    verify(plan);
+    return plan;
+  } catch (const Error& error) {
+    // What would be a bug in a plan from the compiler is bad input here.
+    throw Error(ErrorKind::Value, error.what());
+  }
+}
+
+}  // namespace spotweld
