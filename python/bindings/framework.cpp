@@ -25,10 +25,13 @@ const ExchangeApi* find_exchange_api(nb::handle capsule) {
   return api != nullptr && api->borrow != nullptr ? api : nullptr;
 }
 
-nb::tuple to_tuple(const std::vector<Expr>& sizes) {
-  nb::list list;
-  for (const Expr& size : sizes) list.append(size.value());
-  return nb::tuple(list);
+nb::tuple to_tuple(const std::vector<Expr>& list, const runtime::Sizes& sizes) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(list)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (Py_ssize_t i = 0; i < std::ssize(list); ++i) {
+    PyTuple_SetItem(tuple.ptr(), i, nb::int_(sizes(list[i])).release().ptr());
+  }
+  return tuple;
 }
 
 }  // namespace
@@ -76,8 +79,9 @@ TensorView Framework::read(nb::handle tensor, std::vector<int64_t>& spill) const
           {borrowed.strides, rank}};
 }
 
-nb::tuple Framework::layout_of(const Buffer& buffer) const {
-  return nb::make_tuple(to_tuple(buffer.shape), to_tuple(buffer.strides), dtypes_[nb::cast(buffer.dtype)]);
+nb::tuple Framework::layout_of(const Buffer& buffer, const runtime::Sizes& sizes) const {
+  return nb::make_tuple(to_tuple(buffer.shape, sizes), to_tuple(buffer.strides, sizes),
+                        dtypes_[nb::cast(buffer.dtype)]);
 }
 
 }  // namespace spotweld::python

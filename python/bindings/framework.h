@@ -10,6 +10,7 @@
 
 #include "plan/plan.h"
 #include "runtime/openmp.h"
+#include "runtime/sizes.h"
 #include "runtime/workspace.h"
 
 namespace spotweld::python {
@@ -40,7 +41,7 @@ class Framework {
   }
   TensorView read(nb::handle tensor, std::vector<int64_t>& spill) const;
   // (shape, strides, dtype), as the callables take it.
-  nb::tuple layout_of(const Buffer& buffer) const;
+  nb::tuple layout_of(const Buffer& buffer, const runtime::Sizes& sizes) const;
 
   nb::object allocate, allocate_large, view, conform, draw_seed, thread_count, version, storage, identify;
   std::optional<runtime::OpenMp> openmp;

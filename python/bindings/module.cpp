@@ -19,6 +19,7 @@ nb::object exception_class(ErrorKind kind) {
     case ErrorKind::Value: return nb::borrow(PyExc_ValueError);
     case ErrorKind::Runtime: return nb::borrow(PyExc_RuntimeError);
     case ErrorKind::Unsupported: return nb::module_::import_("spotweld").attr("UnsupportedError");
+    case ErrorKind::Guard: return nb::module_::import_("spotweld").attr("GuardError");
     case ErrorKind::Internal: break;
   }
   return nb::module_::import_("spotweld").attr("InternalError");
@@ -71,7 +72,7 @@ void bind_program(nb::module_& module) {
           "prepare_launches",
           [](const Program& self) { return kernel_names(self.executable.plan(), self.executable.plan().prepare); })
       .def_prop_ro("kernel_count", [](const Program& self) { return self.executable.plan().kernels.size(); })
-      .def_prop_ro("arena_bytes", [](const Program& self) { return self.executable.plan().arena_bytes.value(); })
+      .def_prop_ro("arena_bytes", [](const Program& self) { return estimate(self.executable.plan().arena_bytes); })
       .def_prop_ro("prepared_bytes", [](const Program& self) { return self.executable.plan().prepared_bytes.value(); })
       .def_prop_ro("opaque_ids", opaque_ids)
       .def_prop_ro("prepare_recipe", [](const Program& self) {

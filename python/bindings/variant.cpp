@@ -4,13 +4,14 @@
 #include <forward_list>
 #include <utility>
 
+#include "plan/solutions.h"
 #include "support/overloaded.h"
 
 namespace spotweld::python {
 namespace {
 
 // From here on, looking for memory to reuse costs a few per cent of filling it.
-constexpr int64_t kLargeResultBytes = 2 << 20;
+constexpr double kLargeResultBytes = 2 << 20;
 
 // Cycles of kernels for which the GIL is released. Below this, getting it back could take far longer than they do.
 constexpr int64_t kCyclesWithoutGil = 20'000;
@@ -20,8 +21,9 @@ constexpr int64_t kCyclesWithoutGil = 20'000;
 // The host of one call.
 class Variant::Call final : public runtime::Host {
  public:
-  explicit Call(const Variant& variant)
+  Call(const Variant& variant, const runtime::Sizes& sizes)
       : variant_(variant),
+        sizes_(sizes),
         framework_(*variant.framework_),
         plan_(variant.program_->executable.plan()),
         objects_(plan_.buffers.size()),
@@ -42,10 +44,10 @@ class Variant::Call final : public runtime::Host {
 
   void* allocate(const step::Allocate& allocate) override {
     const Buffer& buffer = plan_.buffers[allocate.buffer];
-    int64_t bytes = byte_size(buffer.dtype);
-    for (const Expr& size : buffer.shape) bytes *= size.value();
+    auto bytes = static_cast<double>(byte_size(buffer.dtype));
+    for (const Expr& size : buffer.shape) bytes *= static_cast<double>(sizes_(size));
     const nb::handle allocator = bytes < kLargeResultBytes ? framework_.allocate : framework_.allocate_large;
-    PyObject* tensor = PyObject_CallObject(allocator.ptr(), variant_.layouts_[allocate.buffer].ptr());
+    PyObject* tensor = PyObject_CallObject(allocator.ptr(), layout(allocate.buffer).ptr());
     if (tensor == nullptr) throw nb::python_error();
     return address_of(objects_[allocate.buffer].given = nb::steal(tensor));
   }
@@ -54,7 +56,7 @@ class Variant::Call final : public runtime::Host {
     const Held& base = objects_[alias.base];
     return address_of(objects_[alias.buffer].given =
                           framework_.view(base.conformed.is_valid() ? base.conformed : base.given,
-                                          alias.byte_offset.value(), variant_.layouts_[alias.buffer]));
+                                          sizes_(alias.byte_offset), layout(alias.buffer)));
   }
 
   void call(const step::Opaque& call, std::span<void*> addresses) override {
@@ -67,7 +69,7 @@ class Variant::Call final : public runtime::Host {
       if (plan_.buffers[buffer].storage == Storage::Number) {
         addresses[buffer] = store_number(buffer);
       } else {
-        held.conformed = framework_.conform(held.given, variant_.layouts_[buffer], call.name.c_str());
+        held.conformed = framework_.conform(held.given, layout(buffer), call.name.c_str());
         addresses[buffer] = address_of(held.conformed);
       }
     }
@@ -100,6 +102,11 @@ class Variant::Call final : public runtime::Host {
     nb::object conformed;  // For an opaque call's result, the same data in the layout that kernels expect.
   };
 
+  nb::object layout(int buffer) const {
+    const nb::object& known = variant_.layouts_[buffer];
+    return known.is_none() ? framework_.layout_of(plan_.buffers[buffer], sizes_) : known;
+  }
+
   void* address_of(nb::handle tensor) { return framework_.read(tensor, spill_).data; }
 
   // A Bool is read from the low byte.
@@ -113,6 +120,7 @@ class Variant::Call final : public runtime::Host {
   }
 
   const Variant& variant_;
+  const runtime::Sizes& sizes_;
   Framework& framework_;
   const Plan& plan_;
   std::vector<Held> objects_;
@@ -139,7 +147,8 @@ Variant::Variant(std::shared_ptr<Framework> framework, std::shared_ptr<Program> 
   const auto describe = [&](int buffer) {
     const Storage storage = plan.buffers[buffer].storage;
     if ((storage == Storage::Tensor || storage == Storage::Number) && !layouts_[buffer].is_valid()) {
-      layouts_[buffer] = framework_->layout_of(plan.buffers[buffer]);
+      layouts_[buffer] =
+          is_sized(plan.buffers[buffer]) ? nb::none() : nb::object(framework_->layout_of(plan.buffers[buffer], {}));
     }
   };
   const Overloaded describe_step{
@@ -149,38 +158,48 @@ Variant::Variant(std::shared_ptr<Framework> framework, std::shared_ptr<Program> 
         describe(alias.base);
         describe(alias.buffer);
       },
-      [](const step::Opaque&) {},
-      [](const step::Release&) {},
+      [&](const step::ReadSize& read) { describe(read.buffer); },
+      [](const auto&) {},
   };
   for (const Step& any : plan.steps) std::visit(describe_step, any);
 }
 
-void Variant::check(int buffer, nb::handle object) const {
-  const Buffer& expected = program_->executable.plan().buffers[buffer];
-  if (expected.storage != Storage::Tensor) return;
-  ensure(framework_->is_tensor(object), "a program takes a tensor where its caller has none");
+nb::handle Variant::input(std::span<const Argument> arguments, size_t position) const {
+  return position < arguments.size() ? arguments[position].object : constants_[position - arguments.size()];
+}
+
+runtime::Sizes Variant::bind_sizes(std::span<const Argument> arguments) const {
+  const Plan& plan = program_->executable.plan();
+  if (plan.sizes.empty()) return {};
   std::vector<int64_t> spill;
-  const TensorView given = framework_->read(object, spill);
-  bool same = given.element_bytes == byte_size(expected.dtype) && given.shape.size() == expected.shape.size();
-  for (size_t i = 0; same && i < given.shape.size(); ++i) {
-    same = expected.shape[i] == given.shape[i] &&
-           (given.shape[i] == 1 || given.extent_bytes() == 0 || expected.strides[i] == given.strides[i]);
-  }
-  if (!same) fail(ErrorKind::Internal, "the program was compiled for another layout of '{}'", expected.name);
+  return program_->executable.binder().bind(plan, [&](size_t position) -> runtime::Given {
+    const nb::handle object = input(arguments, position);
+    if (plan.buffers[plan.inputs[position]].storage == Storage::Number) return {.number = nb::cast<int64_t>(object)};
+    const TensorView view = framework_->read(object, spill);
+    return {view.shape, view.strides};
+  });
 }
 
 void Variant::check(std::span<const Argument> arguments) const {
-  const std::vector<int>& inputs = program_->executable.plan().inputs;
-  ensure(arguments.size() + constants_.size() == inputs.size(),
+  const Plan& plan = program_->executable.plan();
+  ensure(arguments.size() + constants_.size() == plan.inputs.size(),
          "a program has another number of inputs than its caller");
-  for (size_t i = 0; i < arguments.size(); ++i) check(inputs[i], arguments[i].object);
-  for (size_t i = 0; i < constants_.size(); ++i) check(inputs[arguments.size() + i], constants_[i]);
+  const runtime::Sizes sizes = bind_sizes(arguments);
+  std::vector<int64_t> spill;
+  for (size_t position = 0; position < plan.inputs.size(); ++position) {
+    const Buffer& expected = plan.buffers[plan.inputs[position]];
+    if (expected.storage != Storage::Tensor) continue;
+    ensure(framework_->is_tensor(input(arguments, position)), "a program takes a tensor where its caller has none");
+    const TensorView given = framework_->read(input(arguments, position), spill);
+    ensure(given.element_bytes == byte_size(expected.dtype), "a program takes another dtype than its caller has");
+    program_->executable.binder().check(plan, position, {given.shape, given.strides}, sizes);
+  }
 }
 
 nb::object Variant::run(std::span<const Argument> arguments) const {
   const runtime::Executable& executable = program_->executable;
   const Plan& plan = executable.plan();
-  const auto input = [&](size_t position) -> Argument {
+  const auto argument_at = [&](size_t position) -> Argument {
     if (position < arguments.size()) return arguments[position];
     const nb::handle constant = constants_[position - arguments.size()];
     if (plan.buffers[plan.inputs[position]].storage != Storage::Tensor) return {constant};
@@ -188,15 +207,16 @@ nb::object Variant::run(std::span<const Argument> arguments) const {
     const TensorView view = framework_->read(constant, spill);
     return {constant, view.data, view.extent_bytes()};
   };
-  Call call(*this);
-  for (size_t i = 0; i < plan.inputs.size(); ++i) call.bind(plan.inputs[i], input(i));
+  runtime::Sizes sizes = bind_sizes(arguments);
+  Call call(*this, sizes);
+  for (size_t i = 0; i < plan.inputs.size(); ++i) call.bind(plan.inputs[i], argument_at(i));
 
   std::shared_ptr<const runtime::Prepared> prepared;
   if (!plan.prepare.empty()) {
     std::vector<Weight> weights;
     weights.reserve(weight_inputs_.size());
     for (const size_t position : weight_inputs_) {
-      const Argument weight = input(position);
+      const Argument weight = argument_at(position);
       weights.push_back({weight.object, weight.data, weight.bytes});
     }
     prepared = prepared_->find_or_prepare(weights, *framework_, [&] {
@@ -208,7 +228,7 @@ nb::object Variant::run(std::span<const Argument> arguments) const {
   ++program_->runs;
   const runtime::Prepared nothing;
   std::vector<int64_t> nanoseconds(program_->profiling ? executable.launches().size() : 0);
-  executable.run(call.addresses(), prepared ? *prepared : nothing, call, nanoseconds);
+  executable.run(call.addresses(), sizes, prepared ? *prepared : nothing, call, nanoseconds);
   if (!nanoseconds.empty()) program_->profiles.push_back(std::move(nanoseconds));
 
   nb::list outputs = call.list_of(plan.outputs);

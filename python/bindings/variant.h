@@ -32,7 +32,8 @@ class Variant {
 
  private:
   class Call;
-  void check(int buffer, nb::handle object) const;
+  nb::handle input(std::span<const Argument> arguments, size_t position) const;
+  runtime::Sizes bind_sizes(std::span<const Argument> arguments) const;
 
   std::shared_ptr<Framework> framework_;
   std::shared_ptr<Program> program_;
@@ -40,7 +41,7 @@ class Variant {
   std::vector<nb::object> constants_;
   nb::dict calls_;
   nb::object finish_;
-  std::vector<nb::object> layouts_;    // For each of the host's buffers whose address the runtime needs.
+  std::vector<nb::object> layouts_;    // For each of the host's buffers whose address the runtime needs. None if sized.
   std::vector<size_t> weight_inputs_;  // The positions of the inputs that the prepare steps read.
 };
 

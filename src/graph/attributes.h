@@ -26,7 +26,7 @@ constexpr auto names_of(Reduction /*tag*/) {
 }
 constexpr auto names_of(Ordering /*tag*/) { return std::to_array<std::string_view>({"stable", "top", "top_unsorted"}); }
 constexpr auto names_of(ErrorKind /*tag*/) {
-  return std::to_array<std::string_view>({"unsupported", "index", "value", "runtime", "internal"});
+  return std::to_array<std::string_view>({"unsupported", "index", "value", "runtime", "internal", "guard"});
 }
 
 // Calls visit(name, that attribute of each of `kinds`...), where `kinds` are ops of one kind, for each attribute in

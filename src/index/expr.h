@@ -30,19 +30,21 @@ enum class VarKind : uint8_t {
   Step,   // t0: a counter of the loops that a back end emits.
 };
 
-// A variable is its kind and number; the range is what is known about it.
+struct ExprNode;
+struct Term;
+
+// A variable is its kind and number; the rest is what is known about it.
 struct Var {
   VarKind kind = VarKind::Loop;
   int id = 0;
   Range range;
+  int64_t example = 0;                         // Of a Size: a likely value. It guides tuning, and never a result.
+  std::shared_ptr<const ExprNode> limit = {};  // Of a counter whose extent depends on sizes: that extent.
   bool is(VarKind other_kind, int other_id) const { return kind == other_kind && id == other_id; }
   bool operator==(const Var&) const = default;
 };
 
 enum class ExprKind : uint8_t { Constant, Var, Sum, Product, FloorDiv, Mod, Min, Max };
-
-struct ExprNode;
-struct Term;
 
 class Expr {
  public:
@@ -66,10 +68,13 @@ class Expr {
   const std::vector<Var>& vars() const;  // The variables that occur, sorted.
   bool uses(VarKind kind, int id) const;
   bool uses(VarKind kind) const;
+  bool is_size() const;  // Whether it has no variables but sizes, and so one value throughout a kernel.
 
   bool operator==(const Expr& other) const { return node_ == other.node_ && constant_ == other.constant_; }
 
  private:
+  friend int64_t evaluate(const Expr& e, std::span<const int64_t> sizes);
+
   std::shared_ptr<const ExprNode> node_;
   int64_t constant_ = 0;
 };
@@ -99,9 +104,23 @@ Expr substitute(const Expr& e, const Substitution& replacement);
 Expr substitute(const Expr& e, VarKind kind, std::span<const Expr> values);
 std::vector<Expr> substitute(std::span<const Expr> list, VarKind kind, std::span<const Expr> values);
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Var&)>& value_of);
+// With sizes[n] for the size sn, and without allocating. Dividing by zero gives zero; an overflow is a Runtime error.
+int64_t evaluate(const Expr& e, std::span<const int64_t> sizes);
+// The value of an expression of sizes at their examples, for choices that affect only speed.
+int64_t estimate(const Expr& e);
 
 // The constant c for which e = c * variable + (something without the variable), if there is one.
 std::optional<int64_t> coefficient(const Expr& e, VarKind kind, int id);
+// Likewise, where c may depend on sizes.
+std::optional<Expr> slope(const Expr& e, VarKind kind, int id);
+// a / b, if b divides a whatever the variables are.
+std::optional<Expr> exact_quotient(const Expr& a, const Expr& b);
+
+// Whether a <= b can be proved for all values of the variables.
+bool always_at_most(const Expr& a, const Expr& b);
+// Bounds that depend on sizes alone.
+Expr least(const Expr& e);
+Expr greatest(const Expr& e);
 
 // As in "8*i0 + (i1 + 3)//4 - min(i2, 5) + i3%2 - 1".
 std::string to_string(const Expr& e);

@@ -57,7 +57,8 @@ Range range_of(const ExprNode& node) {
   return {std::max(a.lo, b.lo), std::max(a.hi, b.hi)};
 }
 
-auto order_key(const Var& var) { return std::tuple(var.kind, var.id, var.range.lo, var.range.hi); }
+uint64_t limit_hash(const Var& var) { return var.limit ? var.limit->hash : 0; }
+auto order_key(const Var& var) { return std::tuple(var.kind, var.id, var.range.lo, var.range.hi, limit_hash(var)); }
 
 void derive(ExprNode& node) {
   node.hash = hash_combine(static_cast<uint64_t>(node.kind), node.offset);
@@ -67,6 +68,7 @@ void derive(ExprNode& node) {
          {static_cast<int64_t>(node.var.kind), int64_t{node.var.id}, node.var.range.lo, node.var.range.hi}) {
       node.hash = hash_combine(node.hash, part);
     }
+    if (node.var.limit) node.hash = hash_combine(node.hash, limit_hash(node.var));
   }
   const auto include = [&](const Expr& child, int64_t coefficient) {
     node.hash = hash_combine(hash_combine(node.hash, child.hash()), coefficient);
@@ -138,7 +140,7 @@ bool precedes(const Expr& a, const Expr& b) {
 Expr::Expr(const Var& var) : Expr(intern({.kind = ExprKind::Var, .var = var})) {}
 
 Expr Expr::counter(VarKind kind, int id, const Expr& extent) {
-  return extent.range().hi <= 1 ? Expr(0) : Expr(Var{kind, id, {0, extent.range().hi - 1}});
+  return extent.range().hi <= 1 ? Expr(0) : Expr(Var{kind, id, {0, extent.range().hi - 1}, 0, extent.node_});
 }
 
 ExprKind Expr::kind() const { return node_ ? node_->kind : ExprKind::Constant; }
@@ -173,6 +175,8 @@ const std::vector<Var>& Expr::vars() const {
 bool Expr::uses(VarKind kind, int id) const {
   return std::ranges::any_of(vars(), [&](const Var& var) { return var.is(kind, id); });
 }
+
+bool Expr::is_size() const { return vars().empty() || vars().back().kind == VarKind::Size; }
 
 bool Expr::uses(VarKind kind) const {
   return std::ranges::any_of(vars(), [&](const Var& var) { return var.kind == kind; });

@@ -32,4 +32,17 @@ Expr sum_of(std::vector<Term> terms, int64_t offset);
 
 int64_t floor_quotient(int64_t a, int64_t b);
 
+// Whether it has a size, or a counter that a size limits.
+bool depends_on_sizes(const Expr& e);
+
+// The factors of a Term's factor. The span lasts as long as the argument.
+std::span<const Expr> atoms_of(const Expr& factor);
+
+// a = quotient*b + remainder, with all that b divides as a polynomial in the quotient.
+struct Division {
+  Expr quotient;
+  Expr remainder;
+};
+Division divide_terms(const Expr& a, const Expr& b);
+
 }  // namespace spotweld

@@ -1,4 +1,5 @@
 // Walks over expressions: substitution, evaluation and linear coefficients.
+#include <algorithm>
 #include <unordered_map>
 
 #include "index/node.h"
@@ -48,6 +49,14 @@ class Substituter {
   std::unordered_map<Expr, Expr> done_;
 };
 
+using Wide = __int128;
+
+int64_t narrow(Wide value) {
+  const auto narrowed = static_cast<int64_t>(value);
+  if (narrowed != value) fail(ErrorKind::Runtime, "the sizes are too large: a product of them overflows 64 bits");
+  return narrowed;
+}
+
 }  // namespace
 
 Expr substitute(const Expr& e, const Substitution& replacement) { return Substituter(replacement).apply(e); }
@@ -69,6 +78,48 @@ std::vector<Expr> substitute(std::span<const Expr> list, VarKind kind, std::span
 
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Var&)>& value_of) {
   return substitute(e, [&](const Var& var) { return Expr(value_of(var)); }).value();
+}
+
+int64_t evaluate(const Expr& e, std::span<const int64_t> sizes) {
+  const auto operand = [&](int n) { return evaluate(e.operands()[n], sizes); };
+  switch (e.kind()) {
+    case ExprKind::Constant: return e.constant_;
+    case ExprKind::Var: {
+      const Var& var = e.node_->var;
+      ensure(var.kind == VarKind::Size && static_cast<size_t>(var.id) < sizes.size(), "every size has a value");
+      return sizes[var.id];
+    }
+    case ExprKind::Sum: {
+      int64_t sum = e.node_->offset;
+      for (const Term& term : e.node_->terms) sum = narrow(sum + Wide{term.coefficient} * evaluate(term.factor, sizes));
+      return sum;
+    }
+    case ExprKind::Product: {
+      int64_t product = 1;
+      for (const Expr& factor : e.operands()) product = narrow(Wide{product} * evaluate(factor, sizes));
+      return product;
+    }
+    case ExprKind::FloorDiv:
+    case ExprKind::Mod: {
+      const int64_t a = operand(0);
+      const int64_t b = operand(1);
+      if (b <= 0) return 0;
+      return e.kind() == ExprKind::FloorDiv ? floor_quotient(a, b) : a % b + (a % b < 0 ? b : 0);
+    }
+    case ExprKind::Min: return std::min(operand(0), operand(1));
+    case ExprKind::Max: break;
+  }
+  return std::max(operand(0), operand(1));
+}
+
+int64_t estimate(const Expr& e) {
+  if (e.is_constant()) return e.value();
+  std::vector<int64_t> examples;
+  for (const Var& var : e.vars()) {
+    examples.resize(std::max<size_t>(examples.size(), var.id + 1));
+    examples[var.id] = std::clamp(var.example, var.range.lo, var.range.hi);
+  }
+  return evaluate(e, examples);
 }
 
 std::optional<int64_t> coefficient(const Expr& e, VarKind kind, int id) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -19,6 +20,7 @@ enum class Storage : uint8_t {
   Seed,      // One I64, drawn from the host in each call.
   Arena,     // An intermediate, at `offset` in the call's arena.
   Prepared,  // A result of the prepare steps, at `offset` in memory that outlives the call.
+  Sizes,     // The call's sizes: one I64 for each of Plan::sizes.
 };
 
 struct Buffer {
@@ -28,6 +30,14 @@ struct Buffer {
   std::vector<Expr> strides = {};  // Of a Tensor, in elements.
   Expr offset = 0;                 // In bytes.
   std::string name = {};           // Of an argument, for errors.
+  // Of a Number argument that sizes depend on: what it equals.
+  std::optional<Expr> value = std::nullopt;
+};
+
+// A condition on sizes.
+struct Guard {
+  Expr margin;  // It holds where this is not negative.
+  Fault fault;
 };
 
 // Machine code that needs no relocation, with its constants.
@@ -77,10 +87,23 @@ struct Release {
   int buffer = 0;
 };
 
+// Sets a size to the first element of an I64 buffer, and raises `fault` if that is outside the size's range.
+struct ReadSize {
+  int size = 0;
+  int buffer = 0;
+  Fault fault;
+};
+
+// Checks sizes that were read from data.
+using Require = Guard;
+
 }  // namespace step
 
-using Step = std::variant<step::Launch, step::Allocate, step::Alias, step::Opaque, step::Release>;
+using Step =
+    std::variant<step::Launch, step::Allocate, step::Alias, step::Opaque, step::Release, step::ReadSize, step::Require>;
 
+// Its expressions are in the sizes s0, s1... Each is solved from the arguments' shapes, strides and values, or set by a
+// ReadSize step. The arena depends only on the first kind, and the prepare steps on neither.
 struct Plan {
   std::vector<Buffer> buffers;
   std::vector<int> inputs;   // One buffer for each input of the graph.
@@ -92,6 +115,8 @@ struct Plan {
   Expr arena_bytes = 0;
   Expr prepare_arena_bytes = 0;  // The arena that the prepare steps need, which is dropped after them.
   Expr prepared_bytes = 0;
+  std::vector<Var> sizes;     // Size n has the id n.
+  std::vector<Guard> guards;  // On the sizes that the arguments give. They are checked before anything runs.
 };
 
 std::string to_string(const Plan& plan);

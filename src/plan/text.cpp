@@ -19,7 +19,9 @@ std::string describe(const Buffer& buffer) {
   const std::string type = fmt::format("{}{}", name_of(buffer.dtype), to_string(buffer.shape));
   switch (buffer.storage) {
     case Storage::Tensor: return fmt::format("tensor {} strides {}", type, to_string(buffer.strides));
-    case Storage::Number: return fmt::format("number {}", name_of(buffer.dtype));
+    case Storage::Number:
+      return fmt::format("number {}{}", name_of(buffer.dtype), buffer.value ? " = " + to_string(*buffer.value) : "");
+    case Storage::Sizes: return "sizes";
     case Storage::Object: return "object";
     case Storage::Seed: return "seed";
     case Storage::Arena: return fmt::format("arena {} at {}", type, to_string(buffer.offset));
@@ -39,21 +41,27 @@ std::string describe(const step::Launch& launch) {
   return text;
 }
 
+std::string describe(const Guard& guard) {
+  return fmt::format("require {} >= 0 fault {}", to_string(guard.margin), in_quotes(guard.fault.message));
+}
+
 std::string describe(const Step& any) {
-  return std::visit(Overloaded{
-                        [](const step::Launch& launch) { return describe(launch); },
-                        [](const step::Allocate& allocate) { return fmt::format("allocate b{}", allocate.buffer); },
-                        [](const step::Alias& alias) {
-                          return fmt::format("alias b{} of b{} at {}", alias.buffer, alias.base,
-                                             to_string(alias.byte_offset));
-                        },
-                        [](const step::Opaque& call) {
-                          return fmt::format("opaque {} {}{} -> {}", call.id, in_quotes(call.name),
-                                             buffer_list(call.operands), buffer_list(call.results));
-                        },
-                        [](const step::Release& release) { return fmt::format("release b{}", release.buffer); },
-                    },
-                    any);
+  return std::visit(
+      Overloaded{
+          [](const step::Launch& launch) { return describe(launch); },
+          [](const step::Allocate& allocate) { return fmt::format("allocate b{}", allocate.buffer); },
+          [](const step::Alias& alias) {
+            return fmt::format("alias b{} of b{} at {}", alias.buffer, alias.base, to_string(alias.byte_offset));
+          },
+          [](const step::Opaque& call) {
+            return fmt::format("opaque {} {}{} -> {}", call.id, in_quotes(call.name), buffer_list(call.operands),
+                               buffer_list(call.results));
+          },
+          [](const step::Release& release) { return fmt::format("release b{}", release.buffer); },
+          [](const step::ReadSize& read) { return fmt::format("read s{} from b{}", read.size, read.buffer); },
+          [](const step::Require& guard) { return describe(guard); },
+      },
+      any);
 }
 
 }  // namespace
@@ -62,6 +70,8 @@ std::string to_string(const Plan& plan) {
   std::string text = fmt::format("plan {} -> {}", buffer_list(plan.inputs), buffer_list(plan.outputs));
   if (!plan.written.empty()) text += " writes " + buffer_list(plan.written);
   text += "\n";
+  for (const Var& size : plan.sizes) text += fmt::format("  s{} in [{}, {}]\n", size.id, size.range.lo, size.range.hi);
+  for (const Guard& guard : plan.guards) text += fmt::format("  {}\n", describe(guard));
   for (size_t i = 0; i < plan.buffers.size(); ++i) {
     const Buffer& buffer = plan.buffers[i];
     text += fmt::format("  b{}: {}{}\n", i, describe(buffer), buffer.name.empty() ? "" : " " + in_quotes(buffer.name));

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "plan/plan.h"
+#include "plan/solutions.h"
 
 namespace spotweld {
 namespace {
@@ -9,15 +10,20 @@ bool is_hosts(Storage storage) {
   return storage == Storage::Tensor || storage == Storage::Number || storage == Storage::Object;
 }
 
-// Walks the steps in order, and tracks which of the host's buffers exist.
+// Walks the steps in order, and tracks which of the host's buffers exist and which sizes are known.
 class Verifier {
  public:
-  explicit Verifier(const Plan& plan) : plan_(plan), states_(plan.buffers.size(), State::Unborn) {}
+  explicit Verifier(const Plan& plan)
+      : plan_(plan), states_(plan.buffers.size(), State::Unborn), known_(plan.sizes.size()) {}
 
   void run() {
     for (const CompiledKernel& kernel : plan_.kernels) check(kernel);
     place_ = "the inputs";
+    for (const int input : plan_.inputs) at(input);
+    for (const Solution& solution : solve_sizes(plan_)) learn(solution.size);
     for (const int input : plan_.inputs) define(input);
+    for (const Guard& guard : plan_.guards) check(guard);
+    check_known(plan_.arena_bytes);
     for (const int written : plan_.written) {
       require(at(written).storage == Storage::Tensor && is_input(written), written, "is written, but no input tensor");
     }
@@ -49,12 +55,30 @@ class Verifier {
 
   bool is_input(int buffer) const { return std::ranges::count(plan_.inputs, buffer) > 0; }
 
+  void learn(int size) {
+    if (size < 0 || std::cmp_greater_equal(size, known_.size()) || !plan_.sizes[size].is(VarKind::Size, size)) {
+      fail(ErrorKind::Internal, "invalid plan: in {}, s{} does not exist", place_, size);
+    }
+    known_[size] = true;
+  }
+
+  void check_known(const Expr& e) const {
+    for (const Var& var : e.vars()) {
+      if (var.kind != VarKind::Size || preparing_ || std::cmp_greater_equal(var.id, known_.size()) || !known_[var.id]) {
+        fail(ErrorKind::Internal, "invalid plan: in {}, {} is not known", place_, to_string(Expr(var)));
+      }
+    }
+  }
+
   void define(int buffer) {
     const Buffer& defined = at(buffer);
     require(is_hosts(defined.storage), buffer, "is not the host's");
     require(states_[buffer] == State::Unborn, buffer, "is made twice");
     require(defined.storage != Storage::Tensor || defined.shape.size() == defined.strides.size(), buffer,
             "lacks one stride for each dimension");
+    for (const Expr& size : defined.shape) check_known(size);
+    for (const Expr& stride : defined.strides) check_known(stride);
+    check_known(defined.value.value_or(0));
     states_[buffer] = State::Alive;
   }
 
@@ -70,8 +94,9 @@ class Verifier {
 
   void check_fits(int buffer, const Expr& room) const {
     const Buffer& placed = at(buffer);
-    const Expr spare = room - placed.offset - element_count(placed.shape) * byte_size(placed.dtype);
-    require(placed.offset.range().lo >= 0 && spare.range().lo >= 0, buffer, "leaves its arena");
+    const Expr end = placed.offset + element_count(placed.shape) * byte_size(placed.dtype);
+    check_known(end);
+    require(placed.offset.range().lo >= 0 && always_at_most(end, room), buffer, "leaves its arena");
   }
 
   static void check(const CompiledKernel& kernel) {
@@ -86,10 +111,13 @@ class Verifier {
     if (launch.kernel < 0 || std::cmp_greater_equal(launch.kernel, plan_.kernels.size())) {
       fail(ErrorKind::Internal, "invalid plan: in {}, k{} does not exist", place_, launch.kernel);
     }
+    const CompiledKernel& kernel = plan_.kernels[launch.kernel];
+    for (const Expr& e : {kernel.tasks, kernel.cycles, kernel.scratch_bytes}) check_known(e);
     for (const int buffer : launch.buffers) {
       switch (at(buffer).storage) {
         case Storage::Tensor: use(buffer); break;
         case Storage::Number: use(buffer); [[fallthrough]];
+        case Storage::Sizes:
         case Storage::Seed: require(!preparing_, buffer, "changes from call to call"); break;
         case Storage::Object: require(false, buffer, "is an object, which no kernel can read"); break;
         case Storage::Arena: check_fits(buffer, preparing_ ? plan_.prepare_arena_bytes : plan_.arena_bytes); break;
@@ -102,6 +130,7 @@ class Verifier {
 
   void check(const step::Alias& alias) {
     use(alias.base);
+    check_known(alias.byte_offset);
     require(at(alias.base).storage == Storage::Tensor, alias.base, "is not a tensor");
     define_tensor(alias.buffer);
   }
@@ -116,8 +145,22 @@ class Verifier {
     states_[release.buffer] = State::Released;
   }
 
+  void check(const step::ReadSize& read) {
+    const Buffer& source = at(read.buffer);
+    require(source.dtype == DType::I64 && element_count(source.shape).range().lo > 0, read.buffer, "holds no size");
+    if (source.storage == Storage::Arena) {
+      check_fits(read.buffer, plan_.arena_bytes);
+    } else if (source.storage != Storage::Prepared) {
+      use(read.buffer);
+    }
+    learn(read.size);
+  }
+
+  void check(const Guard& guard) const { check_known(guard.margin); }
+
   const Plan& plan_;
   std::vector<State> states_;
+  std::vector<bool> known_;  // For each size.
   std::string place_;
   bool preparing_ = false;
 };

@@ -1,10 +1,10 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 #include <unordered_map>
 #include <utility>
-
-#include "support/overloaded.h"
 
 namespace spotweld::runtime {
 namespace {
@@ -16,11 +16,17 @@ int thread_count(const Schedule& schedule, Host& host) {
 }
 
 // Gives each slot its address: within `arena`, or against a guard page of its own.
-void place(std::span<const Slot> slots, std::byte* arena, GuardPages guard, std::vector<Mapping>& guarded,
-           std::span<void*> addresses) {
+void place(std::span<const Slot> slots, const Sizes& sizes, std::byte* arena, GuardPages guard,
+           std::vector<Mapping>& guarded, std::span<void*> addresses) {
+  const Slot* last = nullptr;
   for (const Slot& slot : slots) {
-    addresses[slot.buffer] =
-        guard == GuardPages::None ? arena + slot.offset : guarded.emplace_back(slot.bytes, guard).data();
+    if (guard != GuardPages::None) {
+      addresses[slot.buffer] = guarded.emplace_back(sizes(slot.bytes), guard).data();
+    } else {
+      const bool repeats = last != nullptr && last->offset == slot.offset;
+      addresses[slot.buffer] = repeats ? addresses[last->buffer] : arena + sizes(slot.offset);
+    }
+    last = &slot;
   }
 }
 
@@ -42,12 +48,132 @@ class KernelsOnly {
 
 }  // namespace
 
+// One pass through a schedule, in `memory` of workspace_bytes.
+class Executable::Execution {
+ public:
+  Execution(const Executable& executable, const Schedule& schedule, std::span<void*> addresses, Sizes& sizes,
+            std::byte* memory, int threads, Host& host, std::span<int64_t> nanoseconds)
+      : plan_(executable.plan_),
+        guard_(executable.guard_),
+        schedule_(schedule),
+        addresses_(addresses),
+        sizes_(sizes),
+        host_(host),
+        nanoseconds_(nanoseconds),
+        scratch_(threads),
+        scratch_bytes_(schedule.scratch_bytes),
+        seeds_(schedule.seeds.size()),
+        arguments_(schedule.arguments.size()) {
+    ensure(addresses.size() == plan_.buffers.size(), "a call needs one address for each buffer");
+    place(schedule.arena, sizes, memory, guard_, guarded_, addresses);
+    spread_scratch(memory + executable.workspace_bytes(schedule, sizes, 0));
+    for (size_t i = 0; i < seeds_.size(); ++i) {
+      seeds_[i] = host.draw_seed();
+      addresses[schedule.seeds[i]] = &seeds_[i];
+    }
+    for (const int buffer : schedule.size_lists) addresses[buffer] = sizes.values.data();
+  }
+
+  void run() {
+    for (const Stage& stage : schedule_.stages) std::visit([this](const auto& any) { this->perform(any); }, stage);
+  }
+
+ private:
+  void spread_scratch(std::byte* memory) {
+    for (int64_t thread = 0; thread < std::ssize(scratch_); ++thread) {
+      scratch_[thread] = guard_ == GuardPages::None ? memory + thread * round_up(scratch_bytes_, kScratchSpacing)
+                                                    : guarded_.emplace_back(scratch_bytes_, guard_).data();
+    }
+  }
+
+  void reserve_scratch(int64_t bytes) {
+    if (bytes <= scratch_bytes_) return;
+    scratch_bytes_ = bytes;
+    const int64_t total = guard_ == GuardPages::None ? std::ssize(scratch_) * round_up(bytes, kScratchSpacing) : 0;
+    spread_scratch(more_scratch_.emplace(host_.workspaces(), total).data());
+  }
+
+  // Fills `sized_jobs_` with the run's jobs at the present sizes, and returns the cycles of the sized ones.
+  int64_t size_jobs(const LaunchRun& run, std::span<const Job> jobs) {
+    sized_jobs_.assign(jobs.begin(), jobs.end());
+    const auto scratch_of = [&](int kernel) {
+      return round_up(sizes_(plan_.kernels[kernel].scratch_bytes), kBufferAlignment);
+    };
+    int64_t total_cycles = 0;
+    int64_t scratch_bytes = 0;
+    for (const SizedKernel& sized : run.sized) {
+      const int64_t tasks = sizes_(plan_.kernels[sized.kernel].tasks);
+      const int64_t cycles = sizes_(plan_.kernels[sized.kernel].cycles);
+      scratch_bytes = std::max(scratch_bytes, scratch_of(sized.kernel));
+      for (const size_t job : sized.jobs) {
+        sized_jobs_[job].tasks = tasks;
+        sized_jobs_[job].cycles = cycles;
+        total_cycles += cycles;
+      }
+    }
+    reserve_scratch(scratch_bytes);
+    for (size_t job = 0; guard_ == GuardPages::After && job < jobs.size(); ++job) {
+      sized_jobs_[job].scratch_offset = scratch_bytes_ - scratch_of(schedule_.launches[run.first_job + job].kernel);
+    }
+    return total_cycles;
+  }
+
+  void perform(const LaunchRun& run) {
+    for (size_t i = run.first_argument; i < run.first_argument + run.argument_count; ++i) {
+      arguments_[i] = addresses_[schedule_.arguments[i]];
+    }
+    std::span<const Job> jobs = std::span(schedule_.jobs).subspan(run.first_job, run.job_count);
+    int64_t cycles = run.cycles;
+    if (!run.sized.empty()) {
+      cycles += size_jobs(run, jobs);
+      jobs = sized_jobs_;
+    }
+    const Batch batch{jobs, arguments_, scratch_,
+                      nanoseconds_.empty() ? nanoseconds_ : nanoseconds_.subspan(run.first_job, run.job_count)};
+    const KernelsOnly scope(host_, cycles);
+    if (const auto fault = run_batch(batch, host_))
+      raise(schedule_.launches[run.first_job + fault->job], fault->number);
+  }
+
+  void perform(const step::Allocate& allocate) { addresses_[allocate.buffer] = host_.allocate(allocate); }
+  void perform(const step::Alias& alias) { addresses_[alias.buffer] = host_.alias(alias); }
+  void perform(const step::Opaque& call) { host_.call(call, addresses_); }
+  void perform(const step::Release& release) { host_.release(release); }
+  void perform(const step::Require& guard) const { sizes_.require(guard); }
+
+  void perform(const step::ReadSize& read) {
+    int64_t value = 0;
+    std::memcpy(&value, addresses_[read.buffer], sizeof value);
+    const Range range = plan_.sizes[read.size].range;
+    if (value < range.lo || value > range.hi) {
+      fail(read.fault.kind, "{}: {} is not between {} and {}", read.fault.message, value, range.lo, range.hi);
+    }
+    sizes_.values[read.size] = value;
+  }
+
+  const Plan& plan_;
+  GuardPages guard_;
+  const Schedule& schedule_;
+  std::span<void*> addresses_;
+  Sizes& sizes_;
+  Host& host_;
+  std::span<int64_t> nanoseconds_;
+  std::vector<Mapping> guarded_;
+  std::vector<std::byte*> scratch_;  // For each thread.
+  int64_t scratch_bytes_;
+  std::optional<Workspace> more_scratch_;  // Once a sized kernel needs more than the others.
+  std::vector<int64_t> seeds_;
+  std::vector<void*> arguments_;
+  std::vector<Job> sized_jobs_;
+};
+
 Executable::Executable(Plan plan, GuardPages guard) : plan_(std::move(plan)), guard_(guard) {
   verify(plan_);
+  binder_ = Binder(plan_);
   code_ = load(plan_.kernels);
   const std::vector<Step> prepare(plan_.prepare.begin(), plan_.prepare.end());
-  preparation_ = make_schedule(plan_, prepare, plan_.prepare_arena_bytes.value(), code_.functions, guard);
-  call_ = make_schedule(plan_, plan_.steps, plan_.arena_bytes.value(), code_.functions, guard);
+  preparation_ = make_schedule(plan_, prepare, plan_.prepare_arena_bytes, code_.functions, guard);
+  call_ = make_schedule(plan_, plan_.steps, plan_.arena_bytes, code_.functions, guard);
 
   std::vector<bool> seen(plan_.buffers.size());
   for (const int buffer : preparation_.arguments) {
@@ -82,67 +208,34 @@ std::string Executable::prepare_recipe() const {
   return recipe;
 }
 
-int64_t Executable::workspace_bytes(const Schedule& schedule, int threads) const {
+int64_t Executable::workspace_bytes(const Schedule& schedule, const Sizes& sizes, int threads) const {
   if (guard_ != GuardPages::None) return 0;
-  return round_up(schedule.arena_bytes, kScratchSpacing) + threads * round_up(schedule.scratch_bytes, kScratchSpacing);
+  return round_up(sizes(schedule.arena_bytes), kScratchSpacing) +
+         threads * round_up(schedule.scratch_bytes, kScratchSpacing);
 }
 
 Prepared Executable::prepare(std::span<void*> addresses, Host& host) const {
   Prepared prepared;
   std::byte* start = prepared.memory.emplace_back(guard_ == GuardPages::None ? plan_.prepared_bytes.value() : 0).data();
-  place(prepared_slots_, start, guard_, prepared.memory, addresses);
+  Sizes none;
+  place(prepared_slots_, none, start, guard_, prepared.memory, addresses);
   for (const Slot& slot : prepared_slots_) prepared.addresses.push_back(addresses[slot.buffer]);
 
   // Not from the pool, which would keep memory that only this one run needs.
   const int threads = thread_count(preparation_, host);
-  const Mapping workspace(workspace_bytes(preparation_, threads));
-  execute(preparation_, addresses, workspace.data(), threads, host, {});
+  const Mapping workspace(workspace_bytes(preparation_, none, threads));
+  Execution(*this, preparation_, addresses, none, workspace.data(), threads, host, {}).run();
   return prepared;
 }
 
-void Executable::run(std::span<void*> addresses, const Prepared& prepared, Host& host,
+void Executable::run(std::span<void*> addresses, Sizes& sizes, const Prepared& prepared, Host& host,
                      std::span<int64_t> nanoseconds) const {
   ensure(prepared.addresses.size() == prepared_slots_.size(), "a plan ran without the results of its prepare steps");
+  ensure(sizes.values.size() == plan_.sizes.size(), "a plan ran without its sizes");
   for (size_t i = 0; i < prepared_slots_.size(); ++i) addresses[prepared_slots_[i].buffer] = prepared.addresses[i];
   const int threads = thread_count(call_, host);
-  const Workspace workspace(host.workspaces(), workspace_bytes(call_, threads));
-  execute(call_, addresses, workspace.data(), threads, host, nanoseconds);
-}
-
-void Executable::execute(const Schedule& schedule, std::span<void*> addresses, std::byte* memory, int threads,
-                         Host& host, std::span<int64_t> nanoseconds) const {
-  ensure(addresses.size() == plan_.buffers.size(), "a call needs one address for each buffer");
-  std::vector<Mapping> guarded;
-  place(schedule.arena, memory, guard_, guarded, addresses);
-  std::vector<std::byte*> scratch(threads);
-  for (int thread = 0; thread < threads; ++thread) {
-    scratch[thread] = guard_ == GuardPages::None ? memory + workspace_bytes(schedule, thread)
-                                                 : guarded.emplace_back(schedule.scratch_bytes, guard_).data();
-  }
-  std::vector<int64_t> seeds(schedule.seeds.size());
-  for (size_t i = 0; i < seeds.size(); ++i) {
-    seeds[i] = host.draw_seed();
-    addresses[schedule.seeds[i]] = &seeds[i];
-  }
-
-  std::vector<void*> arguments(schedule.arguments.size());
-  const Overloaded perform{
-      [&](const LaunchRun& run) {
-        for (size_t i = run.first_argument; i < run.first_argument + run.argument_count; ++i) {
-          arguments[i] = addresses[schedule.arguments[i]];
-        }
-        const Batch batch{std::span(schedule.jobs).subspan(run.first_job, run.job_count), arguments, scratch,
-                          nanoseconds.empty() ? nanoseconds : nanoseconds.subspan(run.first_job, run.job_count)};
-        const KernelsOnly scope(host, run.cycles);
-        if (const auto fault = run_batch(batch, host))
-          raise(schedule.launches[run.first_job + fault->job], fault->number);
-      },
-      [&](const step::Allocate& allocate) { addresses[allocate.buffer] = host.allocate(allocate); },
-      [&](const step::Alias& alias) { addresses[alias.buffer] = host.alias(alias); },
-      [&](const step::Opaque& call) { host.call(call, addresses); },
-      [&](const step::Release& release) { host.release(release); },
-  };
-  for (const Stage& stage : schedule.stages) std::visit(perform, stage);
+  const Workspace workspace(host.workspaces(), workspace_bytes(call_, sizes, threads));
+  Execution(*this, call_, addresses, sizes, workspace.data(), threads, host, nanoseconds).run();
 }
 
 }  // namespace spotweld::runtime

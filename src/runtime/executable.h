@@ -9,6 +9,7 @@
 #include "runtime/host.h"
 #include "runtime/loader.h"
 #include "runtime/schedule.h"
+#include "runtime/sizes.h"
 
 namespace spotweld::runtime {
 
@@ -23,6 +24,7 @@ class Executable {
   explicit Executable(Plan plan, GuardPages guard = GuardPages::None);
 
   const Plan& plan() const { return plan_; }
+  const Binder& binder() const { return binder_; }
   const std::vector<step::Launch>& launches() const { return call_.launches; }
   // The input buffers that the prepare steps read.
   const std::vector<int>& prepare_inputs() const { return prepare_inputs_; }
@@ -32,16 +34,19 @@ class Executable {
   // `addresses` has one entry for each buffer. The caller sets those of the inputs, and the rest is working space.
   // A kernel's fault is thrown as an Error.
   Prepared prepare(std::span<void*> addresses, Host& host) const;
-  // If `nanoseconds` is not empty, it receives the time of each of launches().
-  void run(std::span<void*> addresses, const Prepared& prepared, Host& host, std::span<int64_t> nanoseconds = {}) const;
+  // `sizes` come from binder(), and are empty for a plan that has none. ReadSize steps change them, so a host that
+  // keeps a reference can evaluate the shapes that it is asked for. If `nanoseconds` is not empty, it receives the time
+  // of each of launches().
+  void run(std::span<void*> addresses, Sizes& sizes, const Prepared& prepared, Host& host,
+           std::span<int64_t> nanoseconds = {}) const;
 
  private:
-  void execute(const Schedule& schedule, std::span<void*> addresses, std::byte* memory, int threads, Host& host,
-               std::span<int64_t> nanoseconds) const;
-  int64_t workspace_bytes(const Schedule& schedule, int threads) const;
+  class Execution;
+  int64_t workspace_bytes(const Schedule& schedule, const Sizes& sizes, int threads) const;
 
   Plan plan_;
   GuardPages guard_;
+  Binder binder_;
   LoadedCode code_;
   Schedule preparation_;
   Schedule call_;

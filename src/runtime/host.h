@@ -1,4 +1,5 @@
-// All that the runtime needs from outside. A Host serves one call, and holds that call's tensors and objects.
+// All that the runtime needs from outside. A Host serves one call, and holds that call's tensors and objects. It
+// evaluates shapes, strides and offsets with the call's Sizes, at the time when it is asked.
 #pragma once
 
 #include <cstdint>

@@ -6,6 +6,18 @@
 #include "support/overloaded.h"
 
 namespace spotweld::runtime {
+namespace {
+
+bool is_sized(const CompiledKernel& kernel) {
+  return !kernel.tasks.is_constant() || !kernel.cycles.is_constant() || !kernel.scratch_bytes.is_constant();
+}
+
+void add_sized(LaunchRun& run, int kernel) {
+  const auto known = std::ranges::find(run.sized, kernel, &SizedKernel::kernel);
+  (known != run.sized.end() ? *known : run.sized.emplace_back(SizedKernel{kernel, {}})).jobs.push_back(run.job_count);
+}
+
+}  // namespace
 
 std::vector<Slot> slots_of(const Plan& plan, std::vector<int> buffers, Storage storage) {
   std::ranges::sort(buffers);
@@ -14,22 +26,23 @@ std::vector<Slot> slots_of(const Plan& plan, std::vector<int> buffers, Storage s
   for (const int index : buffers) {
     const Buffer& buffer = plan.buffers[index];
     if (buffer.storage != storage) continue;
-    slots.push_back({index, buffer.offset.value(), element_count(buffer.shape).value() * byte_size(buffer.dtype)});
+    slots.push_back({index, buffer.offset, element_count(buffer.shape) * byte_size(buffer.dtype)});
   }
   return slots;
 }
 
-Schedule make_schedule(const Plan& plan, std::span<const Step> steps, int64_t arena_bytes,
+Schedule make_schedule(const Plan& plan, std::span<const Step> steps, const Expr& arena_bytes,
                        std::span<const KernelFunction> functions, GuardPages guard) {
   Schedule schedule{.arena_bytes = arena_bytes};
   const auto scratch_of = [&](const step::Launch& launch) {
-    return round_up(plan.kernels[launch.kernel].scratch_bytes.value(), kBufferAlignment);
+    const CompiledKernel& kernel = plan.kernels[launch.kernel];
+    return is_sized(kernel) ? 0 : round_up(kernel.scratch_bytes.value(), kBufferAlignment);
   };
   LaunchRun run;
   std::vector<step::Release> releases;
   const auto end_run = [&] {
     if (run.job_count > 0) schedule.stages.emplace_back(run);
-    schedule.wants_threads |= wants_threads(std::span(schedule.jobs).subspan(run.first_job));
+    schedule.wants_threads |= !run.sized.empty() || wants_threads(std::span(schedule.jobs).subspan(run.first_job));
     for (const step::Release& release : std::exchange(releases, {})) schedule.stages.emplace_back(release);
     run = {.first_job = schedule.jobs.size(), .first_argument = schedule.arguments.size()};
   };
@@ -37,19 +50,29 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, int64_t ar
       [&](const step::Launch& launch) {
         const CompiledKernel& kernel = plan.kernels[launch.kernel];
         schedule.launches.push_back(launch);
-        schedule.jobs.push_back(
-            {functions[launch.kernel], kernel.tasks.value(), kernel.cycles.value(), std::ssize(schedule.arguments)});
+        const bool sized = is_sized(kernel);
+        if (sized) add_sized(run, launch.kernel);
+        schedule.jobs.push_back({functions[launch.kernel], sized ? 0 : kernel.tasks.value(),
+                                 sized ? 0 : kernel.cycles.value(), std::ssize(schedule.arguments)});
         schedule.arguments.insert(schedule.arguments.end(), launch.buffers.begin(), launch.buffers.end());
         schedule.scratch_bytes = std::max(schedule.scratch_bytes, scratch_of(launch));
         run.job_count += 1;
         run.argument_count += launch.buffers.size();
-        run.cycles += kernel.cycles.value();
+        run.cycles += schedule.jobs.back().cycles;
       },
       [&](const step::Allocate& allocate) { schedule.stages.emplace_back(allocate); },
       [&](const step::Alias& alias) { schedule.stages.emplace_back(alias); },
       [&](const step::Opaque& call) {
         end_run();
         schedule.stages.emplace_back(call);
+      },
+      [&](const step::ReadSize& read) {
+        end_run();
+        schedule.stages.emplace_back(read);
+      },
+      [&](const step::Require& guard) {
+        end_run();
+        schedule.stages.emplace_back(guard);
       },
       [&](const step::Release& release) {
         releases.push_back(release);
@@ -65,6 +88,9 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, int64_t ar
     }
   }
   schedule.arena = slots_of(plan, schedule.arguments, Storage::Arena);
+  std::ranges::sort(schedule.arena, {}, [](const Slot& slot) { return slot.offset.hash(); });
+  for (const Slot& list : slots_of(plan, schedule.arguments, Storage::Sizes))
+    schedule.size_lists.push_back(list.buffer);
   for (const Slot& seed : slots_of(plan, schedule.arguments, Storage::Seed)) schedule.seeds.push_back(seed.buffer);
   return schedule;
 }

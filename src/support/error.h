@@ -16,6 +16,7 @@ enum class ErrorKind : uint8_t {
   Value,        // Eager raises ValueError, or an argument given to Spotweld itself is wrong.
   Runtime,      // Eager raises RuntimeError.
   Internal,     // A bug in Spotweld.
+  Guard,        // The arguments are not of the kind that the program was compiled for.
 };
 
 class Error : public std::runtime_error {

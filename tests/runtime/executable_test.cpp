@@ -57,6 +57,7 @@ struct Call {
   std::array<int64_t, 4> x = {1, 2, 3, 4};
   std::array<int64_t, 4> weight = {10, 20, 30, 40};
   std::vector<void*> addresses = {x.data(), weight.data(), nullptr, nullptr, nullptr};
+  Sizes sizes;
   RecordingHost host;
 };
 
@@ -67,7 +68,7 @@ TEST(Executable, ReadsWeightsOnlyWhenItPrepares) {
     Call call;
     const Prepared prepared = executable.prepare(call.addresses, call.host);
     call.weight = {};
-    executable.run(call.addresses, prepared, call.host);
+    executable.run(call.addresses, call.sizes, prepared, call.host);
     EXPECT_THAT(call.host.tensors[4], ElementsAre(42, 84, 126, 168));
   }
 }
@@ -77,17 +78,17 @@ TEST(Executable, RaisesAFaultAndThenRunsAgain) {
   Call call;
   const Prepared prepared = executable.prepare(call.addresses, call.host);
   call.x[2] = -100;
-  EXPECT_THAT([&] { executable.run(call.addresses, prepared, call.host); },
+  EXPECT_THAT([&] { executable.run(call.addresses, call.sizes, prepared, call.host); },
               testing::Throws<Error>(testing::Property(&Error::kind, ErrorKind::Index)));
   EXPECT_EQ(call.host.events.back(), "leave");
   call.x[2] = 0;
-  executable.run(call.addresses, prepared, call.host);
+  executable.run(call.addresses, call.sizes, prepared, call.host);
   EXPECT_EQ(call.host.tensors[4][2], 120);
 }
 
 TEST(Executable, RefusesToRunUnprepared) {
   Call call;
-  EXPECT_THROW(Executable(arithmetic()).run(call.addresses, {}, call.host), Error);
+  EXPECT_THROW(Executable(arithmetic()).run(call.addresses, call.sizes, {}, call.host), Error);
 }
 
 TEST(Executable, HasARecipeThatDependsOnlyOnWhatIsPrepared) {
@@ -112,10 +113,48 @@ TEST(Executable, GathersTheLaunchesBetweenOpaqueCalls) {
                  step::Release{1}, step::Launch{1, {2, 2, 2}}, step::Opaque{0, "copy", {2}, {3}}, step::Release{2},
                  step::Allocate{4}, step::Launch{1, {3, 3, 4}}}});
   Call call;
-  executable.run(call.addresses, {}, call.host);
+  executable.run(call.addresses, call.sizes, {}, call.host);
   EXPECT_THAT(call.host.events, ElementsAre("seed", "allocate 1", "allocate 2", "enter", "leave", "release 1", "copy",
                                             "release 2", "allocate 4", "enter", "leave"));
   EXPECT_THAT(call.host.tensors[4], testing::Each(77 * 8));
+}
+
+// b4 = the first s1 elements of 2 * (b0 + b0), where s0 is the length of b0 and s1 the value of b1.
+TEST(Executable, WorksOutSizesFromArgumentsAndFromData) {
+  const Expr length(Var{VarKind::Size, 0, {1, 4}});
+  const Expr kept(Var{VarKind::Size, 1, {0, 4}});
+  Plan plan{.buffers = {{Storage::Tensor, DType::I64, {length}, {1}},
+                        {Storage::Tensor, DType::I64},
+                        {Storage::Arena, DType::I64, {length}, {}, length * 64},
+                        {Storage::Sizes, DType::I64},
+                        {Storage::Tensor, DType::I64, {kept}, {1}}},
+            .inputs = {0, 1},
+            .outputs = {4},
+            .kernels = {jump_to(add), jump_to(add)},
+            .steps = {step::Launch{0, {0, 0, 2}}, step::ReadSize{1, 1, {ErrorKind::Index, "bad count"}},
+                      step::Require{length - kept, {ErrorKind::Value, "too many"}}, step::Allocate{4},
+                      step::Launch{1, {2, 2, 4, 3}}},
+            .arena_bytes = length * 72,
+            .sizes = {length.var(), kept.var()}};
+  plan.kernels[0].tasks = length;
+  plan.kernels[1].tasks = kept;
+  plan.kernels[1].scratch_bytes = kept * 4096;
+  for (const GuardPages guard : {GuardPages::None, GuardPages::After}) {
+    const Executable executable(plan, guard);
+    const auto run = [&](int64_t count) {
+      Call call;
+      call.weight[0] = count;
+      call.sizes.values = {3, 0};
+      executable.run(call.addresses, call.sizes, {}, call.host);
+      EXPECT_EQ(static_cast<int64_t*>(call.addresses[3])[1], count);
+      return call.host.tensors[4];
+    };
+    EXPECT_THAT(run(2), ElementsAre(4, 8, 0, 0));
+    EXPECT_THAT(run(0), ElementsAre(0, 0, 0, 0));
+    EXPECT_THAT([&] { run(4); }, testing::ThrowsMessage<Error>(testing::StrEq("too many")));
+    EXPECT_THAT([&] { run(-1); },
+                testing::ThrowsMessage<Error>(testing::StrEq("bad count: -1 is not between 0 and 4")));
+  }
 }
 
 }  // namespace

@@ -1,0 +1,118 @@
+// Bounds and inequalities that depend on sizes, which constant ranges cannot express: i < s0, or s1 <= s0*s1.
+#include <algorithm>
+
+#include "index/node.h"
+#include "support/error.h"
+
+namespace spotweld {
+namespace {
+
+// Rewrites that one proof may try. Those that the compiler needs take a handful.
+constexpr int kProofSteps = 48;
+
+Expr bound(const Expr& e, bool upper);
+
+Expr constant_bound(const Expr& e, bool upper) { return upper ? e.range().hi : e.range().lo; }
+
+Expr product_bound(const Expr& e, bool upper) {
+  Expr product = 1;
+  for (const Expr& factor : e.operands()) {
+    if (factor.range().lo < 0) return constant_bound(e, upper);
+    product = product * (upper ? bound(factor, true) : max(bound(factor, false), 0));
+  }
+  return product;
+}
+
+Expr bound(const Expr& e, bool upper) {
+  if (e.is_size()) return e;
+  const std::span<const Expr> operands = e.operands();
+  switch (e.kind()) {
+    case ExprKind::Constant:
+    case ExprKind::Var: return upper && e.var().limit ? Expr(e.var().limit) - 1 : constant_bound(e, upper);
+    case ExprKind::Sum: {
+      Expr sum = e.offset();
+      for (const Term& term : e.terms())
+        sum = sum + bound(term.factor, upper == (term.coefficient > 0)) * term.coefficient;
+      return sum;
+    }
+    case ExprKind::Product: return product_bound(e, upper);
+    case ExprKind::FloorDiv:
+      return operands[1].is_size() ? floor_div(bound(operands[0], upper), operands[1]) : constant_bound(e, upper);
+    case ExprKind::Mod: return upper ? bound(operands[1], true) - 1 : 0;
+    case ExprKind::Min: return min(bound(operands[0], upper), bound(operands[1], upper));
+    case ExprKind::Max: break;
+  }
+  return max(bound(operands[0], upper), bound(operands[1], upper));
+}
+
+// Proves that an expression is never negative, by replacing one of its atoms at a time with a bound on it.
+class Prover {
+ public:
+  bool proves(const Expr& e) {
+    if (e.range().lo >= 0) return true;
+    if (e.range().hi < 0 || --steps_ < 0) return false;
+    const std::optional<Expr> atom = choose_atom(e);
+    if (!atom) return false;
+    // e = weight*atom + rest, and the weight keeps its sign.
+    const auto [weight, rest] = divide_terms(e, *atom);
+    const bool rising = proves(weight);
+    if (!rising && !proves(-weight)) return false;
+    const auto with = [&](const Expr& replacement) { return proves(weight * replacement + rest); };
+    const std::span<const Expr> in = atom->operands();
+    if (atom->kind() == ExprKind::Min || atom->kind() == ExprKind::Max) {
+      const bool either = rising == (atom->kind() == ExprKind::Max);
+      return either ? with(in[0]) || with(in[1]) : with(in[0]) && with(in[1]);
+    }
+    if (atom->kind() == ExprKind::FloorDiv) {
+      // The quotient lies between (a - b + 1)/b and a/b. The whole is an integer, so more than -1 is enough.
+      const Expr scaled = rising ? in[0] - in[1] + 1 : in[0];
+      if (proves(weight * scaled + rest * in[1] + in[1] - 1)) return true;
+    }
+    if (atom->kind() == ExprKind::Mod && !rising) {
+      return with(in[1] - 1) || (in[0].range().lo >= 0 && with(in[0]));
+    }
+    if (atom->kind() == ExprKind::Var && !rising && atom->var().limit) return with(Expr(atom->var().limit) - 1);
+    const int64_t extreme = rising ? atom->range().lo : atom->range().hi;
+    return extreme > -kSaturated && extreme < kSaturated && with(extreme);
+  }
+
+ private:
+  static constexpr int64_t kSaturated = int64_t{1} << 62;
+
+  // Counters go before sizes, and compound atoms before variables, so that what they stand for can still cancel.
+  static std::optional<Expr> choose_atom(const Expr& e) {
+    std::optional<Expr> best;
+    const auto rank = [](const Expr& atom) { return std::pair(!atom.is_size(), atom.complexity()); };
+    for (const Term& term : e.terms()) {
+      for (const Expr& atom : atoms_of(term.factor)) {
+        if (!best || rank(atom) > rank(*best)) best = atom;
+      }
+    }
+    return best;
+  }
+
+  int steps_ = kProofSteps;
+};
+
+}  // namespace
+
+bool depends_on_sizes(const Expr& e) {
+  return std::ranges::any_of(e.vars(), [](const Var& var) { return var.kind == VarKind::Size || var.limit; });
+}
+
+bool always_at_most(const Expr& a, const Expr& b) {
+  const Expr margin = b - a;
+  if (margin.range().lo >= 0) return true;
+  if (!depends_on_sizes(margin)) return false;
+  try {
+    return Prover().proves(margin);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Unsupported) throw;
+    return false;  // A bound overflowed.
+  }
+}
+
+Expr least(const Expr& e) { return depends_on_sizes(e) ? bound(e, false) : e.range().lo; }
+Expr greatest(const Expr& e) { return depends_on_sizes(e) ? bound(e, true) : e.range().hi; }
+
+}  // namespace spotweld
