@@ -16,12 +16,12 @@ using flatbuffers::Offset;
 using stored::Operator;
 
 // A value's position is its number in a file, so these lists only ever grow at the end.
-constexpr std::array kStorages{Storage::Tensor, Storage::Number, Storage::Object,
-                               Storage::Seed,   Storage::Arena,  Storage::Prepared};
+constexpr std::array kStorages{Storage::Tensor, Storage::Number,   Storage::Object, Storage::Seed,
+                               Storage::Arena,  Storage::Prepared, Storage::Sizes};
 constexpr std::array kDTypes{DType::Bool, DType::U8,  DType::I8,   DType::I16, DType::I32,
                              DType::I64,  DType::F16, DType::BF16, DType::F32, DType::F64};
-constexpr std::array kErrorKinds{ErrorKind::Unsupported, ErrorKind::Index, ErrorKind::Value, ErrorKind::Runtime,
-                                 ErrorKind::Internal};
+constexpr std::array kErrorKinds{ErrorKind::Unsupported, ErrorKind::Index,    ErrorKind::Value,
+                                 ErrorKind::Runtime,     ErrorKind::Internal, ErrorKind::Guard};
 
 // Limits that keep a malformed file from making the simplifier work for hours, or recurse off the stack.
 constexpr size_t kMaxProductTerms = 1024;
@@ -53,12 +53,12 @@ class Writer {
  public:
   std::vector<std::byte> finish(const Plan& plan) {
     const auto& [buffers, inputs, outputs, written, kernels, prepare, steps, arena_bytes, prepare_arena_bytes,
-                 prepared_bytes] = plan;
+                 prepared_bytes, sizes, guards] = plan;
     // The expressions come last, once all else has added its own.
-    const std::tuple fields{write(buffers),       write(inputs),      write(outputs),
-                            write(written),       write(kernels),     write(prepare),
-                            write(steps),         write(arena_bytes), write(prepare_arena_bytes),
-                            write(prepared_bytes)};
+    const std::tuple fields{write(buffers),        write(inputs),      write(outputs),
+                            write(written),        write(kernels),     write(prepare),
+                            write(steps),          write(arena_bytes), write(prepare_arena_bytes),
+                            write(prepared_bytes), write(sizes),       write(guards)};
     const auto create = [&](auto... field) {
       return stored::CreatePlan(out_, kKernelAbi, out_.CreateVector(expressions_), field...);
     };
@@ -68,9 +68,16 @@ class Writer {
   }
 
  private:
-  uint32_t add(Operator op, int64_t a, int64_t b = 0, Range range = {}) {
-    expressions_.push_back(stored::CreateExpression(out_, op, a, b, range.lo, range.hi));
+  uint32_t add(Offset<stored::Expression> expression) {
+    expressions_.push_back(expression);
     return static_cast<uint32_t>(expressions_.size() - 1);
+  }
+
+  uint32_t add(Operator op, int64_t a, int64_t b = 0) { return add(stored::CreateExpression(out_, op, a, b)); }
+
+  Offset<stored::Expression> write(const Var& size) {
+    ensure(size.kind == VarKind::Size, "a plan's only variables are sizes");
+    return stored::CreateExpression(out_, Operator::Size, size.id, 0, size.range.lo, size.range.hi, size.example);
   }
 
   uint32_t fold(Operator op, std::span<const Expr> operands) {
@@ -82,9 +89,7 @@ class Writer {
   uint32_t add(const Expr& e) {
     switch (e.kind()) {
       case ExprKind::Constant: return add(Operator::Constant, e.value());
-      case ExprKind::Var:
-        ensure(e.var().kind == VarKind::Size, "a plan's only variables are sizes");
-        return add(Operator::Size, e.var().id, 0, e.var().range);
+      case ExprKind::Var: return add(write(e.var()));
       case ExprKind::Sum: {
         uint32_t sum = write(Expr(e.offset()));
         for (const Term& term : e.terms()) {
@@ -110,9 +115,9 @@ class Writer {
   Offset<flatbuffers::String> write(const std::string& text) { return out_.CreateSharedString(text); }
 
   Offset<stored::Buffer> write(const Buffer& buffer) {
-    const auto& [storage, dtype, shape, strides, offset, name] = buffer;
+    const auto& [storage, dtype, shape, strides, offset, name, value] = buffer;
     return stored::CreateBuffer(out_, number_in(kStorages, storage), number_in(kDTypes, dtype), write(shape),
-                                write(strides), write(offset), write(name));
+                                write(strides), write(offset), write(name), write(value ? Shape{*value} : Shape{}));
   }
 
   Offset<stored::Kernel> write(const CompiledKernel& kernel) {
@@ -152,6 +157,16 @@ class Writer {
     return stored::CreateRelease(out_, buffer);
   }
 
+  Offset<stored::ReadSize> write(const step::ReadSize& read) {
+    const auto& [size, buffer, fault] = read;
+    return stored::CreateReadSize(out_, size, buffer, write(fault));
+  }
+
+  Offset<stored::Guard> write(const Guard& guard) {
+    const auto& [margin, fault] = guard;
+    return stored::CreateGuard(out_, write(margin), write(fault));
+  }
+
   template <class Table>
   Offset<stored::Step> as_step(Offset<Table> action) {
     return stored::CreateStep(out_, stored::ActionTraits<Table>::enum_value, action.Union());
@@ -178,10 +193,10 @@ class Reader {
     if (plan.expressions() != nullptr) {
       for (const stored::Expression* expression : *plan.expressions()) add(*expression);
     }
-    return {read(plan.buffers()),       read(plan.inputs()),      read(plan.outputs()),
-            read(plan.written()),       read(plan.kernels()),     read(plan.prepare()),
-            read(plan.steps()),         expr(plan.arena_bytes()), expr(plan.prepare_arena_bytes()),
-            expr(plan.prepared_bytes())};
+    return {read(plan.buffers()),        read(plan.inputs()),      read(plan.outputs()),
+            read(plan.written()),        read(plan.kernels()),     read(plan.prepare()),
+            read(plan.steps()),          expr(plan.arena_bytes()), expr(plan.prepare_arena_bytes()),
+            expr(plan.prepared_bytes()), read(plan.sizes()),       read(plan.guards())};
   }
 
  private:
@@ -209,15 +224,19 @@ class Reader {
     fail(ErrorKind::Value, "an expression has an unknown operator");
   }
 
+  static Var read(const stored::Expression& size) {
+    if (size.a() < 0 || !std::in_range<int>(size.a()) || size.low() > size.high()) {
+      fail(ErrorKind::Value, "a size variable is malformed");
+    }
+    return {VarKind::Size, static_cast<int>(size.a()), {size.low(), size.high()}, size.example()};
+  }
+
   void add(const stored::Expression& node) {
     int depth = 0;
     if (node.op() == Operator::Constant) {
       expressions_.emplace_back(node.a());
     } else if (node.op() == Operator::Size) {
-      if (node.a() < 0 || !std::in_range<int>(node.a()) || node.low() > node.high()) {
-        fail(ErrorKind::Value, "a size variable is malformed");
-      }
-      expressions_.emplace_back(Var{VarKind::Size, static_cast<int>(node.a()), {node.low(), node.high()}});
+      expressions_.emplace_back(read(node));
     } else {
       expressions_.push_back(apply(node.op(), expr(node.a()), expr(node.b())));
       depth = 1 + std::max(depths_[node.a()], depths_[node.b()]);
@@ -239,12 +258,14 @@ class Reader {
 
   Buffer read(const stored::Buffer& buffer) {
     if (flat::items(buffer.shape()).size() > kMaxRank) fail(ErrorKind::Value, "a tensor has too many dimensions");
+    const std::vector<Expr> value = exprs(buffer.value());
     return {item(kStorages, buffer.storage(), "storage"),
             item(kDTypes, buffer.dtype(), "dtype"),
             exprs(buffer.shape()),
             exprs(buffer.strides()),
             expr(buffer.offset()),
-            read(buffer.name())};
+            read(buffer.name()),
+            value.empty() ? std::nullopt : std::optional(value[0])};
   }
 
   CompiledKernel read(const stored::Kernel& kernel) {
@@ -260,6 +281,8 @@ class Reader {
     return {launch.kernel(), read(launch.buffers()), read(launch.faults())};
   }
 
+  Guard read(const stored::Guard& guard) const { return {expr(guard.margin()), read(*guard.fault())}; }
+
   Step read(const stored::Step& any) {
     switch (any.action_type()) {
       case stored::Action::NONE: break;
@@ -274,6 +297,11 @@ class Reader {
         return step::Opaque{call.id(), read(call.name()), read(call.operands()), read(call.results())};
       }
       case stored::Action::Release: return step::Release{any.action_as_Release()->buffer()};
+      case stored::Action::ReadSize: {
+        const stored::ReadSize& step = *any.action_as_ReadSize();
+        return step::ReadSize{step.size(), step.buffer(), read(*step.fault())};
+      }
+      case stored::Action::Guard: return read(*any.action_as_Guard());
     }
     fail(ErrorKind::Value, "a step is of an unknown kind");
   }
