@@ -7,14 +7,16 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/bindings/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN spotweld ${binding_sources})
 target_link_libraries(_core PRIVATE spotweld_driver)
-target_link_libraries(spotweld_runtime PRIVATE ${CMAKE_DL_LIBS})
 
 set(export_list ${PROJECT_SOURCE_DIR}/python/bindings/exports.map)
 target_link_options(_core PRIVATE LINKER:--version-script=${export_list} LINKER:--gc-sections)
 set_target_properties(_core PROPERTIES LINK_DEPENDS ${export_list})
 
 if(SKBUILD_STATE STREQUAL "wheel")
-  install(TARGETS _core LIBRARY DESTINATION spotweld)
+  install(TARGETS _core LIBRARY DESTINATION .)
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/spotweld)
+  # The rest of what a wheel's package holds: the command, the runtime library, its header and its CMake package.
+  add_custom_target(python_package ALL DEPENDS _core command runtime
+    COMMAND ${CMAKE_COMMAND} --install . --prefix ${PROJECT_SOURCE_DIR}/python/spotweld)
 endif()

@@ -9,6 +9,7 @@
 
 #include "compiler.h"
 #include "dispatcher.h"
+#include "saved.h"
 
 namespace spotweld::python {
 namespace {
@@ -125,4 +126,5 @@ NB_MODULE(_core, module) {
   python::bind_program(module);
   python::bind_runtime(module);
   python::bind_compiler(module);
+  python::bind_saved(module);
 }

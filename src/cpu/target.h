@@ -5,12 +5,9 @@
 #include <string>
 #include <string_view>
 
-namespace spotweld::cpu {
+#include "plan/isa.h"
 
-enum class Isa : uint8_t {
-  Avx2,    // x86-64-v3.
-  Avx512,  // x86-64-v4.
-};
+namespace spotweld::cpu {
 
 struct Target {
   Isa isa = Isa::Avx2;
@@ -25,6 +22,8 @@ struct Target {
 // This machine, with the instruction set `name` ("avx2" or "avx512"), or its best if `name` is empty. An unknown name,
 // or one that the machine lacks, is a Value error; a machine without AVX2 is Unsupported.
 Target host_target(std::string_view name = {});
+// A machine with this one's caches and the instruction set `isa`, which this one may lack.
+Target target_for(Isa isa);
 std::string to_string(const Target& target);
 
 }  // namespace spotweld::cpu

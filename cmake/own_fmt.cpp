@@ -1,0 +1,6 @@
+// Puts fmt's one compiled function into the binary, so that what is deployed needs no libfmt.so.
+#undef FMT_SHARED
+#define FMT_HEADER_ONLY
+#include <fmt/format.h>
+
+extern const auto kLinkedFormatter = static_cast<std::string (*)(fmt::string_view, fmt::format_args)>(fmt::vformat);

@@ -1,0 +1,208 @@
+#include "saved.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "driver/save.h"
+#include "framework.h"
+#include "weld/program.h"
+
+namespace spotweld::python {
+namespace {
+
+namespace fs = std::filesystem;
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const FileError& error) {
+    const nb::object name = nb::steal(PyUnicode_DecodeFSDefault(error.path().c_str()));
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, name.ptr());
+  }
+}
+
+void save_graph(const Graph& graph, std::vector<std::string> arguments,
+                const std::vector<std::tuple<std::string, uintptr_t, size_t>>& weights,
+                const std::vector<std::string>& outputs, std::string convention, const fs::path& path,
+                const std::optional<std::vector<std::string>>& targets, bool cached, int threads,
+                const nb::bytes& dump_folder) {
+  weld::Contents contents{
+      .producer = "spotweld " SPOTWELD_VERSION, .arguments = std::move(arguments), .convention = std::move(convention)};
+  for (const std::string& name : outputs) contents.outputs.push_back({name});
+  for (const auto& [name, address, bytes] : weights) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has no pointers
+    contents.weights.push_back({name, {reinterpret_cast<const std::byte*>(address), bytes}});
+  }
+  std::set<Isa> isas(kIsas.begin(), kIsas.end());
+  if (targets) {
+    isas.clear();
+    for (const std::string& name : *targets) isas.insert(parse_isa(name));
+  }
+  const Options options{.threads = threads, .dump_folder = dump_folder.c_str()};
+  const auto cache = cached ? DiskCache::from_environment() : std::nullopt;
+  const nb::gil_scoped_release unlocked;
+  save(graph, std::move(contents), std::vector(isas.begin(), isas.end()), options, cache, path);
+}
+
+const char* python_name(DType number) {
+  if (number == DType::Bool) return "a bool";
+  return is_float(number) ? "a float" : "an int";
+}
+
+// An argument, held for as long as the call reads it.
+class Borrowed {
+ public:
+  DLTensor read(nb::handle object, const Buffer& expected, bool written) {
+    return expected.storage == Storage::Number ? read_number(object, expected) : read_array(object, expected, written);
+  }
+
+ private:
+  DLTensor read_number(nb::handle object, const Buffer& expected) {
+    PyObject* number = object.ptr();
+    const DType dtype = PyBool_Check(number) ? DType::Bool : (PyLong_Check(number) ? DType::I64 : DType::F64);
+    if (dtype != expected.dtype || (dtype == DType::F64 && !PyFloat_Check(number))) {
+      fail(ErrorKind::Guard, "argument '{}' is of type {}, but the program was captured for {}.\nConvert it.",
+           expected.name, nb::inst_name(object).c_str(), python_name(expected.dtype));
+    }
+    bits_ = is_float(dtype) ? Scalar::of_float(dtype, PyFloat_AsDouble(number)).bits() : PyLong_AsLongLong(number);
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+    return {.data = &bits_, .device = {kDLCPU, 0}, .dtype = weld::to_dlpack(dtype)};
+  }
+
+  DLTensor read_array(nb::handle object, const Buffer& expected, bool written) {
+    if (!nb::try_cast(object, array_, false)) {
+      const nb::object dtype = nb::getattr(object, "dtype", nb::none());
+      fail(ErrorKind::Guard, "argument '{}' is of type {}{}, but the program was captured for a dense {} tensor.",
+           expected.name, nb::inst_name(object).c_str(),
+           dtype.is_none() ? "" : fmt::format(" with dtype {}", nb::str(dtype).c_str()),
+           weld::to_string(weld::to_dlpack(expected.dtype)));
+    }
+    if (nb::ndarray<> writable; written && !nb::try_cast(object, writable, false)) {
+      fail(ErrorKind::Guard, "argument '{}' is written by the program, but is read-only.\nPass a copy.", expected.name);
+    }
+    DLTensor tensor{.data = const_cast<void*>(array_.data()),
+                    .ndim = static_cast<int>(array_.ndim()),
+                    .dtype = std::bit_cast<DLDataType>(array_.dtype()),
+                    .shape = const_cast<int64_t*>(array_.shape_ptr()),
+                    .strides = const_cast<int64_t*>(array_.stride_ptr())};
+    const std::array<int32_t, 2> device{array_.device_type(), array_.device_id()};
+    std::memcpy(&tensor.device, device.data(), sizeof(device));
+    return tensor;
+  }
+
+  nb::ndarray<nb::ro> array_;
+  uint64_t bits_ = 0;
+};
+
+nb::object to_number(const weld::Tensor& tensor) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, tensor.data, byte_size(tensor.dtype));
+  if (tensor.dtype == DType::Bool) return nb::bool_(bits != 0);
+  if (tensor.dtype == DType::I64) return nb::int_(static_cast<int64_t>(bits));
+  ensure(tensor.dtype == DType::F64, "a number is a bool, an int or a float");
+  return nb::float_(std::bit_cast<double>(bits));
+}
+
+template <class... Annotations>
+nb::object to_array(const weld::Tensor& tensor, nb::handle owner) {
+  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  return nb::ndarray<Annotations...>(tensor.data, shape.size(), shape.data(), owner, tensor.strides.data(),
+                                     std::bit_cast<nb::dlpack::dtype>(weld::to_dlpack(tensor.dtype)))
+      .cast(nb::rv_policy::reference);
+}
+
+// A view of an argument keeps all of them alive, and is read-only if one of them is.
+nb::object to_array(const weld::Tensor& tensor, const nb::tuple& arguments, bool as_torch) {
+  nb::object owner = arguments;
+  if (tensor.owner) {
+    owner = nb::capsule(new std::shared_ptr<void>(tensor.owner),
+                        [](void* held) noexcept { delete static_cast<std::shared_ptr<void>*>(held); });
+  }
+  if (as_torch) return to_array<nb::pytorch>(tensor, owner);
+  const auto is_read_only = [](nb::handle object) {
+    nb::ndarray<> writable;
+    return nb::ndarray_check(object) && !nb::try_cast(object, writable, false);
+  };
+  const bool read_only = !tensor.owner && std::any_of(arguments.begin(), arguments.end(), is_read_only);
+  return read_only ? to_array<nb::numpy, nb::ro>(tensor, owner) : to_array<nb::numpy>(tensor, owner);
+}
+
+weld::Caller caller_in(const Framework* framework) {
+  if (framework == nullptr) return {};
+  const auto draw_seed = [framework] {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<int64_t>(framework->draw_seed());
+  };
+  return {nb::cast<int>(framework->thread_count()), framework->openmp, draw_seed};
+}
+
+nb::list run(weld::Program& program, const nb::tuple& arguments, const Framework* framework, bool as_torch) {
+  const Plan& plan = program.plan();
+  const std::vector<weld::Output>& outputs = program.contents().outputs;
+  program.check_count(arguments.size());
+  std::vector<Borrowed> borrowed(arguments.size());
+  std::vector<DLTensor> tensors(arguments.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    tensors[i] = borrowed[i].read(arguments[i], program.argument(i), program.writes(i));
+  }
+  for (size_t i = 0; i < outputs.size() && !as_torch; ++i) {
+    if (program.output(i).dtype != DType::BF16) continue;
+    fail(ErrorKind::Guard, "the result '{}' is bfloat16, which NumPy lacks.\nPass torch tensors.", outputs[i].name);
+  }
+
+  std::vector<weld::Tensor> results;
+  {
+    const weld::Caller caller = caller_in(framework);
+    const nb::gil_scoped_release unlocked;
+    results = program.run(tensors, caller);
+  }
+
+  nb::list objects;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const size_t argument = std::ranges::find(plan.inputs, plan.outputs[i]) - plan.inputs.begin();
+    const size_t first = std::ranges::find(plan.outputs, plan.outputs[i]) - plan.outputs.begin();
+    if (argument < arguments.size()) {
+      objects.append(arguments[argument]);
+    } else if (first < i) {
+      objects.append(objects[first]);
+    } else {
+      objects.append(outputs[i].is_number ? to_number(results[i]) : to_array(results[i], arguments, as_torch));
+    }
+  }
+  return objects;
+}
+
+std::vector<size_t> written_arguments(const weld::Program& program) {
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < program.contents().arguments.size(); ++i) {
+    if (program.writes(i)) positions.push_back(i);
+  }
+  return positions;
+}
+
+}  // namespace
+
+void bind_saved(nb::module_& module) {
+  nb::register_exception_translator(translate);
+  module.def("save", save_graph, nb::arg("graph"), nb::arg("arguments"), nb::arg("weights"), nb::arg("outputs"),
+             nb::arg("convention"), nb::arg("path"), nb::arg("targets").none(), nb::arg("cached"), nb::arg("threads"),
+             nb::arg("dump_folder"));
+  nb::class_<weld::Program>(module, "Loaded")
+      .def(nb::init<const fs::path&>())
+      .def_prop_ro("convention", [](const weld::Program& self) { return self.contents().convention; })
+      .def_prop_ro("arguments", [](const weld::Program& self) { return self.contents().arguments; })
+      .def_prop_ro("written", written_arguments)
+      .def_prop_ro("target", &weld::Program::target)
+      .def("run", run, nb::arg("arguments"), nb::arg("framework").none(), nb::arg("as_torch"));
+}
+
+}  // namespace spotweld::python

@@ -1,0 +1,10 @@
+// Binds saving and loading. Nothing here needs PyTorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace spotweld::python {
+
+void bind_saved(nanobind::module_& module);
+
+}  // namespace spotweld::python

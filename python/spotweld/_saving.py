@@ -1,0 +1,51 @@
+"""Writes a graph and its weights as a .weld file."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import torch
+
+from spotweld import UnsupportedError, _core, _host
+from spotweld._layout import extent
+from spotweld._options import Options, read_environment
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    graph: _core.Graph  # Its inputs are the arguments and then the weights, which are constant unless it writes them.
+    arguments: list[str]
+    weights: list[tuple[str, torch.Tensor]]
+    outputs: list[str]
+    convention: str  # JSON, which only Python reads.
+
+
+def _memory_of(name: str, weight: torch.Tensor) -> tuple[str, int, int]:
+    if not _host.is_native(weight):
+        raise UnsupportedError(f"cannot save the program, because kernels cannot read the tensor {name!r}")
+    size = extent(weight.shape, weight.stride()) * weight.element_size()
+    if size and weight.untyped_storage().nbytes() < int(weight.storage_offset()) * weight.element_size() + size:
+        raise ValueError(f"cannot save the program, because the memory of {name!r} has been freed")
+    return name, weight.data_ptr(), size
+
+
+def save(export: Export, path: str | os.PathLike[str], targets: Sequence[str] | None, options: Options) -> None:
+    """With no `targets`, there is code for each of them."""
+    if targets is not None and (isinstance(targets, str) or not all(isinstance(name, str) for name in targets)):
+        raise TypeError(f"targets must be a list of names, such as ['avx2', 'avx512'], not {targets!r}")
+    if targets is not None and not targets:
+        raise ValueError("targets is empty; name one or more of 'avx2' and 'avx512'")
+    # Aliases, which hold the memory even if another thread gives a weight new data meanwhile.
+    weights = [(name, weight.detach()) for name, weight in export.weights]
+    _core.save(
+        export.graph,
+        export.arguments,
+        [_memory_of(name, weight) for name, weight in weights],
+        export.outputs,
+        export.convention,
+        os.fspath(path),
+        None if targets is None else list(targets),
+        options.cache,
+        torch.get_num_threads(),
+        read_environment().dump_folder,
+    )

@@ -1,0 +1,208 @@
+#include "cli/commands.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+
+#include "cli/inputs.h"
+#include "cli/tensor_files.h"
+#include "support/digest.h"
+#include "support/disk_cache.h"
+#include "weld/threads.h"
+
+namespace spotweld::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kMaxTimedCalls = 1'000'000;
+
+std::string in_units(int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  if (bytes < 1024 * 1024) return fmt::format("{:.1f} KiB", static_cast<double>(bytes) / 1024);
+  return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / (1024 * 1024));
+}
+
+std::string in_units(Clock::duration time) {
+  const double microseconds = std::chrono::duration<double, std::micro>(time).count();
+  return microseconds < 1000 ? fmt::format("{:.2f} us", microseconds) : fmt::format("{:.2f} ms", microseconds / 1000);
+}
+
+// A file's names must not steer the terminal.
+std::string printable(const std::string& name) {
+  const bool plain = std::ranges::none_of(name, [](unsigned char byte) { return byte < ' ' || byte > '~'; });
+  return plain ? name : fmt::format("{:?}", name);
+}
+
+std::string dtype_name(DType dtype) { return weld::to_string(weld::to_dlpack(dtype)); }
+
+std::string describe(const std::string& name, const Buffer& buffer, bool is_number) {
+  const std::string line = fmt::format("  {}: {}", printable(name), dtype_name(buffer.dtype));
+  if (is_number) return line + " number" + (buffer.value ? " " + to_string(*buffer.value) : "");
+  const bool usual = buffer.strides == row_major_strides(buffer.shape);
+  return line + to_string(buffer.shape) + (usual ? "" : " with strides " + to_string(buffer.strides));
+}
+
+std::string describe_signature(const weld::Contents& contents, const Plan& plan) {
+  std::string text = "Inputs\n";
+  for (size_t i = 0; i < contents.arguments.size(); ++i) {
+    const Buffer& buffer = plan.buffers[plan.inputs[i]];
+    text += describe(buffer.name, buffer, buffer.storage == Storage::Number);
+    text += std::ranges::count(plan.written, plan.inputs[i]) > 0 ? ", written\n" : "\n";
+  }
+  text += "Outputs\n";
+  for (size_t i = 0; i < contents.outputs.size(); ++i) {
+    text += describe(contents.outputs[i].name, plan.buffers[plan.outputs[i]], contents.outputs[i].is_number) + "\n";
+  }
+  if (!plan.sizes.empty()) text += "Sizes\n";
+  for (const Var& size : plan.sizes) text += fmt::format("  s{}: {} to {}\n", size.id, size.range.lo, size.range.hi);
+  return text;
+}
+
+// Holds what a call needs, so that timing it times nothing else.
+class Session {
+ public:
+  Session(weld::Program& program, const Invocation& invocation, bool invent)
+      : program_(program), inputs_(read_inputs(program, invocation.inputs, invent)) {
+    for (const weld::Tensor& input : inputs_) arguments_.push_back(weld::to_dlpack(input));
+    caller_.threads = invocation.threads > 0 ? invocation.threads : weld::default_thread_count();
+    if (invocation.seed) caller_.draw_seed = weld::SeedSequence(*invocation.seed);
+  }
+
+  std::vector<weld::Tensor> call() { return program_.run(arguments_, caller_); }
+  int threads() const { return caller_.threads; }
+
+ private:
+  weld::Program& program_;
+  std::vector<weld::Tensor> inputs_;
+  std::vector<DLTensor> arguments_;
+  weld::Caller caller_;
+};
+
+void write_whole(const fs::path& path, const std::string& bytes) {
+  AtomicFile file(path);
+  file.write(0, bytes_of(bytes));
+  file.commit();
+}
+
+// A name of the user's, as a file's name that stays within its folder.
+std::string file_name(std::string name) {
+  const auto is_unsafe = [](unsigned char byte) { return byte == '/' || byte < ' '; };
+  std::ranges::replace_if(name, is_unsafe, '_');
+  return name + ".npy";
+}
+
+void write_results(const std::vector<NamedTensor>& results, const std::string& output) {
+  if (output.ends_with(".safetensors")) return write_whole(output, to_safetensors(results));
+  if (output.ends_with(".npy")) {
+    if (results.size() != 1) {
+      fail(ErrorKind::Value,
+           "a .npy file holds one tensor, but there are {} outputs. Name a folder or a .safetensors file",
+           results.size());
+    }
+    return write_whole(output, to_npy(results[0].tensor));
+  }
+  std::map<std::string, std::string> files;
+  for (const auto& [name, tensor] : results) {
+    if (!files.emplace(file_name(name), to_npy(tensor)).second) {
+      fail(ErrorKind::Value, "two outputs would be written to '{}'. Name a .safetensors file", file_name(name));
+    }
+  }
+  if (std::error_code error; fs::create_directories(output, error), error)
+    throw FileError(error.value(), "make", output);
+  for (const auto& [name, bytes] : files) write_whole(fs::path(output) / name, bytes);
+}
+
+DiskCache users_cache() {
+  std::optional<DiskCache> cache = DiskCache::from_environment();
+  if (!cache) fail(ErrorKind::Value, "there is no cache, because neither SPOTWELD_CACHE_DIR nor HOME is set");
+  return *cache;
+}
+
+}  // namespace
+
+std::string inspect(const std::string& file, bool with_plan) {
+  const weld::CheckedFile checked(file);
+  const weld::Contents& contents = checked.contents();
+  std::string signature;
+  std::string targets = "Targets\n";
+  for (const weld::Code& code : contents.code) {
+    const std::optional<Isa> isa = find_isa(code.target);
+    if (!isa) {
+      targets += fmt::format("  {}: unknown to this version\n", printable(code.target));
+      continue;
+    }
+    const Plan plan = checked.plan(code);
+    signature = describe_signature(contents, plan);
+    int64_t code_bytes = 0;
+    for (const CompiledKernel& kernel : plan.kernels) code_bytes += std::ssize(kernel.code.bytes);
+    const std::string missing = missing_instructions(*isa);
+    targets += fmt::format("  {}: {} kernels in {}, {} of prepared weights{}\n{}", code.target, plan.kernels.size(),
+                           in_units(code_bytes), in_units(plan.prepared_bytes.value()),
+                           missing.empty() ? "" : "; this CPU lacks " + missing, with_plan ? to_string(plan) : "");
+  }
+  int64_t weight_bytes = 0;
+  for (const weld::Weight& weight : contents.weights) weight_bytes += std::ssize(weight.bytes);
+  return fmt::format("{}: {}, format version {}, saved by {}\n{}Weights\n  {} tensors in {}\n{}", file,
+                     in_units(checked.bytes()), weld::kFormatVersion, printable(contents.producer), signature,
+                     contents.weights.size(), in_units(weight_bytes), targets);
+}
+
+std::string run(const Invocation& invocation, const std::string& output) {
+  weld::Program program(invocation.file);
+  Session session(program, invocation, false);
+  std::vector<NamedTensor> results;
+  std::string text;
+  for (weld::Tensor& tensor : session.call()) {
+    const std::string& name = program.contents().outputs[results.size()].name;
+    text += fmt::format("{}: {}[{}]\n", printable(name), dtype_name(tensor.dtype), fmt::join(tensor.shape, ", "));
+    results.push_back({name, std::move(tensor)});
+  }
+  if (!output.empty()) write_results(results, output);
+  return text;
+}
+
+std::string bench(const Invocation& invocation, double seconds) {
+  const Clock::time_point before_loading = Clock::now();
+  weld::Program program(invocation.file);
+  const Clock::duration loading = Clock::now() - before_loading;
+  Session session(program, invocation, true);
+  const auto timed_call = [&] {
+    const Clock::time_point start = Clock::now();
+    session.call();
+    return Clock::now() - start;
+  };
+  const Clock::duration first = timed_call();
+  std::vector<Clock::duration> times;
+  const Clock::time_point start = Clock::now();
+  do {
+    times.push_back(timed_call());
+  } while (std::chrono::duration<double>(Clock::now() - start).count() < seconds && times.size() < kMaxTimedCalls);
+  std::ranges::sort(times);
+  return fmt::format(
+      "Target        {}, on {} threads\nLoading       {}\nFirst call    {}\nFirst result  {}\n"
+      "Later calls   median {}, fastest {}, 99th percentile {}, of {}\n",
+      program.target(), session.threads(), in_units(loading), in_units(first), in_units(loading + first),
+      in_units(times[times.size() / 2]), in_units(times.front()), in_units(times[times.size() * 99 / 100]),
+      times.size());
+}
+
+std::string show_cache() {
+  const DiskCache cache = users_cache();
+  const DiskCache::Usage usage = cache.usage();
+  return fmt::format("{}\n{} entries in {}, of at most {}\n", cache.folder().string(), usage.entries,
+                     in_units(usage.bytes), in_units(cache.limit_bytes()));
+}
+
+std::string clear_cache() {
+  const DiskCache cache = users_cache();
+  const DiskCache::Usage usage = cache.usage();
+  cache.clear();
+  return fmt::format("Removed {} entries, {}, from {}\n", usage.entries, in_units(usage.bytes),
+                     cache.folder().string());
+}
+
+}  // namespace spotweld::cli

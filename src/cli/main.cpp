@@ -1,0 +1,83 @@
+// The spotweld command. It exits with 0, with 1 after an error, or with 2 for a command line that it cannot read.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "cli/commands.h"
+#include "weld/threads.h"
+
+namespace {
+
+using namespace spotweld;
+
+void add_invocation(CLI::App& command, cli::Invocation& invocation) {
+  command.add_option("file", invocation.file, "A .weld file")->required();
+  command.add_option("inputs", invocation.inputs,
+                     "Each is NAME=VALUE, a VALUE in the inputs' order, or a .safetensors file that names its "
+                     "tensors. A VALUE is a .npy file or a number");
+  command.add_option("--threads", invocation.threads, "By default, OMP_NUM_THREADS or else all processors")
+      ->check(CLI::Range(1, weld::kMaxThreads));
+  command.add_option("--seed", invocation.seed, "Makes random numbers repeatable");
+}
+
+int execute(int count, char** words) {
+  CLI::App app(
+      "Inspects and runs programs that Spotweld has saved. A .weld file holds machine code: run only one that "
+      "you trust.",
+      "spotweld");
+  app.set_version_flag("--version", "spotweld " SPOTWELD_VERSION);
+  app.require_subcommand(0, 1);
+  cli::Invocation invocation;
+
+  bool with_plan = false;
+  CLI::App* inspect = app.add_subcommand("inspect", "Check a file, and show its signature, weights and targets");
+  inspect->add_option("file", invocation.file, "A .weld file")->required();
+  inspect->add_flag("--plan", with_plan, "Also show each target's buffers and steps");
+
+  std::string output;
+  CLI::App* run = app.add_subcommand("run", "Run a file once");
+  add_invocation(*run, invocation);
+  run->add_option("-o,--output", output, "A .safetensors file, a .npy file for a lone output, or a folder");
+
+  double seconds = 1;
+  CLI::App* bench = app.add_subcommand("bench", "Time loading and calls. Inputs that are left out are made up");
+  add_invocation(*bench, invocation);
+  bench->add_option("--seconds", seconds, "How long to call for; by default 1")->check(CLI::NonNegativeNumber);
+
+  CLI::App* cache = app.add_subcommand("cache", "Show or clear the disk cache of compiled programs");
+  cache->require_subcommand(0, 1);
+  cache->add_subcommand("show", "Show its folder and size");
+  const CLI::App* clear = cache->add_subcommand("clear", "Remove all its entries");
+
+  try {
+    app.parse(count, words);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  std::string text;
+  if (*inspect) {
+    text = cli::inspect(invocation.file, with_plan);
+  } else if (*run) {
+    text = cli::run(invocation, output);
+  } else if (*bench) {
+    text = cli::bench(invocation, seconds);
+  } else if (*cache) {
+    text = *clear ? cli::clear_cache() : cli::show_cache();
+  } else {
+    std::fputs(app.help().c_str(), stderr);
+    return 2;
+  }
+  return std::fputs(text.c_str(), stdout) >= 0 && std::fflush(stdout) == 0 ? 0 : 1;
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  try {
+    return execute(count, words);
+  } catch (const std::bad_alloc&) {
+    std::fputs("spotweld: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "spotweld: %s\n", error.what());
+  }
+  return 1;
+}

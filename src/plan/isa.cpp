@@ -1,0 +1,41 @@
+#include "plan/isa.h"
+
+#include "support/error.h"
+
+namespace spotweld {
+
+std::string_view name_of(Isa isa) { return isa == Isa::Avx512 ? "avx512" : "avx2"; }
+
+std::optional<Isa> find_isa(std::string_view name) {
+  for (const Isa isa : kIsas) {
+    if (name == name_of(isa)) return isa;
+  }
+  return std::nullopt;
+}
+
+Isa parse_isa(std::string_view name) {
+  const std::optional<Isa> isa = find_isa(name);
+  if (!isa) fail(ErrorKind::Value, "unknown target '{}'; the targets are 'avx2' and 'avx512'", name);
+  return *isa;
+}
+
+// The compiler's test also asks whether the system saves the registers.
+std::string missing_instructions(Isa isa) {
+  std::string missing;
+  const auto need = [&](bool present, std::string_view name) {
+    if (!present) missing.append(missing.empty() ? "" : ", ").append(name);
+  };
+  need(__builtin_cpu_supports("avx2"), "AVX2");
+  need(__builtin_cpu_supports("fma"), "FMA");
+  need(__builtin_cpu_supports("bmi2"), "BMI2");
+  if (isa == Isa::Avx512) {
+    need(__builtin_cpu_supports("avx512f"), "AVX-512F");
+    need(__builtin_cpu_supports("avx512bw"), "AVX-512BW");
+    need(__builtin_cpu_supports("avx512cd"), "AVX-512CD");
+    need(__builtin_cpu_supports("avx512dq"), "AVX-512DQ");
+    need(__builtin_cpu_supports("avx512vl"), "AVX-512VL");
+  }
+  return missing;
+}
+
+}  // namespace spotweld

@@ -1,0 +1,26 @@
+// The instruction sets that kernels are compiled for, and which of them this processor has.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace spotweld {
+
+// Each includes those before it.
+enum class Isa : uint8_t {
+  Avx2,    // x86-64-v3.
+  Avx512,  // x86-64-v4.
+};
+constexpr std::array kIsas{Isa::Avx2, Isa::Avx512};
+
+std::string_view name_of(Isa isa);  // "avx2" or "avx512".
+std::optional<Isa> find_isa(std::string_view name);
+Isa parse_isa(std::string_view name);  // An unknown name is a Value error.
+
+// As in "AVX-512F, AVX-512BW". Empty if this machine runs the set.
+std::string missing_instructions(Isa isa);
+
+}  // namespace spotweld

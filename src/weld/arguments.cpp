@@ -1,0 +1,149 @@
+#include "weld/arguments.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+namespace spotweld::weld {
+namespace {
+
+template <class... Args>
+[[noreturn]] void refuse(const Buffer& argument, fmt::format_string<Args...> format, Args&&... args) {
+  fail(ErrorKind::Guard, "argument '{}' {}", argument.name, fmt::format(format, std::forward<Args>(args)...));
+}
+
+std::string list(const std::vector<int64_t>& numbers) { return fmt::format("[{}]", fmt::join(numbers, ", ")); }
+
+void check_shape(const Buffer& expected, const std::vector<int64_t>& shape) {
+  const auto mismatch = [&](const std::string& remedy) {
+    refuse(expected, "has shape {}, but the program was captured for {}.\nCapture it again{}.", list(shape),
+           to_string(expected.shape), remedy);
+  };
+  if (shape.size() != expected.shape.size()) mismatch("");
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (expected.shape[dim].is_constant() && expected.shape[dim] != shape[dim]) {
+      mismatch(fmt::format(", or mark dimension {} in dynamic_shapes", dim));
+    }
+  }
+}
+
+Tensor checked(const Buffer& expected, const DLTensor& given) {
+  int32_t device = 0;  // A newer DLPack has devices that this one's enumeration cannot hold.
+  std::memcpy(&device, &given.device.device_type, sizeof(device));
+  if (device != kDLCPU && device != kDLCUDAHost) {
+    refuse(expected, "is on {}, but the program was captured for the cpu.\nMove it to the cpu.",
+           device == kDLCUDA ? "a cuda device" : fmt::format("a device of DLPack's type {}", device));
+  }
+  if (find_dtype(given.dtype) != expected.dtype) {
+    refuse(expected, "has dtype {}, but the program was captured for {}.\nConvert it, or capture it again.",
+           to_string(given.dtype), to_string(to_dlpack(expected.dtype)));
+  }
+  if (given.ndim < 0 || std::cmp_greater(given.ndim, kMaxRank)) refuse(expected, "has {} dimensions", given.ndim);
+  if (given.ndim > 0 && given.shape == nullptr) refuse(expected, "has dimensions, but its shape is a null pointer");
+
+  Tensor tensor{expected.dtype, {given.shape, given.shape + given.ndim}};
+  check_shape(expected, tensor.shape);
+  tensor.strides =
+      given.strides != nullptr ? std::vector(given.strides, given.strides + given.ndim) : row_major(tensor.shape);
+  if (!extent_of(tensor)) {
+    refuse(expected, "has shape {} and strides {}, which no memory holds", list(tensor.shape), list(tensor.strides));
+  }
+  if (tensor.empty()) return tensor;
+  if (given.data == nullptr) refuse(expected, "has elements, but its data is a null pointer");
+  tensor.data = static_cast<std::byte*>(given.data) + given.byte_offset;
+  return tensor;
+}
+
+// Strides for `shape` that the buffer is likely to accept: its own where they are constants, and else dense ones.
+std::vector<int64_t> strides_like(const Buffer& buffer, const std::vector<int64_t>& shape) {
+  std::vector<size_t> inner_first(shape.size());
+  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  std::ranges::stable_sort(inner_first, {}, [&](size_t dim) { return buffer.strides[dim].range().hi; });
+  std::vector<int64_t> strides(shape.size());
+  uint64_t next = 1;
+  for (const size_t dim : inner_first) {
+    strides[dim] = buffer.strides[dim].is_constant() ? buffer.strides[dim].value() : static_cast<int64_t>(next);
+    next = std::max(next, static_cast<uint64_t>(strides[dim]) * std::max<int64_t>(shape[dim], 1));
+  }
+  return strides;
+}
+
+}  // namespace
+
+Tensor layout_of(const Buffer& buffer, const runtime::Sizes& sizes) {
+  Tensor tensor{buffer.dtype, std::vector<int64_t>(buffer.shape.size()), std::vector<int64_t>(buffer.strides.size())};
+  std::ranges::transform(buffer.shape, tensor.shape.begin(), std::cref(sizes));
+  std::ranges::transform(buffer.strides, tensor.strides.begin(), std::cref(sizes));
+  return tensor;
+}
+
+Arguments::Arguments(const runtime::Executable& executable, std::span<const DLTensor> arguments)
+    : plan_(executable.plan()), copies_(arguments.size()) {
+  given_.reserve(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) given_.push_back(checked(expected(i), arguments[i]));
+  bind_sizes(executable.binder());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (is_written(i)) check_overlap(i);
+    conform(i);
+  }
+}
+
+bool Arguments::is_written(size_t position) const {
+  return std::ranges::count(plan_.written, plan_.inputs[position]) > 0;
+}
+
+void Arguments::bind_sizes(const runtime::Binder& binder) {
+  const auto as_given = [&](size_t position) {
+    const Tensor& tensor = given_.at(position);
+    runtime::Given given{tensor.shape, tensor.strides};
+    if (tensor.shape.empty() && tensor.dtype == DType::I64) std::memcpy(&given.number, tensor.data, sizeof(int64_t));
+    return given;
+  };
+  try {
+    sizes_ = binder.bind(plan_, as_given);
+  } catch (const Error&) {  // If only strides are at fault, copies will do.
+    std::vector<int64_t> strides;
+    sizes_ = binder.bind(plan_, [&](size_t position) {
+      runtime::Given given = as_given(position);
+      given.strides = strides = strides_like(expected(position), given_[position].shape);
+      return given;
+    });
+  }
+}
+
+void Arguments::check_overlap(size_t written) const {
+  const Tensor& tensor = given_[written];
+  if (may_overlap_itself(tensor.shape, tensor.strides)) {
+    refuse(expected(written), "is written by the program, but its elements overlap in memory.\nPass a copy.");
+  }
+  for (size_t other = 0; other < given_.size(); ++other) {
+    if (other != written && may_overlap(tensor, given_[other])) {
+      refuse(expected(written), "is written by the program, but overlaps argument '{}' in memory.\nPass a copy.",
+             expected(other).name);
+    }
+  }
+}
+
+void Arguments::conform(size_t position) {
+  const Tensor& given = given_[position];
+  std::vector<int64_t> strides = layout_of(expected(position), sizes_).strides;
+  if (lies_as(given, strides)) {
+    if (reinterpret_cast<intptr_t>(given.data) % byte_size(given.dtype) == 0) return;
+  } else if (may_overlap_itself(given.shape, strides)) {  // A copy would lose elements.
+    refuse(expected(position),
+           "has strides {}, but the program was captured for an expanded tensor, with {}.\n"
+           "Capture it again with a contiguous one.",
+           list(given.strides), list(strides));
+  }
+  copies_[position] = copy_of(given, std::move(strides));
+}
+
+void Arguments::write_back() const {
+  for (size_t i = 0; i < given_.size(); ++i) {
+    if (copies_[i].owner && is_written(i)) copy_elements(copies_[i], given_[i]);
+  }
+}
+
+}  // namespace spotweld::weld

@@ -1,0 +1,63 @@
+#include "weld/call.h"
+
+#include <random>
+
+#include "support/hash.h"
+#include "weld/arguments.h"
+#include "weld/threads.h"
+
+namespace spotweld::weld {
+
+SeedSequence::SeedSequence() {
+  std::random_device random;
+  restart(uint64_t{random()} << 32 | random());
+}
+
+// Hashed, or neighbouring seeds would give the same draws, one call apart.
+void SeedSequence::restart(uint64_t seed) { *next_ = hash_combine(0, seed); }
+
+int64_t SeedSequence::operator()() const { return static_cast<int64_t>(hash_combine(0, (*next_)++)); }
+
+Call::Call(const Plan& plan, const runtime::Sizes& sizes, const Caller& caller, runtime::WorkspacePool& workspaces)
+    : plan_(plan),
+      sizes_(sizes),
+      caller_(caller),
+      workspaces_(workspaces),
+      tensors_(plan.buffers.size()),
+      addresses_(plan.buffers.size()) {}
+
+void* Call::bind(int buffer, Tensor tensor) {
+  tensors_[buffer] = std::move(tensor);
+  return addresses_[buffer] = tensors_[buffer].data;
+}
+
+void* Call::allocate(const step::Allocate& allocate) {
+  Tensor layout = layout_of(plan_.buffers[allocate.buffer], sizes_);
+  return bind(allocate.buffer, allocate_tensor(layout.dtype, std::move(layout.shape), std::move(layout.strides)));
+}
+
+void* Call::alias(const step::Alias& alias) {
+  const Tensor& base = tensors_[alias.base];
+  Tensor view = layout_of(plan_.buffers[alias.buffer], sizes_);
+  view.data = view.empty() ? base.data : base.data + sizes_(alias.byte_offset);
+  view.owner = base.owner;
+  return bind(alias.buffer, std::move(view));
+}
+
+void Call::call(const step::Opaque& call, std::span<void*> /*addresses*/) {
+  fail(ErrorKind::Unsupported, "{} needs PyTorch, so a saved program cannot run it", call.name);
+}
+
+int64_t Call::draw_seed() { return caller_.draw_seed ? caller_.draw_seed() : SeedSequence()(); }
+
+int Call::thread_count() { return caller_.threads > 0 ? caller_.threads : default_thread_count(); }
+
+void Call::fork_join(int threads, runtime::TeamBody body, void* context) {
+  if (caller_.openmp) {
+    caller_.openmp->fork_join(threads, body, context);
+  } else {
+    weld::fork_join(threads, body, context);
+  }
+}
+
+}  // namespace spotweld::weld

@@ -1,0 +1,64 @@
+// The host of one call of a saved program.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "runtime/host.h"
+#include "runtime/openmp.h"
+#include "runtime/sizes.h"
+#include "weld/tensor.h"
+
+namespace spotweld::weld {
+
+// The seeds that follow from one. Its copies draw from the same sequence, and may do so at the same time.
+class SeedSequence {
+ public:
+  SeedSequence();  // Starts somewhere that the system picks.
+  explicit SeedSequence(uint64_t seed) { restart(seed); }
+
+  void restart(uint64_t seed);
+  int64_t operator()() const;
+
+ private:
+  std::shared_ptr<std::atomic<uint64_t>> next_ = std::make_shared<std::atomic<uint64_t>>();
+};
+
+// What the one who calls a program may lend it.
+struct Caller {
+  int threads = 0;                             // 0 for default_thread_count().
+  std::optional<runtime::OpenMp> openmp = {};  // Without it, the threads are Spotweld's own.
+  std::function<int64_t()> draw_seed = {};     // Without it, seeds come from the system.
+};
+
+class Call final : public runtime::Host {
+ public:
+  Call(const Plan& plan, const runtime::Sizes& sizes, const Caller& caller, runtime::WorkspacePool& workspaces);
+
+  std::span<void*> addresses() { return addresses_; }
+  const Tensor& tensor(int buffer) const { return tensors_[buffer]; }
+  void* bind(int buffer, Tensor tensor);
+
+  void* allocate(const step::Allocate& allocate) override;
+  void* alias(const step::Alias& alias) override;
+  void call(const step::Opaque& call, std::span<void*> addresses) override;
+  void release(const step::Release& release) override { tensors_[release.buffer] = {}; }
+  int64_t draw_seed() override;
+  runtime::WorkspacePool& workspaces() override { return workspaces_; }
+  int thread_count() override;
+  void fork_join(int threads, runtime::TeamBody body, void* context) override;
+  void enter_kernels(int64_t /*cycles*/) override {}
+  void leave_kernels() override {}
+
+ private:
+  const Plan& plan_;
+  const runtime::Sizes& sizes_;
+  const Caller& caller_;
+  runtime::WorkspacePool& workspaces_;
+  std::vector<Tensor> tensors_;
+  std::vector<void*> addresses_;
+};
+
+}  // namespace spotweld::weld

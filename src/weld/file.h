@@ -1,0 +1,47 @@
+// The .weld file, as docs/format.md specifies it.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace spotweld::weld {
+
+constexpr uint64_t kFormatVersion = 1;
+
+struct Output {
+  std::string name;
+  bool is_number = false;  // The plan gives it as a tensor without dimensions, or as a number.
+};
+
+struct Weight {
+  std::string name;
+  std::span<const std::byte> bytes;  // From its first element to the end of its last. The plan has its layout.
+};
+
+struct Code {
+  std::string target;
+  std::span<const std::byte> plan;  // Serialised. Its inputs are the arguments and then the weights.
+};
+
+// The spans point into memory that someone else holds.
+struct Contents {
+  std::string producer;
+  std::vector<std::string> arguments;
+  std::vector<Output> outputs;
+  std::vector<Weight> weights;
+  std::string convention;  // How Python's arguments and results map to the flat ones. Only Python reads it.
+  std::vector<Code> code;
+};
+
+void write_file(const Contents& contents, const std::filesystem::path& path);
+// Checks every byte. `file` starts at a multiple of 8. A file of a later version is Unsupported, and any other that is
+// not right is a Value error.
+Contents parse_file(std::span<const std::byte> file);
+
+// Gives a header the size and checksum of the bytes as they now are, so that tests can reach the checks behind those.
+void reseal(std::span<std::byte> file);
+
+}  // namespace spotweld::weld

@@ -1,0 +1,141 @@
+#include "weld/program.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "plan/serialize.h"
+#include "weld/arguments.h"
+
+namespace spotweld::weld {
+namespace {
+
+template <class Work>
+auto loading(const std::filesystem::path& path, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    fail(error.kind(), "cannot load '{}': {}", path.string(), error.what());
+  }
+}
+
+bool is_value(const Buffer& buffer) {
+  if (buffer.storage == Storage::Number) return buffer.shape.empty() && buffer.strides.empty();
+  return buffer.storage == Storage::Tensor;
+}
+
+bool fits(const Buffer& buffer, const Weight& weight) {
+  if (buffer.storage != Storage::Tensor || is_sized(buffer)) return false;
+  const std::optional<Extent> extent = extent_of(layout_of(buffer, {}));
+  return extent && extent->begin == 0 && extent->end == std::ssize(weight.bytes);
+}
+
+// Why this machine may not run code for `target`, or nothing if it may.
+std::string obstacle(const std::string& target, std::optional<Isa> ceiling) {
+  const std::optional<Isa> isa = find_isa(target);
+  if (!isa) return "which this version of Spotweld does not know";
+  if (const std::string missing = missing_instructions(*isa); !missing.empty()) {
+    return fmt::format("and this CPU lacks the instructions {}", missing);
+  }
+  if (ceiling && *isa > *ceiling) return fmt::format("and SPOTWELD_TARGET limits this CPU to {}", name_of(*ceiling));
+  return {};
+}
+
+}  // namespace
+
+Plan read_plan(const Contents& contents, const Code& code) {
+  Plan plan = deserialize(code.plan);
+  const size_t arguments = contents.arguments.size();
+  bool agrees =
+      plan.inputs.size() == arguments + contents.weights.size() && plan.outputs.size() == contents.outputs.size();
+  for (size_t i = 0; agrees && i < plan.inputs.size(); ++i) {
+    Buffer& buffer = plan.buffers[plan.inputs[i]];
+    agrees = i < arguments ? is_value(buffer) : fits(buffer, contents.weights[i - arguments]);
+    buffer.name = i < arguments ? contents.arguments[i] : contents.weights[i - arguments].name;
+  }
+  for (size_t i = 0; agrees && i < plan.outputs.size(); ++i) {
+    const Buffer& buffer = plan.buffers[plan.outputs[i]];
+    agrees = is_value(buffer) && (!contents.outputs[i].is_number || buffer.shape.empty());
+  }
+  if (!agrees) fail(ErrorKind::Value, "its plan for '{}' does not agree with its signature", code.target);
+  return plan;
+}
+
+CheckedFile::CheckedFile(const std::filesystem::path& path)
+    : path_(path), mapped_(path), contents_(loading(path, [&] { return parse_file(mapped_.bytes()); })) {}
+
+const Code& CheckedFile::choose_code() const {
+  const char* variable = std::getenv("SPOTWELD_TARGET");
+  const auto ceiling = variable != nullptr && *variable != 0 ? std::optional(parse_isa(variable)) : std::nullopt;
+  const Code* best = nullptr;
+  std::string reasons;
+  for (const Code& code : contents_.code) {
+    if (const std::string reason = obstacle(code.target, ceiling); !reason.empty()) {
+      reasons += fmt::format("{}for '{}', {}", reasons.empty() ? "" : "; ", code.target, reason);
+    } else if (best == nullptr || find_isa(code.target) > find_isa(best->target)) {
+      best = &code;
+    }
+  }
+  if (best != nullptr) return *best;
+  fail(ErrorKind::Unsupported, "cannot load '{}': its code is {}. Save it again with a target that runs here",
+       path_.string(), reasons);
+}
+
+Plan CheckedFile::plan(const Code& code) const {
+  return loading(path_, [&] { return read_plan(contents_, code); });
+}
+
+Program::Program(const std::filesystem::path& path)
+    : file_(path),
+      code_(file_.choose_code()),
+      executable_(file_.plan(code_)),
+      weights_owner_(std::make_shared<char>()) {
+  for (const Weight& weight : contents().weights) {
+    const size_t input = contents().arguments.size() + weights_.size();
+    Tensor& tensor = weights_.emplace_back(layout_of(argument(input), {}));
+    tensor.data = const_cast<std::byte*>(weight.bytes.data());
+    tensor.owner = weights_owner_;
+    if (writes(input)) tensor.data = state_.emplace_back(copy_of(tensor, tensor.strides)).data;
+  }
+}
+
+bool Program::writes(size_t input) const { return std::ranges::count(plan().written, plan().inputs[input]) > 0; }
+
+void Program::check_count(size_t arguments) const {
+  if (arguments == contents().arguments.size()) return;
+  fail(ErrorKind::Guard, "the program takes {} arguments, but {} were given", contents().arguments.size(), arguments);
+}
+
+// In the first call and not when loading, so that loading runs none of the file's code and uses no one's threads.
+const runtime::Prepared& Program::prepared(Call& call) {
+  if (!is_prepared_.load(std::memory_order_acquire)) {
+    const std::lock_guard lock(prepare_mutex_);
+    if (!is_prepared_) prepared_ = executable_.prepare(call.addresses(), call);
+    is_prepared_ = true;
+  }
+  return prepared_;
+}
+
+std::vector<Tensor> Program::run(std::span<const DLTensor> arguments, const Caller& caller) {
+  check_count(arguments.size());
+  Arguments checked(executable_, arguments);
+  Call call(plan(), checked.sizes(), caller, workspaces_);
+  auto input = plan().inputs.begin();
+  for (size_t i = 0; i < arguments.size(); ++i) call.bind(*input++, checked.for_kernels(i));
+  for (const Tensor& weight : weights_) call.bind(*input++, weight);
+
+  const auto turn = state_.empty() ? std::unique_lock<std::mutex>() : std::unique_lock(state_mutex_);
+  executable_.run(call.addresses(), checked.sizes(), prepared(call), call);
+  checked.write_back();
+
+  std::vector<Tensor> outputs;
+  outputs.reserve(plan().outputs.size());
+  for (const int buffer : plan().outputs) {
+    const size_t position = std::ranges::find(plan().inputs, buffer) - plan().inputs.begin();
+    const Tensor& tensor = position < arguments.size() ? checked.given(position) : call.tensor(buffer);
+    outputs.push_back(tensor.owner == weights_owner_ ? copy_of(tensor, tensor.strides) : tensor);
+  }
+  return outputs;
+}
+
+}  // namespace spotweld::weld

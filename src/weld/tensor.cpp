@@ -1,0 +1,149 @@
+#include "weld/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "plan/abi.h"
+#include "support/error.h"
+
+namespace spotweld::weld {
+namespace {
+
+constexpr uint8_t kDLPackBool = 6;  // Headers before DLPack 0.8 have no name for it.
+
+template <size_t Bytes>
+void copy_row(const std::byte* from, int64_t from_step, std::byte* to, int64_t to_step, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, Bytes);
+}
+
+void copy_from(size_t dim, const Tensor& source, const std::byte* from, const Tensor& target, std::byte* to) {
+  const int64_t bytes = byte_size(source.dtype);
+  if (dim == source.shape.size()) return copy_row<1>(from, 1, to, 1, bytes);
+  const int64_t count = source.shape[dim];
+  const int64_t from_step = count > 1 ? source.strides[dim] * bytes : 0;
+  const int64_t to_step = count > 1 ? target.strides[dim] * bytes : 0;
+  if (dim + 1 < source.shape.size()) {
+    for (int64_t i = 0; i < count; ++i) copy_from(dim + 1, source, from + i * from_step, target, to + i * to_step);
+    return;
+  }
+  switch (bytes) {
+    case 1: return copy_row<1>(from, from_step, to, to_step, count);
+    case 2: return copy_row<2>(from, from_step, to, to_step, count);
+    case 4: return copy_row<4>(from, from_step, to, to_step, count);
+    default: return copy_row<8>(from, from_step, to, to_step, count);
+  }
+}
+
+}  // namespace
+
+bool Tensor::empty() const { return std::ranges::count(shape, 0) > 0; }
+
+std::optional<Extent> extent_of(const Tensor& tensor) {
+  if (tensor.empty()) return Extent{};
+  const int64_t bytes = byte_size(tensor.dtype);
+  Extent extent{0, bytes};
+  for (size_t dim = 0; dim < tensor.shape.size(); ++dim) {
+    int64_t reach = 0;
+    int64_t& side = tensor.strides[dim] < 0 ? extent.begin : extent.end;
+    if (tensor.shape[dim] < 0 || __builtin_mul_overflow(tensor.shape[dim] - 1, tensor.strides[dim], &reach) ||
+        __builtin_mul_overflow(reach, bytes, &reach) || __builtin_add_overflow(side, reach, &side)) {
+      return std::nullopt;
+    }
+  }
+  return extent;
+}
+
+std::vector<int64_t> row_major(const std::vector<int64_t>& shape) {
+  std::vector<int64_t> strides(shape.size());
+  uint64_t stride = 1;  // It may wrap, where extent_of refuses the tensor or finds it empty.
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    strides[dim] = static_cast<int64_t>(stride);
+    stride *= std::max<int64_t>(shape[dim], 1);
+  }
+  return strides;
+}
+
+Tensor allocate_tensor(DType dtype, std::vector<int64_t> shape, std::vector<int64_t> strides) {
+  Tensor tensor{dtype, std::move(shape), std::move(strides)};
+  const std::optional<Extent> extent = extent_of(tensor);
+  if (!extent) throw std::bad_alloc();
+  ensure(extent->begin == 0, "a new tensor has no negative stride");
+  constexpr std::align_val_t kAlignment{kBufferAlignment};
+  tensor.data = static_cast<std::byte*>(operator new(extent->end, kAlignment));
+  tensor.owner.reset(tensor.data, [](void* memory) { operator delete(memory, kAlignment); });
+  return tensor;
+}
+
+void copy_elements(const Tensor& from, const Tensor& to) {
+  if (!from.empty()) copy_from(0, from, from.data, to, to.data);
+}
+
+Tensor copy_of(const Tensor& tensor, std::vector<int64_t> strides) {
+  Tensor copy = allocate_tensor(tensor.dtype, tensor.shape, std::move(strides));
+  copy_elements(tensor, copy);
+  return copy;
+}
+
+bool lies_as(const Tensor& tensor, const std::vector<int64_t>& strides) {
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (tensor.shape[dim] != 1 && tensor.strides[dim] != strides[dim]) return tensor.empty();
+  }
+  return true;
+}
+
+bool may_overlap_itself(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides) {
+  std::vector<std::pair<__int128, int64_t>> dims;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    const __int128 stride = strides[dim];
+    if (shape[dim] == 0) return false;
+    if (shape[dim] > 1) dims.emplace_back(std::max(stride, -stride), shape[dim]);
+  }
+  std::ranges::sort(dims);
+  __int128 reach = 0;
+  for (const auto& [stride, size] : dims) {
+    if (stride <= reach) return true;
+    reach += (size - 1) * stride;
+  }
+  return false;
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (a.empty() || b.empty()) return false;
+  const __int128 distance = __int128{reinterpret_cast<intptr_t>(b.data)} - reinterpret_cast<intptr_t>(a.data);
+  const Extent first = extent_of(a).value();
+  const Extent second = extent_of(b).value();
+  return distance + second.begin < first.end && first.begin < distance + second.end;
+}
+
+DLDataType to_dlpack(DType dtype) {
+  uint8_t code = is_signed(dtype) ? kDLInt : kDLUInt;
+  if (is_float(dtype)) code = dtype == DType::BF16 ? kDLBfloat : kDLFloat;
+  return {dtype == DType::Bool ? kDLPackBool : code, static_cast<uint8_t>(8 * byte_size(dtype)), 1};
+}
+
+std::optional<DType> find_dtype(DLDataType type) {
+  for (int number = 0; number <= static_cast<int>(DType::F64); ++number) {
+    const DLDataType ours = to_dlpack(static_cast<DType>(number));
+    if (ours.code == type.code && ours.bits == type.bits && type.lanes == 1) return static_cast<DType>(number);
+  }
+  return std::nullopt;
+}
+
+std::string to_string(DLDataType type) {
+  if (find_dtype(type) == DType::Bool) return "bool";
+  constexpr std::array kNames{"int", "uint", "float", "handle", "bfloat", "complex"};
+  if (type.code < kNames.size() && type.lanes == 1) return fmt::format("{}{}", kNames[type.code], type.bits);
+  return fmt::format("(DLPack code {}, {} bits, {} lanes)", type.code, type.bits, type.lanes);
+}
+
+DLTensor to_dlpack(const Tensor& tensor) {
+  return {.data = tensor.data,
+          .device = {kDLCPU, 0},
+          .ndim = static_cast<int>(tensor.shape.size()),
+          .dtype = to_dlpack(tensor.dtype),
+          .shape = const_cast<int64_t*>(tensor.shape.data()),
+          .strides = const_cast<int64_t*>(tensor.strides.data())};
+}
+
+}  // namespace spotweld::weld

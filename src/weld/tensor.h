@@ -1,0 +1,53 @@
+// Tensors for programs that run without a framework.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+
+namespace spotweld::weld {
+
+struct Tensor {
+  DType dtype = DType::F32;
+  std::vector<int64_t> shape = {};
+  std::vector<int64_t> strides = {};  // In elements, and of any sign.
+  std::byte* data = nullptr;          // The first element.
+  std::shared_ptr<void> owner = {};   // Null if the memory is borrowed.
+
+  bool empty() const;
+};
+
+// The bytes that a tensor's elements lie within, counted from `data`.
+struct Extent {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+// None if it does not fit in 64 bits.
+std::optional<Extent> extent_of(const Tensor& tensor);
+
+std::vector<int64_t> row_major(const std::vector<int64_t>& shape);
+// Uninitialised. No stride may be negative. Throws std::bad_alloc.
+Tensor allocate_tensor(DType dtype, std::vector<int64_t> shape, std::vector<int64_t> strides);
+// Both have one dtype and shape. Neither need be aligned.
+void copy_elements(const Tensor& from, const Tensor& to);
+Tensor copy_of(const Tensor& tensor, std::vector<int64_t> strides);
+
+// Whether `strides` give the same addresses as the tensor's own.
+bool lies_as(const Tensor& tensor, const std::vector<int64_t>& strides);
+// False only if no two elements share an address.
+bool may_overlap_itself(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides);
+bool may_overlap(const Tensor& a, const Tensor& b);
+
+DLDataType to_dlpack(DType dtype);
+std::optional<DType> find_dtype(DLDataType type);
+std::string to_string(DLDataType type);  // As NumPy and PyTorch name it: "float32".
+// Valid while the tensor lives and stays as it is.
+DLTensor to_dlpack(const Tensor& tensor);
+
+}  // namespace spotweld::weld
