@@ -7,8 +7,10 @@
 
 #include "aten/lower.h"
 #include "driver/compile.h"
+#include "graph/schema.h"
 #include "graph/text.h"
 #include "program.h"
+#include "schemas.h"
 
 namespace spotweld::python {
 namespace {
@@ -22,20 +24,8 @@ struct CallSite {
   std::vector<Value> operands;
   std::vector<Type> results;
   Location location;
+  std::vector<Graph> regions = {};
 };
-
-op::Argument to_argument(nb::handle value) {
-  if (value.is_none()) return {};
-  if (nb::isinstance<nb::bool_>(value)) return {nb::cast<bool>(value)};
-  if (nb::isinstance<nb::int_>(value)) return {nb::cast<int64_t>(value)};
-  if (nb::isinstance<nb::float_>(value)) return {nb::cast<double>(value)};
-  if (nb::isinstance<nb::str>(value)) return {nb::cast<std::string>(value)};
-  if (nb::isinstance<op::Argument::Operand>(value)) return {nb::cast<op::Argument::Operand>(value)};
-  if (!nb::isinstance<nb::list>(value)) return {nb::cast<DType>(value)};
-  std::vector<op::Argument> items;
-  for (const nb::handle item : value) items.push_back(to_argument(item));
-  return {std::move(items)};
-}
 
 std::vector<Value> to_values(const std::vector<int>& ids) {
   std::vector<Value> values;
@@ -48,7 +38,8 @@ std::vector<int> add_call(Graph& graph, const CallSite& site, int64_t id, bool o
   op::Call call = site.call;
   call.id = id;
   call.opaque = opaque;
-  std::vector<Graph> regions;
+  std::vector<Graph> regions = site.regions;
+  if (is_higher_order(call) && !opaque) check_higher_order(graph, call, site.operands, site.results, regions);
   if (region != nullptr) regions.push_back(*region);
   const Op& added = graph.add_op(std::move(call), site.operands, site.results, site.location, std::move(regions));
   std::vector<int> results;
@@ -82,6 +73,8 @@ void bind_graph(nb::module_& module) {
   nb::class_<op::Argument::Operand>(module, "Operand").def("__init__", [](op::Argument::Operand* self, int position) {
     new (self) op::Argument::Operand{position};
   });
+  nb::class_<op::Argument::Region>(module, "RegionArgument")
+      .def("__init__", [](op::Argument::Region* self, int position) { new (self) op::Argument::Region{position}; });
   nb::class_<CallSite>(module, "Call")
       .def("__init__",
            [](CallSite* self, std::string name, const nb::dict& arguments, const std::vector<int>& operands,
@@ -92,6 +85,7 @@ void bind_graph(nb::module_& module) {
              }
              new (self) CallSite{std::move(call), to_values(operands), std::move(results), {std::move(file), line}};
            })
+      .def("add_region", [](CallSite& site, const Graph& region) { site.regions.push_back(region); })
       .def("add_operand", [](CallSite& site, int value) { site.operands.push_back({value}); });
   nb::class_<Graph>(module, "Graph")
       .def(nb::init<>())
@@ -115,9 +109,24 @@ std::shared_ptr<Program> compile_program(const Graph& graph, const std::string& 
 
 }  // namespace
 
+op::Argument to_argument(nb::handle value) {
+  if (value.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(value)) return {nb::cast<bool>(value)};
+  if (nb::isinstance<nb::int_>(value)) return {nb::cast<int64_t>(value)};
+  if (nb::isinstance<nb::float_>(value)) return {nb::cast<double>(value)};
+  if (nb::isinstance<nb::str>(value)) return {nb::cast<std::string>(value)};
+  if (nb::isinstance<op::Argument::Operand>(value)) return {nb::cast<op::Argument::Operand>(value)};
+  if (nb::isinstance<op::Argument::Region>(value)) return {nb::cast<op::Argument::Region>(value)};
+  if (!nb::isinstance<nb::list>(value)) return {nb::cast<DType>(value)};
+  std::vector<op::Argument> items;
+  for (const nb::handle item : value) items.push_back(to_argument(item));
+  return {std::move(items)};
+}
+
 void bind_compiler(nb::module_& module) {
   bind_types(module);
   bind_graph(module);
+  bind_schemas(module);
   module.def("operator_names", aten::operator_names);
   module.def("describe_target", [](const std::string& isa) { return to_string(cpu::host_target(isa)); });
   module.def("compile", compile_program);

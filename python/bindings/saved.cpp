@@ -137,12 +137,16 @@ nb::object to_array(const weld::Tensor& tensor, const nb::tuple& arguments, bool
 }
 
 weld::Caller caller_in(const Framework* framework) {
-  if (framework == nullptr) return {};
+  const auto check_interrupt = [] {
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  if (framework == nullptr) return {.check_interrupt = check_interrupt};
   const auto draw_seed = [framework] {
     const nb::gil_scoped_acquire locked;
     return nb::cast<int64_t>(framework->draw_seed());
   };
-  return {nb::cast<int>(framework->thread_count()), framework->openmp, draw_seed};
+  return {nb::cast<int>(framework->thread_count()), framework->openmp, draw_seed, check_interrupt};
 }
 
 nb::list run(weld::Program& program, const nb::tuple& arguments, const Framework* framework, bool as_torch) {

@@ -76,6 +76,9 @@ class Variant::Call final : public runtime::Host {
   }
 
   void release(const step::Release& release) override { objects_[release.buffer] = {}; }
+  void check_interrupt() override {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
   int64_t draw_seed() override { return nb::cast<int64_t>(framework_.draw_seed()); }
   runtime::WorkspacePool& workspaces() override { return framework_.workspaces; }
   int thread_count() override { return framework_.openmp ? nb::cast<int>(framework_.thread_count()) : 1; }

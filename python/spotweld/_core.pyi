@@ -31,7 +31,10 @@ class Type:
 class Operand:
     def __init__(self, position: int, /) -> None: ...
 
-_Argument: TypeAlias = bool | int | float | str | DType | Operand | list[_Argument] | None
+class RegionArgument:
+    def __init__(self, position: int, /) -> None: ...
+
+_Argument: TypeAlias = bool | int | float | str | DType | Operand | RegionArgument | list[_Argument] | None
 
 class Call:
     def __init__(
@@ -49,6 +52,9 @@ class Call:
     def add_operand(self, value: int, /) -> None:
         """One that no argument names, for a constant of the call's region."""
 
+    def add_region(self, region: Graph, /) -> None:
+        """The next that a RegionArgument of a higher-order call names."""
+
 class Graph:
     """Its values are ints."""
 
@@ -57,6 +63,14 @@ class Graph:
     def add_call(self, call: Call, id: int, opaque: bool, region: Graph | None) -> list[int]: ...
     def set_outputs(self, outputs: Sequence[int], /) -> None: ...
     def text(self, with_locations: bool, /) -> str: ...
+
+MAX_CONTROL_NESTING: int
+_Parameter: TypeAlias = tuple[str, str, Any, bool, bool]  # Name, type, default, keyword-only, written.
+
+def schemas(graph: Graph, /) -> list[tuple[str, list[_Parameter], list[str], Any]]:
+    """For each higher-order call: its name, parameters, result types, and (args, kwargs) with zeros for leaves."""
+
+def schema_text(name: str, parameters: Sequence[_Parameter], results: Sequence[str], /) -> str: ...
 
 class GuardPages(enum.Enum):
     none = ...

@@ -1,8 +1,10 @@
 #include "aten/lower.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
+#include "aten/control_flow.h"
 #include "aten/coverage.h"
 #include "aten/rules.h"
 #include "aten/strided.h"
@@ -11,24 +13,10 @@
 namespace spotweld::aten {
 namespace {
 
-constexpr std::string_view kCopyInto = "aten.copy_.default";
-
 // The operand whose memory a result shares in eager.
 std::optional<size_t> aliased_operand(const op::Call& call, size_t result) {
   if (result >= call.aliases.size() || call.aliases[result] < 0) return std::nullopt;
   return static_cast<size_t>(call.aliases[result]);
-}
-
-// Follows native views back to the value that owns the memory.
-Value root_of(const Graph& graph, Value value) {
-  while (const Op* op = graph.producer(value)) {
-    const auto* call = op->as<op::Call>();
-    if (call == nullptr || call->opaque || call->name == kCopyInto) break;
-    const auto operand = aliased_operand(*call, std::ranges::find(op->results, value) - op->results.begin());
-    if (!operand) break;
-    value = op->operands[*operand];
-  }
-  return value;
 }
 
 Expr byte_offset(const Type& type) { return layout_of(type).offset * byte_size(type.dtype); }
@@ -36,7 +24,7 @@ Expr byte_offset(const Type& type) { return layout_of(type).offset * byte_size(t
 // Keeps, for each value of the source graph, its elements and the memory that eager would hold them in.
 class Lowering {
  public:
-  explicit Lowering(Graph& result) : builder_(result) {}
+  Lowering(Builder& builder, Effects& effects) : builder_(builder), effects_(effects) {}
 
   Graph run(const Graph& graph) {
     std::vector<int> inputs;
@@ -78,11 +66,8 @@ class Lowering {
 
   // A Check lives only while its value is used, so assertions ride on the next elements that the host receives.
   Value with_assertions(Value elements) {
-    Tensor checked(builder_, elements);
-    if (checked.empty()) return elements;
-    for (const auto& [ok, message] : std::exchange(effects_.assertions, {}))
-      checked = check(checked, ok, ErrorKind::Runtime, message);
-    return checked.value();
+    const Tensor tensor(builder_, elements);
+    return tensor.empty() ? elements : asserting(tensor, std::exchange(effects_.assertions, {})).value();
   }
 
   Value place(const Entry& entry) {
@@ -134,7 +119,11 @@ class Lowering {
     for (const Value result : op.results) types.push_back(graph.type(result));
     std::vector<Tensor> tensors;
     try {
-      tensors = op.regions.empty() ? apply(*call, operands, types) : inline_region(op.regions[0], operands, types);
+      if (is_higher_order(op)) {
+        tensors = higher_order(op, derive_schema(graph, op), operands);
+      } else {
+        tensors = op.regions.empty() ? apply(*call, operands, types) : inline_region(op.regions[0], operands, types);
+      }
     } catch (const Error& error) {
       fail(error.kind(), "{} at {}: {}", call->name, to_string(location), error.what());
     }
@@ -166,7 +155,39 @@ class Lowering {
     return tensors;
   }
 
+  // A region of a higher-order call. Each argument is a tensor of its own there, which the region may write.
+  RegionResults call_region(const Graph& region, const std::vector<Tensor>& arguments) {
+    std::vector<int> inputs;
+    for (size_t k = 0; k < arguments.size(); ++k) {
+      inputs.push_back(define(arguments[k].value(), region.type(region.inputs()[k].value)));
+      region_inputs_.emplace(inputs.back(), arguments[k].value());
+    }
+    const Location location = builder_.location();
+    RegionResults results;
+    ++depth_;
+    for (const int output : lower_ops(region, inputs)) results.outputs.push_back(strided(output).elements);
+    --depth_;
+    for (const int input : inputs) results.inputs.emplace_back(builder_, region_inputs_.at(input));
+    builder_.set_location(location);
+    return results;
+  }
+
+  std::vector<Tensor> higher_order(const Op& op, const Schema& schema, const std::vector<int>& operands) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(operands.size());
+    for (const int id : operands) tensors.push_back(strided(id).elements);
+    return lower_higher_order(
+        builder_, effects_, op, schema, tensors,
+        [](Builder& builder, Effects& effects, const Graph& region, const std::vector<Tensor>& arguments) {
+          return Lowering(builder, effects).call_region(region, arguments);
+        });
+  }
+
   int write(int target, Value elements) {
+    if (const auto input = region_inputs_.find(target); input != region_inputs_.end()) {
+      input->second = elements;
+      return define(elements, Type(entries_[target].type));
+    }
     const Value input = host_value(target);
     const Type type = entries_[target].type;
     builder_.write(input, with_assertions(elements));
@@ -197,10 +218,11 @@ class Lowering {
     return results;
   }
 
-  Builder builder_;
+  Builder& builder_;
+  Effects& effects_;
   std::vector<Entry> entries_;
-  Effects effects_;
-  int depth_ = 0;  // Of regions being inlined.
+  std::map<int, Value> region_inputs_;  // What each holds after the writes so far.
+  int depth_ = 0;                       // Of regions being inlined.
 };
 
 void require_native(const Type& type) {
@@ -264,7 +286,9 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
 
 Graph lower(const Graph& graph) {
   Graph result;
-  return Lowering(result).run(graph);
+  Builder builder(result);
+  Effects effects;
+  return Lowering(builder, effects).run(graph);
 }
 
 }  // namespace spotweld::aten

@@ -11,6 +11,7 @@ namespace spotweld {
 namespace {
 
 using loops::Origin;
+using Control = loops::ControlStep::Kind;
 
 std::vector<int> buffers_used(const loops::Task& task) {
   std::vector<int> buffers = buffers_read(task);
@@ -36,17 +37,22 @@ class Assembler {
       }
     }
     for (const int buffer : program.outputs) uses_[buffer].returned = true;
+    widen_around_regions();
   }
 
   Plan run(cpu::Code code) {
     plan_.kernels = std::move(code.kernels);
     plan_.inputs = numbers(program_.inputs);
     auto launch = code.launches.begin();
+    std::vector<std::vector<int>> changes(program_.tasks.size());  // The buffers whose lives begin or end there.
+    for (int buffer = 0; buffer < std::ssize(uses_); ++buffer) {
+      const Use& use = uses_[buffer];
+      if (use.first >= 0) changes[use.first].push_back(buffer);
+      if (use.last > use.first) changes[use.last].push_back(buffer);
+    }
     for (int time = 0; time < std::ssize(program_.tasks); ++time) {
       const loops::Task& task = program_.tasks[time];
-      std::vector<int> used = buffers_used(task);
-      std::ranges::sort(used);
-      used.erase(std::unique(used.begin(), used.end()), used.end());
+      const std::vector<int>& used = changes[time];
       for (const int buffer : used) {
         if (origin(buffer) == Origin::Placed && uses_[buffer].first == time) allocate(buffer);
       }
@@ -60,6 +66,7 @@ class Assembler {
                 plan_.steps.emplace_back(
                     step::Opaque{call.id, call.name, numbers(call.operands), numbers(call.results)});
               },
+              [&](const loops::ControlStep& control) { add_jumps(control); },
           },
           task);
       for (const int buffer : used) {
@@ -85,6 +92,54 @@ class Assembler {
     bool per_call = false;
     bool returned = false;
   };
+
+  // What a loop reads from outside must last through all its iterations, and the host is never called within a region.
+  void widen_around_regions() {
+    std::vector<int> open;
+    for (int end = 0; end < std::ssize(program_.tasks); ++end) {
+      const auto* control = std::get_if<loops::ControlStep>(&program_.tasks[end]);
+      if (control == nullptr || control->kind == Control::NextArm) continue;
+      if (control->kind == Control::Branch || control->kind == Control::Loop) {
+        open.push_back(end);
+        continue;
+      }
+      const int begin = open.back();
+      open.pop_back();
+      for (int buffer = 0; buffer < std::ssize(uses_); ++buffer) {
+        Use& use = uses_[buffer];
+        if (use.last <= begin || use.first > end) continue;
+        const bool hosted = origin(buffer) != Origin::Temporary;
+        if (hosted) use.first = std::min(use.first, begin);
+        if (hosted || (control->kind == Control::EndLoop && use.first <= begin)) use.last = std::max(use.last, end);
+      }
+    }
+  }
+
+  void add_jumps(const loops::ControlStep& control) {
+    const int here = static_cast<int>(plan_.steps.size());
+    const auto targets = [&](int jump) -> std::vector<int>& { return std::get<step::Jump>(plan_.steps[jump]).targets; };
+    switch (control.kind) {
+      case Control::Branch:
+      case Control::Loop:
+        open_jumps_.push_back({here});
+        plan_.steps.emplace_back(step::Jump{number(control.selector), {here + 1}});
+        return;
+      case Control::NextArm:
+        plan_.steps.emplace_back(step::Jump{});
+        targets(open_jumps_.back()[0]).push_back(here + 1);
+        open_jumps_.back().push_back(here);
+        return;
+      case Control::EndBranch:
+        for (const int leave : std::span(open_jumps_.back()).subspan(1)) targets(leave) = {here};
+        break;
+      case Control::EndLoop: {
+        const int entry = open_jumps_.back()[0];
+        targets(entry) = {here + 1, entry + 1};
+        plan_.steps.emplace_back(step::Jump{number(control.selector), {here + 1, entry + 1}});
+      }
+    }
+    open_jumps_.pop_back();
+  }
 
   Origin origin(int buffer) const { return program_.buffers[buffer].origin; }
   void allocate(int buffer) { plan_.steps.emplace_back(step::Allocate{number(buffer)}); }
@@ -160,6 +215,7 @@ class Assembler {
   const loops::Program& program_;
   std::vector<int> numbers_;  // Each buffer's number in the plan.
   std::vector<Use> uses_;
+  std::vector<std::vector<int>> open_jumps_;  // For each open region, the steps that enter it and that leave its arms.
   Plan plan_;
 };
 

@@ -4,6 +4,7 @@
 #include "cpu/backend.h"
 #include "driver/assemble.h"
 #include "driver/dump.h"
+#include "graph/regions.h"
 #include "graph/text.h"
 #include "graph/verify.h"
 #include "passes/passes.h"
@@ -43,10 +44,14 @@ Plan compile(Graph graph, const cpu::Target& target, const Options& options) {
   graph = pass("capture", [&] { return eliminate_dead_code(graph); });
   graph = pass("partition", [&] { return partition(graph, options.single_op_fusion); });
   graph = pass("lower_aten", [&] { return aten::lower(graph); });
-  graph = pass("fold_constants", [&] { return fold_constants(graph); });
-  graph = pass("find_attention", [&] { return eliminate_dead_code(find_attention(eliminate_dead_code(graph))); });
-  graph = pass("plan_contractions", [&] { return cpu::plan_contractions(graph, target); });
-  graph = pass("common_subexpressions", [&] { return eliminate_common_subexpressions(graph); });
+  graph = pass("fold_constants", [&] { return everywhere(graph, fold_constants); });
+  graph = pass("find_attention",
+               [&] { return eliminate_dead_code(everywhere(eliminate_dead_code(graph), find_attention)); });
+  graph = pass("plan_contractions", [&] {
+    return everywhere(graph, [&](const Graph& region) { return cpu::plan_contractions(region, target); });
+  });
+  graph = pass("hoist_invariants", [&] { return everywhere(graph, hoist_invariants); });
+  graph = pass("common_subexpressions", [&] { return everywhere(graph, eliminate_common_subexpressions); });
   graph = pass("dead_code", [&] { return eliminate_dead_code(graph); });
 
   loops::Program program = pass("lower_to_loops", [&] { return loops::lower(graph); });

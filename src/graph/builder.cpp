@@ -95,6 +95,10 @@ Value Builder::filled(Scalar value, const Type& like) { return append(draft(op::
 
 Value Builder::constant(Scalar value, Shape shape) { return filled(value, {.shape = std::move(shape)}); }
 
+Value Builder::undefined(DType dtype, Shape shape) {
+  return append_unless_empty(draft(op::Undefined{}, {}, {dtype, std::move(shape)}))[0];
+}
+
 Value Builder::iota(Shape shape, Expr value) {
   value = is_empty(shape) ? 0 : over(value, shape);
   if (value.is_constant()) return constant(Scalar::of_int(DType::I64, value.value()), std::move(shape));
@@ -279,6 +283,17 @@ Value Builder::convolution(Value input, Value weight, op::Convolution convolutio
 
 Value Builder::attention(std::vector<Value> operands, op::Attention attention, Graph score) {
   return append(draft(attention, std::move(operands), {}, {std::move(score)}))[0];
+}
+
+std::vector<Value> Builder::branch(Value index, std::vector<Value> operands, std::vector<Graph> arms) {
+  operands.insert(operands.begin(), index);
+  return append(draft(op::Branch{}, std::move(operands), {}, std::move(arms)));
+}
+
+std::vector<Value> Builder::loop(Value go, std::vector<Value> state, const std::vector<Value>& operands, Graph body) {
+  state.insert(state.begin(), go);
+  state.insert(state.end(), operands.begin(), operands.end());
+  return append(draft(op::Loop{}, std::move(state), {}, {std::move(body)}));
 }
 
 Value Builder::pack(Value source, Expr address) {

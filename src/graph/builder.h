@@ -27,6 +27,7 @@ class Builder {
   DType dtype(Value value) const { return graph_->type(value).dtype; }
 
   Value constant(Scalar value, Shape shape = {});
+  Value undefined(DType dtype, Shape shape);
   Value iota(Shape shape, Expr value);
   Value random(Shape shape, int64_t stream);
 
@@ -56,6 +57,9 @@ class Builder {
   Value matmul(Value a, Value b);
   Value convolution(Value input, Value weight, op::Convolution convolution);
   Value attention(std::vector<Value> operands, op::Attention attention, Graph score);  // No operand is empty.
+
+  std::vector<Value> branch(Value index, std::vector<Value> operands, std::vector<Graph> arms);
+  std::vector<Value> loop(Value go, std::vector<Value> state, const std::vector<Value>& operands, Graph body);
 
   Value pack(Value source, Expr address);
   Value place(Value source, std::vector<Expr> strides);

@@ -1,6 +1,9 @@
 #include "graph/graph.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "graph/schema.h"
 
 namespace spotweld {
 
@@ -10,7 +13,14 @@ std::string to_string(const Location& location) {
 
 bool has_effect(const Op& op) {
   const auto* call = op.as<op::Call>();
-  return op.is<op::Write>() || (call != nullptr && call->effectful);
+  if (op.is<op::Write>() || (call != nullptr && call->effectful)) return true;
+  // A region's writes to its inputs come out as results.
+  const auto escapes = [](const Op& inner) {
+    return has_effect(inner) && !(inner.is<op::Call>() && inner.as<op::Call>()->name == kCopyInto);
+  };
+  return is_higher_order(op) && std::ranges::any_of(op.regions, [&](const Graph& region) {
+           return std::ranges::any_of(region.ops(), escapes);
+         });
 }
 
 Value Graph::define(Type type, int op) {

@@ -22,13 +22,18 @@ struct Constant {
   bool operator==(const Constant&) const = default;
 };
 
+// () -> a tensor whose elements are arbitrary, as the start of state that a Loop fills.
+struct Undefined {
+  bool operator==(const Undefined&) const = default;
+};
+
 // () -> an I64 tensor that holds `value`, an expression of its own coordinates.
 struct Iota {
   Expr value;
   bool operator==(const Iota&) const = default;
 };
 
-// () -> an I64 tensor of random bits, new in each call. Each draw in a graph has its own stream.
+// () -> an I64 tensor of random bits, new in each call and iteration. Each draw in a graph has its own stream.
 struct Random {
   int64_t stream = 0;
   bool operator==(const Random&) const = default;
@@ -168,6 +173,17 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+// (index, operands...) -> what region number `index`, a 0-d I64 in range, makes of the operands. No other region runs.
+struct Branch {
+  bool operator==(const Branch&) const = default;
+};
+
+// (go, state..., operands...) -> the last state. While `go`, a 0-d Bool, holds, the one region takes the state and the
+// operands, and returns the next `go` and state. No region of a Branch or Loop holds a Place, Alias, Write or Call.
+struct Loop {
+  bool operator==(const Loop&) const = default;
+};
+
 // (source) -> the same tensor, kept in memory with element d at `address`(d). No two elements share an address.
 struct Pack {
   Expr address;
@@ -197,7 +213,11 @@ struct Argument {
     int position = 0;
     bool operator==(const Operand&) const = default;
   };
-  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, std::vector<Argument>> value;
+  struct Region {
+    int position = 0;
+    bool operator==(const Region&) const = default;
+  };
+  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, Region, std::vector<Argument>> value;
   bool operator==(const Argument&) const = default;
 };
 
@@ -209,7 +229,8 @@ struct NamedArgument {
 
 // A PyTorch operator by name, such as "aten.add.Tensor", with every argument of its schema. Its results' types carry
 // eager's strides. src/aten rewrites Calls as primitives, all but the opaque ones, which the host runs in eager on
-// operands that it holds. A Call with a region means what the region computes from the Call's operands.
+// operands that it holds. A Call with a region means what the region computes from the Call's operands,
+// unless it is of a higher-order operator, which schema.h describes.
 struct Call {
   std::string name;
   std::vector<NamedArgument> arguments;
@@ -220,7 +241,8 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
-using Kind = std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search,
-                          Gather, Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call>;
+using Kind =
+    std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search, Gather,
+                 Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call, Undefined, Branch, Loop>;
 
 }  // namespace spotweld::op

@@ -289,6 +289,8 @@ class Parser {
       value = in_.quoted();
     } else if (in_.accept('$')) {
       value = op::Argument::Operand{in_.number<int>()};
+    } else if (in_.accept('^')) {
+      value = op::Argument::Region{in_.number<int>()};
     } else if (word == "true" || word == "false") {
       value = in_.word() == "true";
     } else if (parse_dtype(word)) {

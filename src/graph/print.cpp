@@ -202,6 +202,7 @@ class Printer {
         Overloaded{[&](std::monostate) { text_ += "none"; }, [&](bool flag) { text_ += flag ? "true" : "false"; },
                    [&](double value) { write(Scalar::of_float(DType::F64, value)); },
                    [&](op::Argument::Operand operand) { text_ += fmt::format("${}", operand.position); },
+                   [&](op::Argument::Region region) { text_ += fmt::format("^{}", region.position); },
                    [&](const auto& other) { this->write(other); }},
         argument.value);
   }

@@ -9,8 +9,8 @@
 //
 // A type is [number|object] dtype[sizes]{strides; offset} on cuda:0, with the parts that apply. An op is its results,
 // name, operands, the attributes listed in attributes.h, its location and its regions in braces. In a Gather's or
-// Scatter's map `_` is the next index operand, and in a Call's arguments `$0` is an operand. When parsing, a value's
-// name may be any word, and `#` starts a comment.
+// Scatter's map `_` is the next index operand, and in a Call's arguments `$0` is an operand and `^0` a region. When
+// parsing, a value's name may be any word, and `#` starts a comment.
 #pragma once
 
 #include <string>

@@ -6,6 +6,8 @@
 
 #include "graph/attributes.h"
 #include "graph/index_map.h"
+#include "graph/regions.h"
+#include "graph/schema.h"
 #include "graph/text.h"
 
 namespace spotweld {
@@ -90,6 +92,11 @@ struct Rules {
   Types operator()(const op::Constant& constant) const {
     takes(0);
     return {tensor(constant.value.dtype(), open().shape)};
+  }
+
+  Types operator()(const op::Undefined& /*undefined*/) const {
+    takes(0);
+    return {tensor(open().dtype, open().shape)};
   }
 
   Types operator()(const op::Iota& iota) const {
@@ -305,6 +312,39 @@ struct Rules {
     return {tensor(dtype, matrix(e, m))};
   }
 
+  // The types that a region of a Branch or Loop returns.
+  Types control_region(const Graph& region) const {
+    takes(operand_for_input(region.inputs().size()));
+    for (size_t k = 0; k < region.inputs().size(); ++k) {
+      ensure(same_elements(region.type(region.inputs()[k].value), operand(operand_for_input(k))),
+             "a region's inputs do not match the operands");
+    }
+    for (const Op& op : region.ops()) {
+      ensure(!op.is<op::Place>() && !op.is<op::Alias>() && !op.is<op::Write>() && !op.is<op::Call>(),
+             "a region never returns to the host");
+    }
+    Types types;
+    for (const Value output : region.outputs()) {
+      types.push_back(tensor(region.type(output).dtype, region.type(output).shape));
+    }
+    return types;
+  }
+
+  Types operator()(const op::Branch& /*branch*/) const {
+    ensure(same_elements(operand(0), {DType::I64}) && !regions.empty(), "a 0-d I64 chooses among the regions");
+    Types types = control_region(regions[0]);
+    for (const Graph& region : regions.subspan(1)) ensure(control_region(region) == types, "the branches disagree");
+    return types;
+  }
+
+  Types operator()(const op::Loop& /*loop*/) const {
+    ensure(same_elements(operand(0), {DType::Bool}) && regions.size() == 1, "a 0-d Bool repeats the one region");
+    const Types types = control_region(regions[0]);
+    ensure(!types.empty(), "the region does not say whether to go on");
+    for (size_t k = 0; k < types.size(); ++k) ensure(same_elements(types[k], operand(k)), "the state changes its type");
+    return {types.begin() + 1, types.end()};
+  }
+
   Types operator()(const op::Pack& pack) const {
     const Type& source = only_operand();
     check_index(pack.address, source.shape, INT64_MAX);
@@ -347,6 +387,10 @@ struct Rules {
     for (const int base : call.aliases) {
       ensure(base >= -1 && base < static_cast<int>(operands.size()), "a result aliases an operand that does not exist");
     }
+    if (is_higher_order(call)) {
+      if (!call.opaque) check_higher_order(graph, call, operands, stated, regions);
+      return {stated.begin(), stated.end()};
+    }
     ensure(regions.size() <= 1, "a call has at most one region");
     for (const Graph& body : regions) {
       const auto input_type = [&](const Input& input) -> const Type& { return body.type(input.value); };
@@ -362,7 +406,8 @@ struct Rules {
 };
 
 void check_primitive(const Graph& graph, const op::Kind& kind, std::span<const Value> operands, size_t regions) {
-  ensure(regions == 0 || std::holds_alternative<op::Scan>(kind) || std::holds_alternative<op::Attention>(kind),
+  ensure(regions == 0 || std::holds_alternative<op::Scan>(kind) || std::holds_alternative<op::Attention>(kind) ||
+             std::holds_alternative<op::Branch>(kind) || std::holds_alternative<op::Loop>(kind),
          "this kind of op has no region");
   if (std::holds_alternative<op::Alias>(kind)) return;
   for (const Value value : operands) {

@@ -1,6 +1,7 @@
 // Chooses which kernels to merge: each, in program order, joins the neighbours that save it the most bytes.
 #include <algorithm>
 #include <map>
+#include <memory>
 
 #include "loops/analysis.h"
 #include "loops/body_builder.h"
@@ -23,18 +24,26 @@ std::string describe(const Kernel& kernel) {
 
 class Fuser {
  public:
-  explicit Fuser(Program& program) : program_(program), graph_(program.buffers), readers_(program.buffers.size()) {
+  explicit Fuser(Program& program) : program_(program), readers_(program.buffers.size()) {
     for (const Task& task : program.tasks) count_reads(task, 1);
   }
 
   void run() {
-    for (Task& task : program_.tasks) absorb_neighbours(graph_.add(std::move(task)));
-    program_.tasks = std::move(graph_).schedule();
+    std::vector<Task> tasks;
+    for (auto task = program_.tasks.begin(); task != program_.tasks.end();) {
+      graph_ = std::make_unique<TaskGraph>(program_.buffers);
+      for (; task != program_.tasks.end() && !std::holds_alternative<ControlStep>(*task); ++task) {
+        absorb_neighbours(graph_->add(std::move(*task)));
+      }
+      std::ranges::move(std::move(*graph_).schedule(), std::back_inserter(tasks));
+      if (task != program_.tasks.end()) tasks.push_back(std::move(*task++));
+    }
+    program_.tasks = std::move(tasks);
     remove_unread_stores();
   }
 
  private:
-  const Kernel* kernel(int id) const { return std::get_if<Kernel>(&graph_.task(id)); }
+  const Kernel* kernel(int id) const { return std::get_if<Kernel>(&graph_->task(id)); }
 
   void count_reads(const Task& task, int change) {
     for (const int buffer : buffers_read(task)) readers_[buffer] += change;
@@ -48,7 +57,7 @@ class Fuser {
       if (!access.writes) total += read[access.buffer] = access.bytes;
     }
     std::map<int, int64_t> saved;
-    for (const int before : graph_.predecessors(id)) {
+    for (const int before : graph_->predecessors(id)) {
       if (kernel(before) == nullptr) continue;
       for (const int buffer : buffers_written(*kernel(before))) {
         if (read.contains(buffer)) saved[before] += 2 * read[buffer] + (kernel(before)->tile ? total : 0);
@@ -56,8 +65,8 @@ class Fuser {
     }
     for (const auto& [buffer, bytes] : read) {
       if (bytes * kSharedFraction < total) continue;
-      for (const int reader : graph_.latest_readers(buffer, kSiblingsTried + 1)) {
-        const int sibling = graph_.current(reader);
+      for (const int reader : graph_->latest_readers(buffer, kSiblingsTried + 1)) {
+        const int sibling = graph_->current(reader);
         if (sibling != id && kernel(sibling) != nullptr && !kernel(sibling)->tile) saved[sibling] += bytes;
       }
     }
@@ -88,7 +97,7 @@ class Fuser {
   }
 
   std::optional<Refusal> try_merge(int first, int second) {
-    if (!graph_.can_adjoin(first, second)) return "another step must run between them";
+    if (!graph_->can_adjoin(first, second)) return "another step must run between them";
     const std::vector<int> written = buffers_written(*kernel(first));
     std::vector<int> internal;
     std::ranges::set_intersection(written, buffers_read(*kernel(second)), std::back_inserter(internal));
@@ -97,9 +106,9 @@ class Fuser {
     });
     auto result = merge_kernels(*kernel(first), *kernel(second), program_.buffers, internal);
     if (const auto* refusal = std::get_if<Refusal>(&result)) return *refusal;
-    count_reads(graph_.task(first), -1);
-    count_reads(graph_.task(second), -1);
-    count_reads(graph_.task(graph_.merge(first, second, std::get<Kernel>(std::move(result)))), 1);
+    count_reads(graph_->task(first), -1);
+    count_reads(graph_->task(second), -1);
+    count_reads(graph_->task(graph_->merge(first, second, std::get<Kernel>(std::move(result)))), 1);
     return std::nullopt;
   }
 
@@ -122,8 +131,8 @@ class Fuser {
   }
 
   Program& program_;
-  TaskGraph graph_;
-  std::vector<int> readers_;  // For each buffer, how many tasks read it, added to the graph or not.
+  std::unique_ptr<TaskGraph> graph_;  // Of the tasks since the last ControlStep.
+  std::vector<int> readers_;          // For each buffer, how many tasks read it, added to the graph or not.
 };
 
 }  // namespace

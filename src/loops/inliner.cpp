@@ -102,6 +102,7 @@ Id Inliner::compute(const Op& op, Value value, const Coords& coords, Id mask) {
   return std::visit(
       Overloaded{
           [&](const op::Constant& constant) { return builder_.constant(constant.value); },
+          [&](const op::Undefined&) { return builder_.constant(Scalar::of_int(type.dtype, 0)); },
           [&](const op::Iota& iota) { return builder_.index(substitute(iota.value, VarKind::Dim, coords)); },
           [&](const op::Random& draw) { return random(draw, type.shape, coords); },
           [&](const op::Elementwise&) {

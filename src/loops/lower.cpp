@@ -1,13 +1,16 @@
 // Gives each stored value of a graph a buffer, a layout and the kernels that fill it.
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <set>
 
+#include "graph/regions.h"
 #include "loops/analysis.h"
 #include "loops/inliner.h"
 #include "loops/program.h"
 #include "loops/reindex.h"
 #include "loops/residence.h"
+#include "loops/updates.h"
 
 namespace spotweld::loops {
 namespace {
@@ -62,15 +65,58 @@ class Draft : public Inliner {
 
 class Lowering {
  public:
-  explicit Lowering(const Graph& graph)
-      : graph_(graph), residences_(choose_residences(graph)), homes_(graph.value_count()) {}
+  Lowering(const Graph& graph, Program& program) : graph_(graph), program_(program), homes_(graph.value_count()) {}
 
-  Program run() {
+  void run() {
     seed_ = add_buffer({Origin::Seed, {DType::I64}, 1});
+    std::vector<bool> constant;
+    for (const Input& input : graph_.inputs()) constant.push_back(input.constant);
+    residences_ = choose_residences(graph_, constant, false);
     for (const Input& input : graph_.inputs()) {
       program_.inputs.push_back(hold(input.value, Origin::Input).buffer);
       program_.buffers.back().name = input.name;
     }
+    lower_ops();
+    commit_writes();
+    program_.outputs = buffers_of(graph_.outputs());
+  }
+
+ private:
+  // A value that waits in `staged` for the readers of `target` to finish.
+  struct StagedWrite {
+    Value value;
+    Home staged;
+    Home target;
+  };
+
+  // A region whose inputs lie in `inputs`, and whose outputs go to `targets`. It may overwrite an input that lies in
+  // one.
+  void run_region(const std::vector<Home>& inputs, const std::vector<Home>& targets, int seed) {
+    seed_ = seed;
+    std::vector<bool> constant;
+    for (size_t k = 0; k < inputs.size(); ++k) {
+      const Value input = graph_.inputs()[k].value;
+      homes_[input.id] = inputs[k];
+      constant.push_back(program_.buffers[inputs[k].buffer].constant);
+      if (std::ranges::count(targets, inputs[k].buffer, &Home::buffer) == 0) continue;
+      owners_[inputs[k].buffer] = input;
+      overwritten_.insert(inputs[k].buffer);
+    }
+    residences_ = choose_residences(graph_, constant, true);
+    lower_ops();
+    for (size_t k = 0; k < targets.size(); ++k) {
+      const Value output = graph_.outputs()[k];
+      if (homes_[output.id].buffer == targets[k].buffer && homes_[output.id].address == targets[k].address) continue;
+      if (overwritten_.contains(targets[k].buffer)) {
+        stage(output, targets[k], {});
+      } else {
+        compute_into(targets[k], output);
+      }
+    }
+    commit_writes();
+  }
+
+  void lower_ops() {
     for (const Op& op : graph_.ops()) {
       try {
         lower(op);
@@ -78,18 +124,18 @@ class Lowering {
         fail(error.kind(), "{}, at {}", error.what(), to_string(op.location));
       }
     }
-    // Inputs are overwritten last, since every op sees them as they were on entry.
-    for (const auto& [input, staged] : writes_) {
-      Draft draft = this->draft();
-      const Type& type = graph_.type(input);
-      const Coords coords = draft.parallel_loops(type.shape);
-      finish(draft, homes_[input.id], coords, draft.builder().load(staged.buffer, type.dtype, staged.at(coords)));
-    }
-    program_.outputs = buffers_of(graph_.outputs());
-    return std::move(program_);
   }
 
- private:
+  // Inputs are overwritten last, since every op sees them as they were on entry.
+  void commit_writes() {
+    for (const auto& [value, staged, target] : writes_) {
+      Draft draft = this->draft();
+      const Type& type = graph_.type(value);
+      const Coords coords = draft.parallel_loops(type.shape);
+      finish(draft, target, coords, draft.builder().load(staged.buffer, type.dtype, staged.at(coords)));
+    }
+  }
+
   Draft draft() const { return {graph_, homes_, seed_}; }
 
   int add_buffer(Buffer buffer) {
@@ -138,7 +184,9 @@ class Lowering {
       const Home& home = destination(*residence.destination);
       return {home.buffer, home.at(residence.coords)};
     }
-    return temporary(graph_.type(value), draft.dimension_order(coords, tiled_), residence.constant);
+    const Home home = temporary(graph_.type(value), draft.dimension_order(coords, tiled_), residence.constant);
+    if (!residence.constant) owners_[home.buffer] = value;
+    return home;
   }
 
   void emit(Draft& draft) {
@@ -170,6 +218,10 @@ class Lowering {
       copy(op);
     } else if (op.is<op::Attention>()) {
       attention(op);
+    } else if (op.is<op::Branch>()) {
+      branch(op);
+    } else if (op.is<op::Loop>()) {
+      loop(op);
     } else if (op.is<op::Scatter>()) {
       scatter(op);
     } else if ((op.is<op::Reduce>() || op.is<op::Scan>() || op.is<op::Sort>()) && !is_unrolled(graph_, op)) {
@@ -215,22 +267,117 @@ class Lowering {
     finish(draft, destination(op), coords, element);
   }
 
+  void compute_into(const Home& home, Value value) {
+    Draft draft = this->draft();
+    const Coords coords = draft.parallel_loops(graph_.type(value).shape);
+    finish(draft, home, coords, draft.element(value, coords));
+  }
+
   // The new value goes to a temporary first. Fusion removes it where it can prove that no write overtakes a read.
-  void stage_write(const Op& op) {
-    const Value input = op.operands[0];
-    const Value value = op.operands[1];
-    if (graph_.type(input).empty() || residences_[value.id].in_place) return;
+  void stage(Value value, const Home& target, const Location& location) {
     if (const Home& home = homes_[value.id]; home && program_.buffers[home.buffer].origin != Origin::Input &&
-                                             program_.buffers[home.buffer].origin != Origin::Opaque) {
-      writes_.emplace_back(input, home);
+                                             program_.buffers[home.buffer].origin != Origin::Opaque &&
+                                             !overwritten_.contains(home.buffer)) {
+      writes_.push_back({value, home, target});
       return;
     }
     Draft draft = this->draft();
-    draft.note(op.location);
+    draft.note(location);
     const Coords coords = draft.parallel_loops(graph_.type(value).shape);
     const Id element = draft.element(value, coords);
-    writes_.emplace_back(input, temporary(graph_.type(value), draft.dimension_order(coords, tiled_), false));
-    finish(draft, writes_.back().second, coords, element);
+    writes_.push_back({value, temporary(graph_.type(value), draft.dimension_order(coords, tiled_), false), target});
+    finish(draft, writes_.back().staged, coords, element);
+  }
+
+  void stage_write(const Op& op) {
+    const Value input = op.operands[0];
+    const Value value = op.operands[1];
+    if (!graph_.type(input).empty() && !residences_[value.id].in_place) stage(value, homes_[input.id], op.location);
+  }
+
+  // Hands the memory of the operand that a result updates over to that result, if nothing needs the old elements.
+  std::optional<Home> take_over(const Op& op, size_t result) {
+    const std::optional<size_t> position = updated_operand(op, result);
+    if (!position) return std::nullopt;
+    const Home home = homes_[op.operands[*position].id];
+    const auto owner = owners_.find(home.buffer);
+    if (owner == owners_.end() || owner->second != op.operands[*position]) return std::nullopt;
+    if (!updates_) updates_.emplace(graph_);
+    const std::optional<std::vector<Value>> readers = updates_->to_store_before_overwriting(op, *position, homes_);
+    if (!readers) return std::nullopt;
+    owner->second = op.results[result];
+    for (const Value reader : *readers) homes_[reader.id] = pointwise(reader, reader);
+    return home;
+  }
+
+  // A home for `value` that nothing fills yet.
+  Home reserve(Value value) {
+    Draft draft = this->draft();
+    return choose_home(value, draft, draft.parallel_loops(graph_.type(value).shape));
+  }
+
+  // A copy of a 0-d value, for the runtime to read.
+  Home selector(Value value) {
+    const Home home = temporary(graph_.type(value), {}, false);
+    compute_into(home, value);
+    return home;
+  }
+
+  // The homes of the results of a Branch or Loop. Those of a Loop hold its first state.
+  std::vector<Home> control_results(const Op& op, ControlStep& step) {
+    std::vector<Home> homes;
+    for (size_t k = 0; k < op.results.size(); ++k) {
+      std::optional<Home> home = take_over(op, k);
+      if (!home && op.is<op::Loop>()) {
+        const Value first = op.operands[operand_for_input(k)];
+        const Op* producer = graph_.producer(first);
+        if (producer == nullptr || !producer->is<op::Undefined>()) home = pointwise(first, op.results[k]);
+      }
+      homes.push_back(home ? *home : reserve(op.results[k]));
+      program_.buffers[homes.back().buffer].updated = true;
+      step.results.push_back(homes.back().buffer);
+    }
+    for (size_t k = 0; k < homes.size(); ++k) homes_[op.results[k].id] = homes[k];
+    return homes;
+  }
+
+  void branch(const Op& op) {
+    ControlStep step{ControlStep::Kind::Branch, selector(op.operands[0]).buffer};
+    const std::vector<Home> results = control_results(op, step);
+    std::vector<Home> inputs;
+    for (const Value operand : std::span(op.operands).subspan(1)) inputs.push_back(homes_[operand.id]);
+    for (const Graph& arm : op.regions) {
+      program_.tasks.emplace_back(std::exchange(step, {ControlStep::Kind::NextArm}));
+      Lowering(arm, program_).run_region(inputs, results, seed_);
+    }
+    program_.tasks.emplace_back(ControlStep{ControlStep::Kind::EndBranch});
+  }
+
+  // Stores a seed that follows from the one in `from` in `to`. The buffer's number tells nested loops apart.
+  void advance_seed(int from, int to) {
+    Draft draft = this->draft();
+    BodyBuilder& builder = draft.builder();
+    finish(draft, {to}, {},
+           builder.apply(Arith::Philox, DType::I64, {builder.load(from, DType::I64, 0), builder.index(to)}));
+  }
+
+  void loop(const Op& op) {
+    const Graph& body = op.regions[0];
+    const Home go = selector(op.operands[0]);
+    ControlStep step{ControlStep::Kind::Loop, go.buffer};
+    std::vector<Home> targets = control_results(op, step);
+    std::vector<Home> inputs = targets;
+    for (const Value operand : std::span(op.operands).subspan(operand_for_input(targets.size()))) {
+      inputs.push_back(homes_[operand.id]);
+    }
+    targets.insert(targets.begin(), go);
+    const bool draws = any_op(body, [](const Op& inner) { return inner.is<op::Random>(); });
+    const int seed = draws ? add_buffer({.type = {DType::I64}, .length = 1, .updated = true}) : seed_;
+    if (draws) advance_seed(seed_, seed);
+    program_.tasks.emplace_back(std::move(step));
+    if (draws) advance_seed(seed, seed);
+    Lowering(body, program_).run_region(inputs, targets, seed);
+    program_.tasks.emplace_back(ControlStep{ControlStep::Kind::EndLoop, go.buffer});
   }
 
   Home concat(const Op& op) {
@@ -254,7 +401,9 @@ class Lowering {
   void scatter(const Op& op) {
     const op::Scatter& scatter = *op.as<op::Scatter>();
     const bool in_place = residences_[op.results[0].id].in_place;
-    const Home home = in_place ? homes_[op.operands[0].id] : pointwise(op.operands[0], op.results[0]);
+    std::optional<Home> reused = in_place ? std::optional(homes_[op.operands[0].id]) : std::nullopt;
+    if (!reused && residences_[op.results[0].id].destination == nullptr) reused = take_over(op, 0);
+    const Home home = reused ? *reused : pointwise(op.operands[0], op.results[0]);
     // Updates cannot collide along a dimension that one coordinate of the target follows by itself.
     const Shape& shape = graph_.type(op.operands[1]).shape;
     std::vector<int> colliding;
@@ -345,16 +494,23 @@ class Lowering {
   }
 
   const Graph& graph_;
+  Program& program_;
   std::vector<Residence> residences_;
   std::vector<Home> homes_;
-  std::vector<std::pair<Value, Home>> writes_;  // Each written input, and where its new value waits.
-  std::set<int> tiled_;                         // The buffers that hold contractions' results.
+  std::vector<StagedWrite> writes_;
+  std::map<int, Value> owners_;  // For each buffer that an op may take over, the value that it now holds.
+  std::set<int> overwritten_;    // The buffers of a region's inputs that its outputs replace.
+  std::optional<UpdateAnalysis> updates_;
+  std::set<int> tiled_;  // The buffers that hold contractions' results.
   int seed_ = 0;
-  Program program_;
 };
 
 }  // namespace
 
-Program lower(const Graph& graph) { return Lowering(graph).run(); }
+Program lower(const Graph& graph) {
+  Program program;
+  Lowering(graph, program).run();
+  return program;
+}
 
 }  // namespace spotweld::loops

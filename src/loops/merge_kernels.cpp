@@ -32,16 +32,19 @@ std::optional<Refusal> refuse_outright(const Kernel& first, const Kernel& second
   return std::nullopt;
 }
 
-// Overwriting an input is safe if each iteration reads only the element that it then writes.
+// Overwriting an input, or state, is safe if each iteration reads only the element that it then writes.
 std::optional<Refusal> refuse_in_place(const Kernel& kernel, const std::vector<Buffer>& buffers) {
   for (const Instr& store : kernel.body) {
-    if (!store.is<ins::Store>() || buffers[store.buffer].origin != Origin::Input) continue;
-    if (can_fault(kernel.body)) return "a fault would leave an input half written";
+    if (!store.is<ins::Store>()) continue;
+    const bool input = buffers[store.buffer].origin == Origin::Input;
+    if (!input && !buffers[store.buffer].updated) continue;
+    if (input && can_fault(kernel.body)) return "a fault would leave an input half written";
     for (const Instr& read : kernel.body) {
       if (read.buffer < 0 || read.is<ins::Store>()) continue;
       const bool same_element = read.is<ins::Load>() && read.index == store.index && !kernel.has_row();
-      if (buffers[read.buffer].origin == Origin::Opaque || (read.buffer == store.buffer && !same_element)) {
-        return "a write to an input could overtake a read of it";
+      if ((input && buffers[read.buffer].origin == Origin::Opaque) || (read.buffer == store.buffer && !same_element)) {
+        return input ? "a write to an input could overtake a read of it"
+                     : "a write to state could overtake a read of it";
       }
     }
   }

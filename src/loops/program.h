@@ -23,6 +23,7 @@ struct Buffer {
   Expr length = 0;        // In elements, from the first to the last.
   bool constant = false;  // It holds the same data in every call.
   std::string name = {};
+  bool updated = false;  // It holds state, which kernels overwrite after others have read it.
 };
 
 struct AliasStep {
@@ -38,7 +39,20 @@ struct OpaqueStep {
   std::vector<int> results;
 };
 
-using Task = std::variant<Kernel, AliasStep, OpaqueStep>;
+// The brackets around the tasks of a region. No task moves across one.
+struct ControlStep {
+  enum class Kind : uint8_t {
+    Branch,  // Goes to the arm whose number the selector holds. The first follows.
+    NextArm,
+    EndBranch,
+    Loop,     // Skips the loop unless the selector is true.
+    EndLoop,  // Repeats it if the selector is true.
+  } kind = Kind::Branch;
+  int selector = -1;
+  std::vector<int> results = {};  // Of a Branch or Loop: the buffers that its regions fill.
+};
+
+using Task = std::variant<Kernel, AliasStep, OpaqueStep, ControlStep>;
 
 struct Program {
   std::vector<Buffer> buffers;

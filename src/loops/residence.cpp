@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/regions.h"
+
 namespace spotweld::loops {
 namespace {
 
@@ -62,17 +64,20 @@ bool has_row(const Op& op) { return op.is<op::Reduce>() || op.is<op::Scan>() || 
 bool needs_own_kernel(const Graph& graph, const Op& op) {
   if (has_row(op)) return !is_unrolled(graph, op);
   return op.is<op::Attention>() || op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() ||
-         op.is<op::Alias>() || op.is<op::Call>();
+         op.is<op::Alias>() || op.is<op::Call>() || is_control(op);
 }
 
-void find_constants(const Graph& graph, std::vector<Residence>& residences) {
+void find_constants(const Graph& graph, const std::vector<bool>& inputs, bool conditional,
+                    std::vector<Residence>& residences) {
   std::vector<bool> from_inputs(graph.value_count());
-  for (const Input& input : graph.inputs()) {
-    residences[input.value.id].constant = input.constant;
-    from_inputs[input.value.id] = true;
+  for (size_t k = 0; k < inputs.size(); ++k) {
+    const Value input = graph.inputs()[k].value;
+    residences[input.id].constant = inputs[k];
+    from_inputs[input.id] = true;
   }
   for (const Op& op : graph.ops()) {
     const bool constant = !op.is<op::Random>() && !op.is<op::Call>() && !op.is<op::Place>() && !op.is<op::Alias>() &&
+                          !op.is<op::Undefined>() && !is_control(op) && !(conditional && may_fail(op)) &&
                           std::ranges::all_of(op.operands, [&](Value v) { return residences[v.id].constant; });
     const bool derived = std::ranges::any_of(op.operands, [&](Value v) { return from_inputs[v.id]; });
     for (const Value result : op.results) {
@@ -116,6 +121,10 @@ void find_destination(const Graph& graph, const Op& op, std::vector<Residence>& 
 
 std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& residences) {
   std::vector<Demand> demands(graph.value_count());
+  for (const Value output : graph.outputs()) {
+    residences[output.id].used = true;
+    demands[output.id] = {.reads = elements(graph.type(output)), .per_call = true};
+  }
   for (auto op = graph.ops().rbegin(); op != graph.ops().rend(); ++op) {
     const Demand own = op->results.empty() ? Demand{} : demands[op->results[0].id];
     const bool constant = !op->results.empty() && residences[op->results[0].id].constant;
@@ -159,6 +168,21 @@ void find_in_place_updates(const Graph& graph, std::vector<Residence>& residence
   }
 }
 
+// What regions read lies in memory, and evenly spaced, since they may search it. So does the state of a loop.
+void place_around_regions(const Graph& graph, const Op& op, std::vector<Residence>& residences) {
+  const size_t first = operand_for_input(op.is<op::Loop>() ? op.results.size() : 0);
+  for (const Value operand : std::span(op.operands).subspan(first)) {
+    residences[operand.id].stored = true;
+    residences[operand.id].destination = nullptr;
+  }
+  for (const Value result : op.results) {
+    Residence& residence = residences[result.id];
+    const bool plain = residence.destination != nullptr && residence.destination->is<op::Place>() &&
+                       residence.coords == dims_of(graph.type(result).shape);
+    if (!plain) residence.destination = nullptr;
+  }
+}
+
 Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>& expenses) {
   Expense total;
   for (auto operand = op.operands.begin(); operand != op.operands.end(); ++operand) {
@@ -194,7 +218,7 @@ Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>&
 
 bool worth_storing(const Op& op, const Type& type, const Expense& expense, const Demand& demand,
                    const Residence& residence) {
-  if (op.is<op::Constant>() || op.is<op::Iota>()) return false;
+  if (op.is<op::Constant>() || op.is<op::Undefined>() || op.is<op::Iota>()) return false;
   if (expense.size > kMaxInlinedSize) return true;
   if (op.is<op::View>()) return expense.index_complexity > kMaxIndexComplexity;
   if (demand.in_memory) {
@@ -222,12 +246,13 @@ bool is_unrolled(const Graph& graph, const Op& op) {
   return !is_tiled(op) && row_length(graph, op) <= (plain ? kMaxUnrolledRow : 1);
 }
 
-std::vector<Residence> choose_residences(const Graph& graph) {
+std::vector<Residence> choose_residences(const Graph& graph, const std::vector<bool>& constant, bool conditional) {
   std::vector<Residence> residences(graph.value_count());
-  find_constants(graph, residences);
+  find_constants(graph, constant, conditional, residences);
   find_in_place_updates(graph, residences);
   const std::vector<Demand> demands = find_demands(graph, residences);
   for (const Op& op : graph.ops()) {
+    if (is_control(op)) place_around_regions(graph, op, residences);
     if (!op.is<op::Search>()) continue;
     residences[op.operands[0].id].stored = true;
     residences[op.operands[0].id].destination = nullptr;  // Boundaries must be evenly spaced in memory.

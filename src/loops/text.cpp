@@ -27,6 +27,18 @@ std::string domain_text(const Kernel& kernel) {
   return text + (kernel.scatters ? " in order" : "") + (kernel.prepare ? " once" : "") + ":\n";
 }
 
+std::string control_text(const ControlStep& control) {
+  const std::string results = numbered('b', control.results);
+  switch (control.kind) {
+    case ControlStep::Kind::Branch: return fmt::format("({}) = branch b{} {{\n", results, control.selector);
+    case ControlStep::Kind::NextArm: return "} {\n";
+    case ControlStep::Kind::Loop: return fmt::format("({}) = while b{} {{\n", results, control.selector);
+    case ControlStep::Kind::EndBranch:
+    case ControlStep::Kind::EndLoop: break;
+  }
+  return "}\n";
+}
+
 class BodyPrinter {
  public:
   explicit BodyPrinter(std::string indent) : indent_(std::move(indent)) {}
@@ -125,6 +137,7 @@ std::string to_string(const Program& program) {
                                      return fmt::format("({}) = opaque {:?}({})\n", numbered('b', opaque.results),
                                                         opaque.name, numbered('b', opaque.operands));
                                    },
+                                   [](const ControlStep& control) { return control_text(control); },
                                },
                                task);
   }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "graph/rewrite.h"
+#include "graph/schema.h"
 #include "passes/passes.h"
 
 namespace spotweld {
@@ -29,7 +30,8 @@ Side side_of(const Op& op) {
 
 // Whether the op may overwrite memory that other ops read. (PyTorch ends the names of in-place operators with "_".)
 // An effect that only makes new tensors is a random draw.
-bool may_write(const Op& op) {
+bool may_write(const Graph& graph, const Op& op) {
+  if (is_higher_order(op) && derive_schema(graph, op).overwrites) return true;
   const auto* call = op.as<op::Call>();
   if (!has_effect(op)) return false;
   return call == nullptr || op.results.empty() || aliases_an_operand(*call) ||
@@ -50,13 +52,13 @@ Regions assign_regions(const Graph& graph, Side first) {
   for (const Op& op : graph.ops()) {
     int region = last_write;
     for (const Value operand : op.operands) region = std::max(region, of_value[operand.id]);
-    if (has_effect(op)) region = std::max(region, may_write(op) ? regions.last : last_effect);
+    if (has_effect(op)) region = std::max(region, may_write(graph, op) ? regions.last : last_effect);
     const Side side = side_of(op);
     if (side != Side::Either && (side == first) != (region % 2 == 0)) ++region;
 
     for (const Value result : op.results) of_value[result.id] = region;
     if (has_effect(op)) last_effect = region;
-    if (may_write(op)) last_write = region;
+    if (may_write(graph, op)) last_write = region;
     regions.of_op.push_back(region);
     regions.last = std::max(regions.last, region);
   }
@@ -72,8 +74,8 @@ std::vector<bool> find_lone_ops(const Graph& graph, const Regions& regions) {
   for (size_t k = 0; k < ops.size(); ++k) {
     const int region = regions.of_op[k];
     const bool between = region > 0 && region < regions.last && work[region - 1] > 0;
-    lone[k] =
-        between && work[region] == 1 && ops[k].is<op::Call>() && side_of(ops[k]) == Side::Native && !may_write(ops[k]);
+    lone[k] = between && work[region] == 1 && ops[k].is<op::Call>() && side_of(ops[k]) == Side::Native &&
+              !is_higher_order(ops[k]) && !may_write(graph, ops[k]);
   }
   return lone;
 }

@@ -19,6 +19,12 @@ Graph find_attention(const Graph& graph);
 
 Graph eliminate_common_subexpressions(const Graph& graph);
 
+// Moves a Loop's costly work that is the same in every iteration, such as packing a weight, in front of it. It leaves
+// dead code.
+Graph hoist_invariants(const Graph& graph);
+
+// Also drops the results, state and operands of Branches and Loops that nothing needs. It is the one pass that enters
+// their regions by itself; `everywhere` takes the others there.
 Graph eliminate_dead_code(const Graph& graph);
 
 }  // namespace spotweld

@@ -97,10 +97,17 @@ struct ReadSize {
 // Checks sizes that were read from data.
 using Require = Guard;
 
+// Goes on at targets[n], where n is the Bool or I64 in the arena buffer `selector`, or at the last target if there is
+// no such selector or target. Only launches and jumps lie between a jump and its targets.
+struct Jump {
+  int selector = -1;
+  std::vector<int> targets = {};  // Positions among the steps, or their end.
+};
+
 }  // namespace step
 
-using Step =
-    std::variant<step::Launch, step::Allocate, step::Alias, step::Opaque, step::Release, step::ReadSize, step::Require>;
+using Step = std::variant<step::Launch, step::Allocate, step::Alias, step::Opaque, step::Release, step::ReadSize,
+                          step::Require, step::Jump>;
 
 // Its expressions are in the sizes s0, s1... Each is solved from the arguments' shapes, strides and values, or set by a
 // ReadSize step. The arena depends only on the first kind, and the prepare steps on neither.

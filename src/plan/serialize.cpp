@@ -162,6 +162,11 @@ class Writer {
     return stored::CreateReadSize(out_, size, buffer, write(fault));
   }
 
+  Offset<stored::Jump> write(const step::Jump& jump) {
+    const auto& [selector, targets] = jump;
+    return stored::CreateJump(out_, selector, out_.CreateVector(targets));
+  }
+
   Offset<stored::Guard> write(const Guard& guard) {
     const auto& [margin, fault] = guard;
     return stored::CreateGuard(out_, write(margin), write(fault));
@@ -301,6 +306,8 @@ class Reader {
         const stored::ReadSize& step = *any.action_as_ReadSize();
         return step::ReadSize{step.size(), step.buffer(), read(*step.fault())};
       }
+      case stored::Action::Jump:
+        return step::Jump{any.action_as_Jump()->selector(), read(any.action_as_Jump()->targets())};
       case stored::Action::Guard: return read(*any.action_as_Guard());
     }
     fail(ErrorKind::Value, "a step is of an unknown kind");

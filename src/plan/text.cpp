@@ -1,4 +1,7 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <set>
 
 #include "plan/plan.h"
 #include "support/overloaded.h"
@@ -60,6 +63,10 @@ std::string describe(const Step& any) {
           [](const step::Release& release) { return fmt::format("release b{}", release.buffer); },
           [](const step::ReadSize& read) { return fmt::format("read s{} from b{}", read.size, read.buffer); },
           [](const step::Require& guard) { return describe(guard); },
+          [](const step::Jump& jump) {
+            const std::string by = jump.selector < 0 ? "" : fmt::format(" by b{}", jump.selector);
+            return fmt::format("jump{} to {}", by, fmt::join(jump.targets, ", "));
+          },
       },
       any);
 }
@@ -83,7 +90,14 @@ std::string to_string(const Plan& plan) {
     for (const step::Launch& launch : plan.prepare) text += fmt::format("  {}\n", describe(launch));
   }
   text += fmt::format("steps, arena {}\n", to_string(plan.arena_bytes));
-  for (const Step& any : plan.steps) text += fmt::format("  {}\n", describe(any));
+  std::set<size_t> labels;
+  for (const Step& any : plan.steps) {
+    if (const auto* jump = std::get_if<step::Jump>(&any)) labels.insert(jump->targets.begin(), jump->targets.end());
+  }
+  for (size_t i = 0; i <= plan.steps.size(); ++i) {
+    if (labels.contains(i)) text += fmt::format("{}:\n", i);
+    if (i < plan.steps.size()) text += fmt::format("  {}\n", describe(plan.steps[i]));
+  }
   return text;
 }
 

@@ -37,6 +37,7 @@ class Verifier {
       place_ = fmt::format("step {}", i);
       std::visit([this](const auto& any) { this->check(any); }, plan_.steps[i]);
     }
+    check_jump_targets();
     place_ = "the outputs";
     for (const int output : plan_.outputs) use(output);
   }
@@ -154,6 +155,33 @@ class Verifier {
       use(read.buffer);
     }
     learn(read.size);
+  }
+
+  void check(const step::Jump& jump) const {
+    if (jump.selector == -1) return;
+    const Buffer& selector = at(jump.selector);
+    const bool readable = selector.storage == Storage::Arena && element_count(selector.shape) == 1;
+    require(readable && (selector.dtype == DType::Bool || selector.dtype == DType::I64), jump.selector,
+            "is no selector");
+    check_fits(jump.selector, plan_.arena_bytes);
+  }
+
+  // No jump passes a step of the host's, so each of those runs once, as the walk in order assumed.
+  void check_jump_targets() const {
+    std::vector<int> host_steps = {0};  // How many come before each position.
+    for (const Step& any : plan_.steps) {
+      const bool native = std::holds_alternative<step::Launch>(any) || std::holds_alternative<step::Jump>(any);
+      host_steps.push_back(host_steps.back() + (native ? 0 : 1));
+    }
+    for (size_t i = 0; i < plan_.steps.size(); ++i) {
+      const auto* jump = std::get_if<step::Jump>(&plan_.steps[i]);
+      const auto reachable = [&](int target) {
+        return target >= 0 && std::cmp_less(target, host_steps.size()) && host_steps[target] == host_steps[i];
+      };
+      if (jump != nullptr && (jump->targets.empty() || !std::ranges::all_of(jump->targets, reachable))) {
+        fail(ErrorKind::Internal, "invalid plan: step {} jumps nowhere, or past a step of the host's", i);
+      }
+    }
   }
 
   void check(const Guard& guard) const { check_known(guard.margin); }

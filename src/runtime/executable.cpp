@@ -1,7 +1,9 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
+#include <limits>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -10,6 +12,10 @@ namespace spotweld::runtime {
 namespace {
 
 constexpr int64_t kScratchSpacing = 4096;  // Bytes: prefetchers stay within a page, and so off other threads' scratch.
+constexpr int64_t kCyclesPerIteration = 100;         // The least that a turn of a loop takes.
+constexpr int64_t kCyclesPerClockReading = 200'000;  // A thousand times what reading the clock takes.
+// Too short for a person to notice, and long beside the 5 ms for which a Python host may have to wait for its lock.
+constexpr std::chrono::milliseconds kInterruptInterval(50);
 
 int thread_count(const Schedule& schedule, Host& host) {
   return schedule.wants_threads ? std::max(1, host.thread_count()) : 1;
@@ -75,7 +81,11 @@ class Executable::Execution {
   }
 
   void run() {
-    for (const Stage& stage : schedule_.stages) std::visit([this](const auto& any) { this->perform(any); }, stage);
+    while (next_stage_ < schedule_.stages.size()) {
+      const Stage& stage = schedule_.stages[next_stage_++];
+      if (!std::holds_alternative<LaunchRun>(stage) && !std::holds_alternative<step::Jump>(stage)) looping_.reset();
+      std::visit([this](const auto& any) { this->perform(any); }, stage);
+    }
   }
 
  private:
@@ -118,21 +128,53 @@ class Executable::Execution {
     return total_cycles;
   }
 
-  void perform(const LaunchRun& run) {
+  // A loop of one run does this only once.
+  void set_up(const LaunchRun& run) {
     for (size_t i = run.first_argument; i < run.first_argument + run.argument_count; ++i) {
       arguments_[i] = addresses_[schedule_.arguments[i]];
     }
-    std::span<const Job> jobs = std::span(schedule_.jobs).subspan(run.first_job, run.job_count);
-    int64_t cycles = run.cycles;
+    jobs_ = std::span(schedule_.jobs).subspan(run.first_job, run.job_count);
+    cycles_ = run.cycles;
     if (!run.sized.empty()) {
-      cycles += size_jobs(run, jobs);
-      jobs = sized_jobs_;
+      cycles_ += size_jobs(run, jobs_);
+      jobs_ = sized_jobs_;
     }
-    const Batch batch{jobs, arguments_, scratch_,
+  }
+
+  void perform(const LaunchRun& run) {
+    if (std::exchange(last_run_, &run) != &run) set_up(run);
+    unclocked_cycles_ += cycles_;
+    const Batch batch{jobs_, arguments_, scratch_,
                       nanoseconds_.empty() ? nanoseconds_ : nanoseconds_.subspan(run.first_job, run.job_count)};
-    const KernelsOnly scope(host_, cycles);
+    std::optional<KernelsOnly> scope;
+    if (!looping_) scope.emplace(host_, cycles_);
     if (const auto fault = run_batch(batch, host_))
       raise(schedule_.launches[run.first_job + fault->job], fault->number);
+  }
+
+  void perform(const step::Jump& jump) {
+    uint64_t choice = 0;
+    if (jump.selector >= 0 && plan_.buffers[jump.selector].dtype == DType::Bool) {
+      choice = *static_cast<const uint8_t*>(addresses_[jump.selector]);
+    } else if (jump.selector >= 0) {
+      std::memcpy(&choice, addresses_[jump.selector], sizeof choice);
+    }
+    const size_t target = jump.targets[std::min<uint64_t>(choice, jump.targets.size() - 1)];
+    if (target < std::exchange(next_stage_, target)) repeat();
+  }
+
+  // Between two iterations. The host is left alone for all of a loop, but for a chance to interrupt it now and then.
+  void repeat() {
+    unclocked_cycles_ += kCyclesPerIteration;
+    if (unclocked_cycles_ >= kCyclesPerClockReading) {
+      unclocked_cycles_ = 0;
+      if (const auto now = std::chrono::steady_clock::now(); now >= next_interrupt_check_) {
+        next_interrupt_check_ = now + kInterruptInterval;
+        looping_.reset();
+        host_.check_interrupt();
+      }
+    }
+    if (!looping_) looping_.emplace(host_, std::numeric_limits<int64_t>::max());
   }
 
   void perform(const step::Allocate& allocate) { addresses_[allocate.buffer] = host_.allocate(allocate); }
@@ -165,6 +207,13 @@ class Executable::Execution {
   std::vector<int64_t> seeds_;
   std::vector<void*> arguments_;
   std::vector<Job> sized_jobs_;
+  size_t next_stage_ = 0;
+  const LaunchRun* last_run_ = nullptr;  // The one that `arguments_`, `jobs_` and `cycles_` are set up for.
+  std::span<const Job> jobs_;
+  int64_t cycles_ = 0;
+  int64_t unclocked_cycles_ = 0;
+  std::chrono::steady_clock::time_point next_interrupt_check_;
+  std::optional<KernelsOnly> looping_;
 };
 
 Executable::Executable(Plan plan, GuardPages guard) : plan_(std::move(plan)), guard_(guard) {

@@ -25,12 +25,14 @@ class Host {
   virtual void release(const step::Release& release) = 0;
   virtual int64_t draw_seed() = 0;
   virtual WorkspacePool& workspaces() = 0;
+  // Called many times a second while a loop runs. It throws to end the call.
+  virtual void check_interrupt() {}
 
   // Asked at most once in a call, and only if the plan has work for several threads.
   virtual int thread_count() = 0;
   // The team may be smaller than asked for.
   virtual void fork_join(int threads, TeamBody body, void* context) = 0;
-  // Between these two, only kernels run and only fork_join is called, for roughly `cycles` on one core.
+  // Between these two, only kernels run and only fork_join and workspaces are called, for roughly `cycles` on one core.
   virtual void enter_kernels(int64_t cycles) = 0;
   virtual void leave_kernels() = 0;
 };

@@ -1,6 +1,7 @@
 #include "runtime/schedule.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "support/overloaded.h"
@@ -74,20 +75,44 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, const Expr
         end_run();
         schedule.stages.emplace_back(guard);
       },
+      [&](const step::Jump& jump) {
+        end_run();
+        schedule.stages.emplace_back(jump);
+      },
       [&](const step::Release& release) {
         releases.push_back(release);
         if (run.job_count == 0) end_run();
       },
   };
-  for (const Step& any : steps) std::visit(add, any);
+  std::map<size_t, int> labels;  // From a step that a jump goes to, to its stage.
+  std::vector<int> selectors;
+  for (const Step& any : steps) {
+    const auto* jump = std::get_if<step::Jump>(&any);
+    if (jump == nullptr) continue;
+    for (const int target : jump->targets) labels[target] = 0;
+    if (jump->selector >= 0) selectors.push_back(jump->selector);
+  }
+  for (size_t position = 0; position <= steps.size(); ++position) {
+    if (labels.contains(position)) {
+      end_run();
+      labels[position] = static_cast<int>(schedule.stages.size());
+    }
+    if (position < steps.size()) std::visit(add, steps[position]);
+  }
   end_run();
+  for (Stage& stage : schedule.stages) {
+    auto* jump = std::get_if<step::Jump>(&stage);
+    if (jump != nullptr)
+      std::ranges::transform(jump->targets, jump->targets.begin(), [&](int to) { return labels[to]; });
+  }
 
   if (guard == GuardPages::After) {
     for (size_t i = 0; i < schedule.jobs.size(); ++i) {
       schedule.jobs[i].scratch_offset = schedule.scratch_bytes - scratch_of(schedule.launches[i]);
     }
   }
-  schedule.arena = slots_of(plan, schedule.arguments, Storage::Arena);
+  selectors.insert(selectors.end(), schedule.arguments.begin(), schedule.arguments.end());
+  schedule.arena = slots_of(plan, std::move(selectors), Storage::Arena);
   std::ranges::sort(schedule.arena, {}, [](const Slot& slot) { return slot.offset.hash(); });
   for (const Slot& list : slots_of(plan, schedule.arguments, Storage::Sizes))
     schedule.size_lists.push_back(list.buffer);

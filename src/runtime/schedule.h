@@ -28,8 +28,9 @@ struct LaunchRun {
   std::vector<SizedKernel> sized = {};
 };
 
-using Stage =
-    std::variant<LaunchRun, step::Allocate, step::Alias, step::Opaque, step::Release, step::ReadSize, step::Require>;
+// A Jump's targets are stages here.
+using Stage = std::variant<LaunchRun, step::Allocate, step::Alias, step::Opaque, step::Release, step::ReadSize,
+                           step::Require, step::Jump>;
 
 // A buffer that the runtime owns, and its place in an arena.
 struct Slot {

@@ -106,7 +106,7 @@ class Team {
   void tick(size_t job) {
     if (batch_.nanoseconds.empty()) return;
     const Clock::time_point now = Clock::now();
-    batch_.nanoseconds[job] = std::chrono::nanoseconds(now - std::exchange(last_tick_, now)).count();
+    batch_.nanoseconds[job] += std::chrono::nanoseconds(now - std::exchange(last_tick_, now)).count();
   }
 
   void run_tasks(size_t index, int64_t begin, int64_t end, int thread) {

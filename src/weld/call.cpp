@@ -48,6 +48,10 @@ void Call::call(const step::Opaque& call, std::span<void*> /*addresses*/) {
   fail(ErrorKind::Unsupported, "{} needs PyTorch, so a saved program cannot run it", call.name);
 }
 
+void Call::check_interrupt() {
+  if (caller_.check_interrupt) caller_.check_interrupt();
+}
+
 int64_t Call::draw_seed() { return caller_.draw_seed ? caller_.draw_seed() : SeedSequence()(); }
 
 int Call::thread_count() { return caller_.threads > 0 ? caller_.threads : default_thread_count(); }

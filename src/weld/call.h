@@ -31,6 +31,7 @@ struct Caller {
   int threads = 0;                             // 0 for default_thread_count().
   std::optional<runtime::OpenMp> openmp = {};  // Without it, the threads are Spotweld's own.
   std::function<int64_t()> draw_seed = {};     // Without it, seeds come from the system.
+  std::function<void()> check_interrupt = {};  // Called now and then during a loop. It throws to end the call.
 };
 
 class Call final : public runtime::Host {
@@ -46,6 +47,7 @@ class Call final : public runtime::Host {
   void call(const step::Opaque& call, std::span<void*> addresses) override;
   void release(const step::Release& release) override { tensors_[release.buffer] = {}; }
   int64_t draw_seed() override;
+  void check_interrupt() override;
   runtime::WorkspacePool& workspaces() override { return workspaces_; }
   int thread_count() override;
   void fork_join(int threads, runtime::TeamBody body, void* context) override;

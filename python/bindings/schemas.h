@@ -1,0 +1,10 @@
+// The schemas of higher-order calls, as plain tuples that spotweld/_schema.py wraps.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace spotweld::python {
+
+void bind_schemas(nanobind::module_& module);
+
+}  // namespace spotweld::python
