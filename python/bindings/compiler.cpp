@@ -1,12 +1,13 @@
 #include "compiler.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "aten/lower.h"
-#include "driver/compile.h"
+#include "driver/cache.h"
 #include "graph/schema.h"
 #include "graph/text.h"
 #include "program.h"
@@ -100,11 +101,14 @@ void bind_graph(nb::module_& module) {
       .def("text", [](const Graph& graph, bool with_locations) { return to_string(graph, with_locations); });
 }
 
-std::shared_ptr<Program> compile_program(const Graph& graph, const std::string& isa, bool single_op_fusion, int threads,
-                                         const nb::bytes& dump_folder, runtime::GuardPages guard) {
+std::pair<std::shared_ptr<Program>, bool> compile_program(const Graph& graph, const std::string& isa,
+                                                          bool single_op_fusion, bool cached, int threads,
+                                                          const nb::bytes& dump_folder, runtime::GuardPages guard) {
   const Options options{.single_op_fusion = single_op_fusion, .threads = threads, .dump_folder = dump_folder.c_str()};
+  const auto cache = cached ? DiskCache::from_environment() : std::nullopt;
   const nb::gil_scoped_release unlocked;
-  return std::make_shared<Program>(Program{runtime::Executable(compile(graph, cpu::host_target(isa), options), guard)});
+  auto [plan, from_disk] = compile_cached(graph, cpu::host_target(isa), options, cache);
+  return {std::make_shared<Program>(Program{runtime::Executable(std::move(plan), guard)}), from_disk};
 }
 
 }  // namespace

@@ -117,8 +117,43 @@ class Program:
 def operator_names() -> list[str]: ...
 def describe_target(isa: str, /) -> str: ...
 def compile(
-    graph: Graph, isa: str, single_op_fusion: bool, threads: int, dump_folder: bytes, guard: GuardPages, /
-) -> Program: ...
+    graph: Graph, isa: str, single_op_fusion: bool, cached: bool, threads: int, dump_folder: bytes, guard: GuardPages, /
+) -> tuple[Program, bool]:
+    """With whether it came from the disk cache."""
+
+def save(
+    graph: Graph,
+    arguments: list[str],
+    weights: list[tuple[str, int, int]],
+    outputs: list[str],
+    convention: str,
+    path: str,
+    targets: list[str] | None,
+    cached: bool,
+    threads: int,
+    dump_folder: bytes,
+) -> None:
+    """Each weight is a name, an address and a number of bytes."""
+
+class Loaded:
+    """A .weld file, checked and ready to run."""
+
+    def __init__(self, path: str, /) -> None: ...
+    @property
+    def convention(self) -> str: ...
+    @property
+    def arguments(self) -> list[str]: ...
+    @property
+    def written(self) -> list[int]:
+        """The positions of the arguments that it overwrites."""
+
+    @property
+    def target(self) -> str:
+        """The one whose code runs."""
+
+    def run(self, arguments: tuple[object, ...], framework: Framework | None, as_torch: bool) -> list[Any]:
+        """A framework lends its threads and random seeds. The results are torch tensors, or else NumPy arrays."""
+
 def guarded_bytes(count: int, guard: GuardPages, /) -> torch.Tensor: ...
 
 class Framework:

@@ -21,7 +21,8 @@ class ProgramCache:
         self._lock = threading.Lock()
         self._programs: collections.OrderedDict[object, _core.Program] = collections.OrderedDict()
         self.alive: weakref.WeakSet[_core.Program] = weakref.WeakSet()
-        self.listeners: list[list[_core.Program]] = []  # Each receives every program that is compiled.
+        self.listeners: list[list[_core.Program]] = []  # Each receives every program that was not in memory.
+        self.disk_hits = 0
 
     def clear(self) -> None:
         with self._lock:
@@ -45,14 +46,16 @@ class ProgramCache:
         return program
 
     def _compile(self, graph: _core.Graph, options: Options, environment: Environment) -> _core.Program:
-        program = _core.compile(
+        program, from_disk = _core.compile(
             graph,
             environment.isa,
             options.single_op_fusion,
+            options.cache,
             torch.get_num_threads(),
             environment.dump_folder,
             environment.guard_pages,
         )
+        self.disk_hits += from_disk
         self.alive.add(program)
         for listener in self.listeners:
             listener.append(program)

@@ -20,7 +20,7 @@ class Record:
     """What has happened since `record()` was entered, until it is left."""
 
     def __init__(self) -> None:
-        self.compiled: list[_core.Program] = []  # A program found in the cache is not compiled.
+        self.compiled: list[_core.Program] = []  # Those that were not in memory, even if the disk cache had them.
         self.fallback_operators: list[str] = []  # For a graph that falls back for another reason, that reason.
         self._before = {program: (program.runs, program.prepares) for program in _programs.cache.alive}
         self._final: dict[_core.Program, tuple[int, int]] | None = None

@@ -135,7 +135,8 @@ std::string inspect(const std::string& file, bool with_plan) {
       targets += fmt::format("  {}: unknown to this version\n", printable(code.target));
       continue;
     }
-    const Plan plan = checked.plan(code);
+    const runtime::Executable executable = checked.load(code);
+    const Plan& plan = executable.plan();
     signature = describe_signature(contents, plan);
     int64_t code_bytes = 0;
     for (const CompiledKernel& kernel : plan.kernels) code_bytes += std::ssize(kernel.code.bytes);

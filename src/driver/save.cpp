@@ -48,7 +48,7 @@ void save(const Graph& graph, weld::Contents contents, std::span<const Isa> targ
     contents.outputs[i].is_number = type.form == Form::Number;
   }
   try {
-    for (const weld::Code& code : contents.code) weld::read_plan(contents, code);
+    for (const weld::Code& code : contents.code) weld::load_code(contents, code);
   } catch (const Error& error) {
     fail(ErrorKind::Unsupported, "cannot save the program, because it would not load: {}", error.what());
   }

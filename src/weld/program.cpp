@@ -41,8 +41,6 @@ std::string obstacle(const std::string& target, std::optional<Isa> ceiling) {
   return {};
 }
 
-}  // namespace
-
 Plan read_plan(const Contents& contents, const Code& code) {
   Plan plan = deserialize(code.plan);
   const size_t arguments = contents.arguments.size();
@@ -59,6 +57,17 @@ Plan read_plan(const Contents& contents, const Code& code) {
   }
   if (!agrees) fail(ErrorKind::Value, "its plan for '{}' does not agree with its signature", code.target);
   return plan;
+}
+
+}  // namespace
+
+runtime::Executable load_code(const Contents& contents, const Code& code) {
+  Plan plan = read_plan(contents, code);
+  try {
+    return runtime::Executable(std::move(plan));
+  } catch (const Error& error) {  // What would be a bug in a plan from the compiler is bad input here.
+    throw Error(error.kind() == ErrorKind::Runtime ? ErrorKind::Unsupported : ErrorKind::Value, error.what());
+  }
 }
 
 CheckedFile::CheckedFile(const std::filesystem::path& path)
@@ -81,14 +90,14 @@ const Code& CheckedFile::choose_code() const {
        path_.string(), reasons);
 }
 
-Plan CheckedFile::plan(const Code& code) const {
-  return loading(path_, [&] { return read_plan(contents_, code); });
+runtime::Executable CheckedFile::load(const Code& code) const {
+  return loading(path_, [&] { return load_code(contents_, code); });
 }
 
 Program::Program(const std::filesystem::path& path)
     : file_(path),
       code_(file_.choose_code()),
-      executable_(file_.plan(code_)),
+      executable_(file_.load(code_)),
       weights_owner_(std::make_shared<char>()) {
   for (const Weight& weight : contents().weights) {
     const size_t input = contents().arguments.size() + weights_.size();

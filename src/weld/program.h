@@ -23,7 +23,7 @@ class CheckedFile {
   int64_t bytes() const { return std::ssize(mapped_.bytes()); }
   // The best code that this machine runs and SPOTWELD_TARGET allows. If there is none, that is Unsupported.
   const Code& choose_code() const;
-  Plan plan(const Code& code) const;
+  runtime::Executable load(const Code& code) const;
 
  private:
   std::filesystem::path path_;
@@ -31,8 +31,8 @@ class CheckedFile {
   Contents contents_;
 };
 
-// The plan, checked against the signature and the weights.
-Plan read_plan(const Contents& contents, const Code& code);
+// Checks its plan against the signature and the weights. It runs nothing, so any machine can do it.
+runtime::Executable load_code(const Contents& contents, const Code& code);
 
 class Program {
  public:

@@ -4,6 +4,14 @@ import torch
 from spotweld import _testing
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_disk_cache(tmp_path_factory):
+    """Tests, and the processes that they start, stay out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPOTWELD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     """Counts of compilations and warnings then depend on no other test."""
