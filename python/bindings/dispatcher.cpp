@@ -48,6 +48,10 @@ Dispatcher::Dispatcher(std::shared_ptr<Framework> framework, nb::object speciali
       capacity_(capacity) {}
 
 Dispatcher::Signature Dispatcher::read(const nb::args& objects, std::vector<Argument>& arguments) const {
+  if (objects.size() != traits_.size()) {
+    fail(ErrorKind::Value, "the graph takes {} arguments, but {} were given", traits_.size(), objects.size());
+  }
+  arguments.resize(objects.size());
   Signature signature;
   if (!entries_.empty()) signature.reserve(entries_.front().signature.size());
   std::vector<int64_t> spill;
@@ -90,52 +94,88 @@ void Dispatcher::check_overlap(const std::vector<Argument>& arguments) const {
     for (const Argument& other : arguments) {
       if (&other != &written && other.bytes > 0 && std::less()(other.data, written.data + written.bytes) &&
           std::less()(written.data, other.data + other.bytes)) {
-        throw Overlap();
+        throw Overlap(i, &other - arguments.data());
       }
     }
+  }
+}
+
+const Dispatcher::Entry* Dispatcher::find(const Signature& signature) {
+  if (entries_.empty() || entries_.front().signature != signature) {
+    const auto found = index_.find(signature);
+    if (found == index_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+  }
+  return &entries_.front();
+}
+
+// Null also for arguments that cannot be read or that overlap. Admitting them then raises the error.
+const Dispatcher::Entry* Dispatcher::find_quietly(const nb::args& objects, std::vector<Argument>& arguments) {
+  try {
+    const Signature signature = read(objects, arguments);
+    check_overlap(arguments);
+    return find(signature);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return nullptr;
+  } catch (const std::runtime_error&) {
+    return nullptr;
   }
 }
 
 const Dispatcher::Entry& Dispatcher::find_or_specialize(const nb::args& objects, std::vector<Argument>& arguments) {
   Signature signature = read(objects, arguments);
   check_overlap(arguments);
-  if (!entries_.empty() && entries_.front().signature == signature) return entries_.front();
+  if (const Entry* known = find(signature)) return *known;
 
-  if (!index_.contains(signature)) {
-    // Python code runs here, and other threads with it, so no iterator is held across it.
-    const nb::object answer = specialize_(*objects);
-    Entry entry{.callable = answer[0]};
-    std::list<Entry> dropped;
-    if (auto traits = nb::cast<std::vector<uint8_t>>(answer[1]); traits != traits_) {
-      ensure(traits.size() == traits_.size(), "the number of a graph's arguments changed");
-      std::ranges::copy(traits, traits_.begin());
-      dropped.swap(entries_);
-      index_.clear();
-    }
-    entry.signature = signature = read(objects, arguments);
-    if (nb::isinstance<Variant>(entry.callable)) {
-      entry.variant = nb::cast<const Variant*>(entry.callable);
-      entry.variant->check(arguments);
-    }
-    if (entries_.size() >= capacity_) {
-      index_.erase(entries_.back().signature);
-      dropped.splice(dropped.begin(), entries_, std::prev(entries_.end()));
-    }
-    dropped.clear();
-    if (!index_.contains(signature)) index_.emplace(signature, entries_.insert(entries_.begin(), std::move(entry)));
+  // Python code runs here, and other threads with it, so no iterator is held across it.
+  const nb::object answer = specialize_(*objects);
+  Entry entry{.callable = answer[0]};
+  std::list<Entry> dropped;
+  if (auto traits = nb::cast<std::vector<uint8_t>>(answer[1]); traits != traits_) {
+    ensure(traits.size() == traits_.size(), "the number of a graph's arguments changed");
+    std::ranges::copy(traits, traits_.begin());
+    dropped.swap(entries_);
+    index_.clear();
   }
-  entries_.splice(entries_.begin(), entries_, index_.at(signature));
-  return entries_.front();
+  entry.signature = signature = read(objects, arguments);
+  if (nb::isinstance<Variant>(entry.callable)) {
+    entry.variant = nb::cast<const Variant*>(entry.callable);
+    entry.variant->check(arguments);
+  }
+  if (entries_.size() >= capacity_) {
+    index_.erase(entries_.back().signature);
+    dropped.splice(dropped.begin(), entries_, std::prev(entries_.end()));
+  }
+  dropped.clear();
+  if (!index_.contains(signature)) index_.emplace(signature, entries_.insert(entries_.begin(), std::move(entry)));
+  return *find(signature);
+}
+
+nb::object Dispatcher::run(const Entry& entry, const nb::args& objects, const std::vector<Argument>& arguments) {
+  const nb::object callable = entry.callable;  // Keeps the variant alive, should another thread evict it.
+  return entry.variant != nullptr ? entry.variant->run(arguments) : callable(*objects);
 }
 
 nb::object Dispatcher::call(const nb::args& objects) {
-  if (objects.size() != traits_.size()) {
-    fail(ErrorKind::Value, "the graph takes {} arguments, but {} were given", traits_.size(), objects.size());
-  }
-  std::vector<Argument> arguments(objects.size());
-  const Entry& entry = find_or_specialize(objects, arguments);
-  const nb::object callable = entry.callable;  // Keeps the variant alive, should another thread evict it.
-  return entry.variant != nullptr ? entry.variant->run(arguments) : callable(*objects);
+  std::vector<Argument> arguments;
+  return run(find_or_specialize(objects, arguments), objects, arguments);
+}
+
+void Dispatcher::admit(const nb::args& objects) {
+  std::vector<Argument> arguments;
+  find_or_specialize(objects, arguments);
+}
+
+bool Dispatcher::knows(const nb::args& objects) {
+  std::vector<Argument> arguments;
+  return find_quietly(objects, arguments) != nullptr;
+}
+
+nb::object Dispatcher::call_if_known(const nb::args& objects) {
+  std::vector<Argument> arguments;
+  const Entry* entry = find_quietly(objects, arguments);
+  return entry != nullptr ? run(*entry, objects, arguments) : nb::object();
 }
 
 }  // namespace spotweld::python

@@ -25,7 +25,12 @@ enum Trait : uint8_t {
 // Thrown before anything has run.
 class Overlap : public std::runtime_error {
  public:
-  Overlap() : std::runtime_error("an argument that the graph writes shares memory with another argument") {}
+  Overlap(size_t written_position, size_t other_position)
+      : std::runtime_error("an argument that the graph writes shares memory with another argument"),
+        written(written_position),
+        other(other_position) {}
+
+  size_t written, other;
 };
 
 class Dispatcher {
@@ -35,6 +40,11 @@ class Dispatcher {
   Dispatcher(std::shared_ptr<Framework> framework, nb::object specialize, std::vector<uint8_t> traits, size_t capacity);
 
   nb::object call(const nb::args& objects);
+  // Specialises for the arguments, unless that is done, and runs nothing.
+  void admit(const nb::args& objects);
+  // Whether a call would run at once. The second makes that call, or else returns a null object.
+  bool knows(const nb::args& objects);
+  nb::object call_if_known(const nb::args& objects);
 
  private:
   using Signature = std::vector<int64_t>;
@@ -49,6 +59,9 @@ class Dispatcher {
 
   Signature read(const nb::args& objects, std::vector<Argument>& arguments) const;
   void check_overlap(const std::vector<Argument>& arguments) const;
+  static nb::object run(const Entry& entry, const nb::args& objects, const std::vector<Argument>& arguments);
+  const Entry* find(const Signature& signature);
+  const Entry* find_quietly(const nb::args& objects, std::vector<Argument>& arguments);
   const Entry& find_or_specialize(const nb::args& objects, std::vector<Argument>& arguments);
 
   std::shared_ptr<Framework> framework_;

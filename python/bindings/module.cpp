@@ -7,9 +7,11 @@
 
 #include <algorithm>
 
+#include "callable.h"
 #include "compiler.h"
 #include "dispatcher.h"
 #include "saved.h"
+#include "tree.h"
 
 namespace spotweld::python {
 namespace {
@@ -36,6 +38,9 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     set_error(error.kind(), error);
+  } catch (const Overlap& overlap) {
+    PyErr_SetObject(nb::object(nb::module_::import_("spotweld._core").attr("Overlap")).ptr(),
+                    nb::make_tuple(overlap.what(), overlap.written, overlap.other).ptr());
   } catch (const std::logic_error& error) {
     set_error(ErrorKind::Internal, error);
   } catch (const std::bad_variant_access& error) {
@@ -99,7 +104,7 @@ void bind_runtime(nb::module_& module) {
       .value("by_offset", kOffset)
       .value("identified", kIdentify)
       .value("written", kWritten);
-  const nb::exception<Overlap> overlap(module, "Overlap", PyExc_RuntimeError);
+  module.attr("Overlap") = checked(PyErr_NewException("spotweld._core.Overlap", PyExc_RuntimeError, nullptr));
   module.def("guarded_bytes", guarded_bytes);
   nb::class_<Framework>(module, "Framework").def(nb::init<nb::handle>());
   nb::class_<PreparedSets>(module, "PreparedSets", nb::is_weak_referenceable())
@@ -113,6 +118,7 @@ void bind_runtime(nb::module_& module) {
            nb::arg("finish").none());
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<std::shared_ptr<Framework>, nb::object, std::vector<uint8_t>, size_t>())
+      .def("admit", &Dispatcher::admit)
       .def("__call__", &Dispatcher::call);
 }
 
@@ -127,4 +133,5 @@ NB_MODULE(_core, module) {
   python::bind_runtime(module);
   python::bind_compiler(module);
   python::bind_saved(module);
+  python::bind_callable(module);
 }

@@ -1,7 +1,23 @@
 """Spotweld compiles PyTorch programs into fused native kernels: `torch.compile(model, backend="spotweld")`."""
 
+import os as _os
+from collections.abc import Mapping as _Mapping
+from collections.abc import Sequence as _Sequence
+from typing import Any as _Any
+
+from spotweld._program import Program
+
 __version__ = "0.1.0"
-__all__ = ["CaptureError", "FallbackWarning", "GuardError", "InternalError", "UnsupportedError"]
+__all__ = [
+    "CaptureError",
+    "FallbackWarning",
+    "GuardError",
+    "InternalError",
+    "Program",
+    "UnsupportedError",
+    "capture",
+    "load",
+]
 
 
 class UnsupportedError(RuntimeError):
@@ -22,3 +38,24 @@ class InternalError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """Some or all of a graph runs in eager. The results are right, but may come slowly."""
+
+
+def capture(
+    f: _Any,
+    args: _Sequence[_Any] = (),
+    kwargs: _Mapping[str, _Any] | None = None,
+    *,
+    dynamic_shapes: _Any = None,
+    **options: _Any,
+) -> Program:
+    """Records `f(*args, **kwargs)` as one graph, and compiles it. It changes no tensor and no random state."""
+    from spotweld import _capture  # It imports torch, which `load` does without.
+
+    return _capture.capture(f, args, kwargs, dynamic_shapes, options)
+
+
+def load(path: str | _os.PathLike[str]) -> Program:
+    """Opens a file that `Program.save` wrote. It holds machine code, so trust it as you would a shared library."""
+    from spotweld._loaded import LoadedProgram
+
+    return LoadedProgram(path)

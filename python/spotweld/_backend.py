@@ -13,6 +13,15 @@ from spotweld._specializer import dispatcher, find_writes
 _GRADIENTS = "it needs gradients (for inference, call it under torch.no_grad())"
 
 
+def _functionalize(
+    module: torch.fx.GraphModule,
+    examples: Sequence[Any],
+    compiler: Callable[[_torch.FunctionalGraph], Callable[..., Any]],
+) -> tuple[Callable[..., Any], _torch.FunctionalGraph]:
+    graph = _torch.trace_inference(module, examples)
+    return _torch.functionalize(module, examples, compiler) if graph is None else (compiler(graph), graph)
+
+
 def compile_graph(
     module: torch.fx.GraphModule,
     examples: Sequence[Any],
@@ -29,7 +38,7 @@ def compile_graph(
         return reporter.in_eager(module.forward, _GRADIENTS)
     _torch.inline_regions(module)
     try:
-        compiled, graph = _torch.functionalize(module, examples, lambda graph: dispatcher(graph, chosen, reporter))
+        compiled, graph = _functionalize(module, examples, lambda graph: dispatcher(graph, chosen, reporter))
     except _torch.NeedsGradients:
         return reporter.in_eager(module.forward, _GRADIENTS)
     except _torch.DynamoSignal:

@@ -47,8 +47,10 @@ class Importer:
         self._arguments: dict[Value, tuple[int, Any]] = {}
         self._constant_values: dict[int, Value] = {}
 
-    def add_argument(self, node: torch.fx.Node, position: int, given: Any, constant: bool = False) -> Value:
-        value = self._add_input(node.name, node.meta.get("val"), given, constant)
+    def add_argument(
+        self, node: torch.fx.Node, position: int, given: Any, constant: bool = False, name: str | None = None
+    ) -> Value:
+        value = self._add_input(node.name if name is None else name, node.meta.get("val"), given, constant)
         if isinstance(value, NumberValue):
             value = dataclasses.replace(value, sources=frozenset([position]))
         self._propagator.bind(value.traced, given)

@@ -1,7 +1,7 @@
 """Compiles a functional graph for each signature that it is called with."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,8 +23,7 @@ def dispatcher(
     graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool = True
 ) -> _core.Dispatcher:
     """A callable that stands for the graph. It compiles at its first call, and for each new signature."""
-    specializer = _Specializer(graph, options, reporter, check_overlap)
-    return _core.Dispatcher(specializer.framework, specializer, specializer.traits(), _programs.CAPACITY)
+    return Specializer(graph, options, reporter, check_overlap).dispatcher()
 
 
 def find_writes(module: torch.fx.GraphModule) -> dict[torch.fx.Node, int]:
@@ -62,18 +61,20 @@ class _Epilogue:
 
     numbers: list[int]  # The outputs that are Python numbers.
     writes: list[int]  # The arguments that eager overwrites, with the last outputs.
+    written: set[int]  # All that the graph writes. Kernels count no versions.
 
     def __call__(self, arguments: list[Any], outputs: list[Any]) -> list[Any]:
         for position in self.numbers:
             outputs[position] = as_number(outputs[position])
         for position in reversed(self.writes):
             arguments[position].copy_(outputs.pop())
+        torch.autograd.graph.increment_version([arguments[position] for position in self.written])
         return outputs
 
 
-class _Specializer:
+class Specializer:
     def __init__(
-        self, graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool
+        self, graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool = True
     ) -> None:
         self._graph = graph
         self._options = options
@@ -85,7 +86,10 @@ class _Specializer:
         self._written = set(self._writes.values())
         self._check_overlap = check_overlap
         self._baked = _numbers_in_sizes(graph.module)
-        self._uses_offsets = any(map(addresses_storage, {node.target for node in graph.module.graph.nodes}))
+        self.uses_offsets = any(map(addresses_storage, {node.target for node in graph.module.graph.nodes}))
+
+    def dispatcher(self) -> _core.Dispatcher:
+        return _core.Dispatcher(self.framework, self, self.traits(), _programs.CAPACITY)
 
     def traits(self) -> list[int]:
         def of(position: int, traced: object) -> int:
@@ -93,16 +97,19 @@ class _Specializer:
                 return _core.Trait.identified
             return (
                 _core.Trait.by_value * (position in self._baked)
-                + _core.Trait.by_offset * self._uses_offsets
+                + _core.Trait.by_offset * self.uses_offsets
                 + _core.Trait.written * (self._check_overlap and position in self._written)
             )
 
         return [of(position, node.meta.get("val")) for position, node in enumerate(self._inputs)]
 
     def __call__(self, *arguments: Any) -> tuple[_core.Variant | Callable[..., Any], list[int]]:
-        for written in (arguments[position] for position in self._written):
+        for position in self._written:
+            written = arguments[position]
             if _host.is_native(written) and may_overlap_itself(written.shape, written.stride()):
-                raise _core.Overlap("an argument that the graph writes has elements that share memory")
+                raise _core.Overlap(
+                    "an argument that the graph writes has elements that share memory", position, position
+                )
         return self._specialize(arguments) or self._run_in_eager, self.traits()
 
     def _run_in_eager(self, *arguments: Any) -> list[Any]:
@@ -111,7 +118,7 @@ class _Specializer:
     def _specialize(self, arguments: Sequence[Any]) -> _core.Variant | None:
         try:
             with _torch.compiling():
-                importer, epilogue = self._import(arguments)
+                importer, epilogue = self._import(arguments, self._frozen(arguments))
         except NotFunctional as operator_name:
             self._reporter.graph(f"{operator_name} changes a tensor in place")
             return None
@@ -135,20 +142,28 @@ class _Specializer:
             _freezing.prepared_sets(program),
             importer.constants,
             {id: in_eager(*importer.sites[id]) for id in program.opaque_ids},
-            epilogue if epilogue.numbers or epilogue.writes else None,
+            epilogue if epilogue.numbers or self._written else None,
         )
 
-    def _is_frozen(self, position: int, given: Any) -> bool:
-        if not self._options.freeze or position not in self._graph.weights or position in self._written:
-            return False
-        return _host.is_native(given) and not given.is_inference()  # Nothing counts an inference tensor's changes.
+    def _frozen(self, arguments: Sequence[Any]) -> set[int]:
+        weights = self._graph.weights if self._options.freeze else ()
+        # Nothing counts an inference tensor's changes.
+        return {k for k in weights if _host.is_native(arguments[k]) and not arguments[k].is_inference()}
 
-    def _import(self, arguments: Sequence[Any]) -> tuple[Importer, _Epilogue]:
+    def for_saving(self, numbers: Mapping[int, float], weights: Sequence[torch.Tensor]) -> Importer:
+        """The graph as it was traced. Its last inputs are `weights`, and they are constant unless it writes them."""
+        count = len(self._inputs) - len(weights)
+        arguments = [numbers.get(k, node.meta["val"]) for k, node in enumerate(self._inputs[:count])]
+        with _torch.compiling():
+            return self._import([*arguments, *weights], set(range(count, len(self._inputs))))[0]
+
+    def _import(self, arguments: Sequence[Any], constant: set[int]) -> tuple[Importer, _Epilogue]:
         fakes = _torch.Fakes()
         importer = Importer(fakes, Decomposer(fakes))
         importer.baked |= self._baked
         for position, (node, given) in enumerate(zip(self._inputs, arguments, strict=True)):
-            importer.add_argument(node, position, given, self._is_frozen(position, given))
+            name = self._graph.names[position] if self._graph.names else None
+            importer.add_argument(node, position, given, position in constant and position not in self._written, name)
         for node in self._graph.module.graph.nodes:
             if node in self._writes:
                 importer.values[node] = importer.values[self._inputs[self._writes[node]]]
@@ -159,7 +174,9 @@ class _Specializer:
         for position, output in enumerate(leaves(self._graph.module.graph.output_node().args)):
             view = self._as_view_of_input(importer, output) if position in self._graph.input_views else None
             outputs.append(view or (importer.values[output] if isinstance(output, torch.fx.Node) else output))
-        epilogue = _Epilogue([i for i, output in enumerate(outputs) if isinstance(output, NumberValue)], [])
+        epilogue = _Epilogue(
+            [i for i, output in enumerate(outputs) if isinstance(output, NumberValue)], [], self._written
+        )
         for node, position in self._writes.items():
             site = importer.site_of(node, importer.values)
             target, source = site.args[:2]

@@ -9,8 +9,10 @@ from spotweld._torch.aot import (
     inline_regions,
     is_autocast_enabled,
     needs_gradients,
+    uncompiled,
 )
 from spotweld._torch.fakes import DataDependent, Fakes, compiling
+from spotweld._torch.inference import trace_inference
 from spotweld._torch.numbers import Symbolic, as_symbol, has_example, substitute, symbols
 from spotweld._torch.operators import (
     Operator,
@@ -23,32 +25,41 @@ from spotweld._torch.operators import (
     parameters,
     prim_in_aten,
 )
+from spotweld._torch.python_values import NeedsData, PythonValues
 from spotweld._torch.tensors import (
     WatchedStorage,
     empty_strided,
     is_dense_cpu,
     is_fake,
+    is_wrapped,
     storage_id,
     suggests_channels_last,
     version,
     view_base,
 )
-from spotweld._torch.trees import flatten, unflatten
+from spotweld._torch.tracer import Input, Tracer, Untraceable, dispatch_mode_count, is_traced, is_tracing
+from spotweld._torch.trees import flatten, registered_container, unflatten
 
 __all__ = [
     "DataDependent",
     "DynamoSignal",
     "Fakes",
     "FunctionalGraph",
+    "Input",
+    "NeedsData",
     "NeedsGradients",
     "Operator",
     "Parameter",
+    "PythonValues",
     "Symbolic",
+    "Tracer",
+    "Untraceable",
     "WatchedStorage",
     "as_symbol",
     "compiling",
     "composite_kernel",
     "decomposition_tables",
+    "dispatch_mode_count",
     "empty_strided",
     "flatten",
     "functionalize",
@@ -60,14 +71,20 @@ __all__ = [
     "is_fake",
     "is_higher_order",
     "is_operator",
+    "is_traced",
+    "is_tracing",
+    "is_wrapped",
     "mutates",
     "needs_gradients",
     "parameters",
     "prim_in_aten",
+    "registered_container",
     "storage_id",
     "substitute",
     "suggests_channels_last",
     "symbols",
+    "trace_inference",
+    "uncompiled",
     "unflatten",
     "version",
     "view_base",

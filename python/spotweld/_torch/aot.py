@@ -44,6 +44,7 @@ class FunctionalGraph:
     rearranges_inputs: bool = False  # AOTAutograd has merged inputs that share memory, or has split subclasses.
     writes_outside: bool = False  # AOTAutograd's wrapper changes inputs after the graph has run.
     needs_wrapper: bool = False
+    names: tuple[str, ...] = ()  # Of the inputs, if the user has names for them.
 
 
 class NeedsGradients(Exception):
@@ -140,3 +141,8 @@ def functionalize_again(
     ):
         fakes = [mode.from_tensor(value) if isinstance(value, torch.Tensor) else value for value in arguments]
         return functionalize(module, fakes, compiler)[0]
+
+
+def uncompiled(function: Any) -> Any:
+    """The module inside what `torch.compile` made of one."""
+    return function._orig_mod if isinstance(function, torch._dynamo.OptimizedModule) else function

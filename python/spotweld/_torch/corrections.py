@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -72,3 +73,13 @@ def keeping_assertions() -> contextlib.AbstractContextManager[object]:
     """fx takes an assertion without a message for dead code."""
     effects = torch.fx.node._side_effectful_functions | {torch.ops.aten._assert_async.default}
     return mock.patch.object(torch.fx.node, "_side_effectful_functions", effects)
+
+
+def without_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """Functionalisation cannot wrap inference tensors. Turning gradients off gives the same values."""
+    usual, thread = torch._C._InferenceMode, threading.get_ident()
+
+    def enter(mode: bool) -> contextlib.AbstractContextManager[object]:
+        return torch.no_grad() if mode and threading.get_ident() == thread else usual(mode)
+
+    return mock.patch.object(torch._C, "_InferenceMode", enter)

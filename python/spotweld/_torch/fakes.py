@@ -41,6 +41,20 @@ def compiling() -> Iterator[None]:
         yield
 
 
+def make_fake(
+    mode: fake_tensor.FakeTensorMode,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    storage_bytes: int = 0,
+) -> torch.Tensor:
+    meta = torch.empty(
+        max(offset + extent(shape, strides), storage_bytes // dtype.itemsize), dtype=dtype, device="meta"
+    )
+    return fake_tensor.FakeTensor(mode, meta.as_strided(shape, strides, offset), torch.device("cpu"))
+
+
 class Fakes:
     """Makes fake tensors of known sizes, and finds what operators would make of them."""
 
@@ -53,10 +67,7 @@ class Fakes:
     def make(
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int, storage_bytes: int = 0
     ) -> torch.Tensor:
-        meta = torch.empty(
-            max(offset + extent(shape, strides), storage_bytes // dtype.itemsize), dtype=dtype, device="meta"
-        )
-        return fake_tensor.FakeTensor(self._mode, meta.as_strided(shape, strides, offset), torch.device("cpu"))
+        return make_fake(self._mode, dtype, shape, strides, offset, storage_bytes)
 
     def run(self, op: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         with self._mode, enable_python_dispatcher():

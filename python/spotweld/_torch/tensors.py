@@ -4,6 +4,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch._decomp
@@ -64,3 +65,18 @@ class WatchedStorage:
             and (self.storage.data_ptr(), self.storage.nbytes()) == (self._address, self.size)
             and self.storage.resizable()
         )
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a subclass or a transform such as vmap gives it a meaning of its own."""
+    return overrides_functions(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def overrides_functions(tensor: torch.Tensor) -> bool:
+    cls: Any = type(tensor)
+    if cls is torch.Tensor:
+        return False
+    return bool(
+        cls.__torch_function__ is not torch._C._disabled_torch_function_impl
+        or cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+    )

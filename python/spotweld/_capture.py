@@ -1,0 +1,80 @@
+"""The front end that records a whole function at the dispatcher."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from spotweld import CaptureError, GuardError, _arguments, _saving, _torch
+from spotweld._export import export
+from spotweld._fallback import Reporter
+from spotweld._options import Options, parse_options, read_environment
+from spotweld._program import Program
+from spotweld._recording import Call
+from spotweld._trace import Trace
+
+MAX_TRACES = 16  # For other strides or other Python state. The first is kept, and the most recent.
+
+
+class CapturedProgram(Program):
+    def __init__(self, call: Call, options: Options) -> None:
+        super().__init__(call.signature)
+        self.__wrapped__ = call.function
+        self._options = options
+        self._reporter = Reporter(options)
+        self._lock = threading.RLock()
+        self._traces: list[Trace] = []
+        try:
+            self._add_trace(call)
+        except GuardError as error:
+            raise CaptureError(str(error)) from None
+
+    def _add_trace(self, call: Call) -> Trace:
+        trace = Trace(call, self._options, self._reporter)
+        self._traces = [*self._traces[:1], *self._traces[1:][2 - MAX_TRACES :], trace]
+        self._set_routes(tuple(known.route for known in self._traces))
+        return trace
+
+    def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None = None) -> None:
+        _saving.save(export(self._traces), path, targets, self._options)
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _torch.is_tracing():
+            return self.__wrapped__(*args, **kwargs)
+        arguments = _arguments.bind(self.__signature__, args, kwargs)
+        self._traces[0].check(arguments)
+        with self._lock:
+            for trace in self._traces:
+                if (inputs := trace.inputs_for(arguments)) is not None:
+                    trace.admit(inputs)
+                    break
+            else:
+                trace = self._add_trace(Call(self.__wrapped__, self.__signature__, args, kwargs))
+                if (inputs := trace.inputs_for(arguments)) is None:
+                    raise CaptureError("the function changes the modules or containers that hold its tensors")
+        return trace.route.run(*inputs)
+
+
+def capture(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    options: Mapping[str, Any],
+) -> Program:
+    if not callable(function):
+        raise TypeError(f"capture takes a function or a module, not a {type(function).__name__}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of example arguments, such as (x,), not a {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict of example arguments, not a {type(kwargs).__name__}")
+    chosen = parse_options({name: value for name, value in options.items() if name != "mode"}, options.get("mode"))
+    read_environment()
+    function = _torch.uncompiled(function)
+    args, kwargs = tuple(args), dict(kwargs or {})
+    signature = _arguments.signature_of(
+        function.forward if isinstance(function, torch.nn.Module) else function, args, kwargs
+    )
+    return CapturedProgram(Call(function, signature, args, kwargs), chosen)

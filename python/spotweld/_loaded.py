@@ -1,0 +1,27 @@
+"""A saved program with the calling convention that it was captured with. It works where torch is not installed."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from spotweld import InternalError, UnsupportedError, _arguments, _convention, _core
+from spotweld._loading import SavedProgram
+from spotweld._program import Program
+from spotweld._routes import Route
+
+
+class LoadedProgram(Program):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        saved = SavedProgram(path)
+        convention = _convention.read(saved.convention)
+        super().__init__(convention.signature)
+        self._parameters = convention.parameters
+        self._set_routes((_core.Route(Route(convention.parameters, convention.result, run=saved.run)),))
+
+    def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None = None) -> None:
+        raise UnsupportedError("a loaded program cannot be saved again; copy its file")
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = _arguments.bind(self.__signature__, args, kwargs)
+        _arguments.pair_arguments(self.__signature__, self._parameters, arguments)
+        raise InternalError("a loaded program refused a call that passes its guards")

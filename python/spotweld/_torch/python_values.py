@@ -1,0 +1,137 @@
+"""Where a trace meets Python's own values: float arguments, and attempts to read a tensor's data."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from spotweld._torch.numbers import Symbolic
+from spotweld._torch.tracer import Input, Tracer
+
+_EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+_CONVERSIONS = ("__bool__", "__float__", "__int__", "__hash__", "__format__", "__str__")
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+_MAX_LISTED = 256  # Elements of a `tolist`, each of which becomes an operator.
+
+
+class ReadsData(Exception):
+    """A tensor's elements would have left PyTorch."""
+
+
+NeedsData = (
+    ReadsData,
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+
+
+class _Float(torch.SymFloat):
+    """Outside PyTorch it passes for a float, so that a check of its type takes eager's branch."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.SymFloat if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch" else float
+
+    def __format__(self, specification: str) -> str:
+        return format(float(self), specification)
+
+    def __str__(self) -> str:
+        return str(float(self))
+
+
+def _items(tensor: torch.Tensor) -> Any:
+    return [_items(part) for part in tensor.unbind()] if tensor.dim() else tensor.item()
+
+
+def _needs_operators(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return any(isinstance(item, torch.Tensor) or _needs_operators(item) for item in data)
+    return isinstance(data, Symbolic)
+
+
+class _Guards(list[Any]):
+    """The shape environment's list, which notes the guards that the user's own code has caused."""
+
+    def __init__(self) -> None:
+        self.from_python: list[Any] = []
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        frame = sys._getframe()
+        while frame.f_back and frame.f_back.f_globals.get("__name__", "").partition(".")[0] in ("torch", "spotweld"):
+            frame = frame.f_back
+        if frame.f_code.co_name in _CONVERSIONS:
+            self.from_python.append(guard)
+
+
+class PythonValues(TorchFunctionMode):
+    """Active while the user's function runs."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.uses_gradients = False  # Whether it ran a backward pass or touched a `.grad`.
+        self._tracer = tracer
+        self._floats: dict[Any, int] = {}  # The position of each float argument among the inputs, by its symbol.
+        self._guards = tracer.shape_env.guards = _Guards()
+
+    def add_float(self, value: float, position: int) -> Input:
+        environment, source = self._tracer.shape_env, ConstantSource(f"float{position}")
+        symbol = environment.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        self._floats[symbol] = position
+        input = self._tracer.add_input(environment.create_symfloatnode(symbol, hint=value, source=source))
+        input.traced = _Float(input.fake.node)
+        return input
+
+    def floats_used_by_python(self) -> set[int]:
+        return self._floats_in(self._guards.from_python)
+
+    def floats_assumed(self) -> set[int]:
+        """The positions of the floats on whose values the trace depends."""
+        return self._floats_in(self._guards)
+
+    def _floats_in(self, guards: Sequence[Any]) -> set[int]:
+        return {self._floats[symbol] for guard in guards for symbol in guard.expr.free_symbols & self._floats.keys()}
+
+    def float_guard(self) -> Callable[[Sequence[Any]], bool] | None:
+        """Whether the inputs' floats meet what PyTorch's operators assumed of them."""
+        floats = self._floats
+        guards = (guard for guard in self._guards if guard not in self._guards.from_python)
+        conditions = [guard.expr for guard in guards if guard.expr.free_symbols & floats.keys()]
+        used = {symbol: floats[symbol] for c in conditions for symbol in c.free_symbols if symbol in floats}
+        last: list[Any] = [None]  # Checking takes a hundred microseconds, and most calls repeat their values.
+
+        def holds(inputs: Sequence[Any]) -> bool:
+            values = {symbol: inputs[position] for symbol, position in used.items()}
+            if values != last[0]:
+                if any(value != value for value in values.values()) or not all(
+                    condition.subs(values) == True  # noqa: E712 (sympy's truth)
+                    for condition in conditions
+                ):
+                    return False
+                last[0] = values
+            return True
+
+        return holds if conditions else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # In the body of a higher-order operator.
+            return func(*args, **kwargs)
+        if func in _EXPORTS or (func is torch.Tensor.tolist and args[0].numel() > _MAX_LISTED):
+            raise ReadsData
+        # These would read memory without the dispatcher.
+        if func is torch.Tensor.tolist:
+            return _items(args[0])
+        if func is torch.Tensor.new_tensor and len(args) == 2 and _needs_operators(args[1]):
+            return torch._refs.tensor(args[1], **{"dtype": args[0].dtype, "device": args[0].device} | kwargs)
+        if func in _FROM_DATA and args and _needs_operators(args[0]):
+            return torch._refs.tensor(*args, **{name: x for name, x in kwargs.items() if name != "copy"})
+        self.uses_gradients |= func in _BACKWARD or getattr(func, "__self__", None) is torch.Tensor.grad
+        return func(*args, **kwargs)

@@ -1,0 +1,207 @@
+"""One trace of a captured function, compiled, with the guards under which it holds."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from spotweld import GuardError, _arguments, _core, _paths, _torch
+from spotweld._fallback import Reporter
+from spotweld._options import Options
+from spotweld._recording import Call, record
+from spotweld._routes import Route
+from spotweld._specializer import Specializer
+from spotweld._state import Path
+from spotweld._trees import Tree
+
+_AGAIN = "\nCapture it again."
+
+
+class _Geometry(NamedTuple):
+    """What a trace assumes of a tensor."""
+
+    dtype: torch.dtype
+    device: torch.device
+    layout: torch.layout
+    shape: list[int]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "_Geometry":
+        strided = tensor.layout == torch.strided
+        memory = (tensor.stride(), int(tensor.storage_offset())) if strided else ((), 0)
+        return _Geometry(tensor.dtype, tensor.device, tensor.layout, list(tensor.shape), *memory)
+
+    def check(self, value: object, what: str) -> None:
+        """For all that no other trace would mend."""
+        if not isinstance(value, torch.Tensor) or value.is_nested or _torch.is_wrapped(value):
+            kind = "no plain tensor" if isinstance(value, torch.Tensor) else f"of type {type(value).__name__}"
+            raise GuardError(f"{what} is {kind}, but the program was captured for a tensor.{_AGAIN}")
+        given = _Geometry.of(value)
+        for field in ("dtype", "device", "layout", "shape"):
+            own, other = getattr(self, field), getattr(given, field)
+            if own != other:
+                remedy = _AGAIN
+                if field == "shape" and len(own) == len(other) and what.startswith("argument"):
+                    dim = next(k for k in range(len(own)) if own[k] != other[k])
+                    remedy = f"\nCapture it again, or mark dimension {dim} in dynamic_shapes."
+                raise GuardError(f"{what} has {field} {other}, but the program was captured for {own}.{remedy}")
+
+
+def _ambient() -> dict[str, tuple[Callable[[], object], object]]:
+    probes: dict[str, Callable[[], object]] = {
+        "grad mode": torch.is_grad_enabled,
+        "autocast": _torch.is_autocast_enabled,
+    }
+    if _torch.is_autocast_enabled():
+        for device in ("cpu", "cuda"):
+            probes[f"autocast for {device}"] = functools.partial(torch.is_autocast_enabled, device)
+            probes[f"the autocast dtype for {device}"] = functools.partial(torch.get_autocast_dtype, device)
+    return {name: (probe, probe()) for name, probe in probes.items()}
+
+
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: list[torch.Tensor], anchor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise RuntimeError(
+            "a captured program has no backward pass of its own. "
+            "Call backward inside the captured function, or use torch.compile."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Runner:
+    """Runs a graph that stores tensors in Python state, or that meets autograd."""
+
+    dispatcher: _core.Dispatcher
+    stores: list[tuple[Path, bool]]  # With whether an output goes there, or None.
+    differentiable: list[int]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        with torch.no_grad():
+            outputs = self.dispatcher(*inputs)
+        if self.differentiable:
+            given = set(map(id, inputs))
+            made = {id(outputs[k]): outputs[k] for k in self.differentiable if id(outputs[k]) not in given}
+            marked = _WithoutBackward.apply(list(made.values()), torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call]
+            replacements = dict(zip(made, marked, strict=True))
+            outputs = [replacements.get(id(output), output) for output in outputs]
+        for path, has_output in reversed(self.stores):
+            path.set(inputs, outputs.pop() if has_output else None)
+        return outputs
+
+
+def bake(trees: Sequence[Tree], numbers: Mapping[int, float], positions: set[int]) -> list[Tree]:
+    """The floats at `positions` stay inputs, but must keep their values."""
+    counter = itertools.count()
+
+    def guard(tree: Tree) -> Tree:
+        position = next(counter)
+        return dataclasses.replace(tree, value=numbers[position]) if position in positions else tree
+
+    return [tree.map_leaves(guard) for tree in trees]
+
+
+class Trace:
+    """It keeps no argument and no weight alive, except one that is reached by no attribute or variable."""
+
+    def __init__(self, call: Call, options: Options, reporter: Reporter) -> None:
+        recording = record(call)
+        self.signature = call.signature
+        self.numbers = {k: x for k, x in enumerate(recording.leaves) if isinstance(x, float)}
+        self.assumed_floats = recording.values.floats_assumed()
+        self.parameters = bake(recording.parameters, self.numbers, recording.values.floats_used_by_python())
+        self.result = recording.result
+        self.argument_names = recording.names
+        self.lifted = [(place.name, Path.to(place)) for place in recording.lifted]
+        self.stored = [change.place.name for change in recording.stored]
+        inputs = recording.leaves + [place.value for place in recording.lifted]
+        self._geometries = [_Geometry.of(x) if isinstance(x, torch.Tensor) else None for x in inputs]
+        self._flags = [(flag.name, Path.to(flag), flag.value) for flag in _paths.training_flags(recording)]
+        self._ambient = _ambient()
+
+        weights = [
+            len(recording.leaves) + k
+            for k, place in enumerate(recording.lifted)
+            if place.table is not None or isinstance(place.value, torch.nn.Parameter)
+        ]
+        names = self.argument_names + [name for name, _ in self.lifted]
+        graph = dataclasses.replace(recording.graph, weights=frozenset(weights), names=tuple(names))
+        self.specializer = Specializer(graph, options, reporter)
+        self._dispatcher = self.specializer.dispatcher()
+        stores = [(Path.to(change.place), change.new is not None) for change in recording.stored]
+        meets_autograd = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+        self._steps = _paths.steps_for(recording)
+        self.route = _core.Route(
+            Route(
+                self.parameters,
+                self.result,
+                self._dispatcher,
+                _Runner(self._dispatcher, stores, recording.differentiable) if stores or meets_autograd else None,
+                self._steps,
+                [*self._ambient.values(), (_torch.dispatch_mode_count, 0)],
+                recording.values.float_guard(),
+            )
+        )
+        self.admit(inputs)
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        """Raises GuardError if the call differs from this trace's in a way that calls for no other trace."""
+        for name, (probe, expected) in self._ambient.items():
+            if probe() is not expected:
+                now, then = ({True: "on", False: "off"}.get(x, x) for x in (probe(), expected))  # type: ignore[call-overload]
+                raise GuardError(
+                    f"{name} is {now}, but the program was captured with it {then}.\n"
+                    "Capture it and call it in the same mode."
+                )
+        pairs = _arguments.pair_arguments(self.signature, self.parameters, arguments)
+        for pair, geometry in zip(pairs, self._geometries, strict=False):
+            if geometry is not None:
+                geometry.check(pair.value, f"argument {pair.name!r}")
+        for name, path, expected in self._flags:
+            if path.get() is (not expected):
+                raise GuardError(
+                    f"{name!r} is {not expected}, but the program was captured with it {expected}.\n"
+                    f"Call {'train' if expected else 'eval'}() on the module, or capture it again."
+                )
+        for (name, path), geometry in zip(self.lifted, self._geometries[len(pairs) :], strict=True):
+            if geometry is not None and isinstance(value := path.get([pair.value for pair in pairs]), torch.Tensor):
+                geometry.check(value, f"the tensor {name!r}")
+
+    def inputs_for(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """None unless the trace holds for the arguments, and for the Python state as it is now."""
+        return self._if_as_traced(self.route.gather(arguments))
+
+    def weights(self) -> list[Any] | None:
+        """The lifted tensors as they are now, or None unless the trace holds for them."""
+        steps = [
+            dataclasses.replace(step, tree=step.tree and dataclasses.replace(step.tree, probes=()))
+            for step in self._steps
+        ]
+        return self._if_as_traced(_core.Route(Route((), self.result, steps=steps)).gather(()))
+
+    def _if_as_traced(self, inputs: list[Any] | None) -> list[Any] | None:
+        """For the graph's last inputs."""
+        if inputs is None:
+            return None
+        compared = slice(None if self.specializer.uses_offsets else -1)
+        pairs = zip(reversed(inputs), reversed(self._geometries), strict=False)
+        return inputs if all(own is None or _Geometry.of(x)[compared] == own[compared] for x, own in pairs) else None
+
+    def admit(self, inputs: Sequence[Any]) -> None:
+        """Compiles for the inputs, unless that is done."""
+        try:
+            self._dispatcher.admit(*inputs)
+        except _core.Overlap as overlap:
+            names = self.argument_names + [name for name, _ in self.lifted]
+            written, other = (names[position] for position in overlap.args[1:])
+            shared = "has elements that share memory" if written == other else f"shares memory with {other!r}"
+            raise GuardError(f"the program writes {written!r}, which {shared}.\nPass a clone of it.") from None
