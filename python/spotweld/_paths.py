@@ -39,7 +39,8 @@ class _Steps:
 def training_flags(recording: Recording) -> Iterator[Place]:
     places = recording.state.places
     for place in list(places.values()):
-        if isinstance(place.value, torch.nn.Module) and (own := places.get(id(vars(place.value)))):
+        if isinstance(place.value, torch.nn.Module) and "training" in vars(place.value):
+            own = places.get(id(vars(place.value))) or place.child(Access.ATTRIBUTE, "__dict__", vars(place.value))
             yield own.child(Access.ITEM, "training", place.value.training)
 
 
