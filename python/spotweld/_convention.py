@@ -99,7 +99,7 @@ def write(convention: Convention) -> str:
 
 def _find(module: str, *names: str) -> Any:
     """None if it is not at hand. Only a process that has PyTorch imports anything, because the module may need it."""
-    if module not in sys.modules and "torch" in sys.modules and module.isascii() and "__main__" not in module:
+    if module not in sys.modules and sys.modules.get("torch") and module.isascii() and "__main__" not in module:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     found = sys.modules.get(module)
@@ -151,7 +151,7 @@ def _read_other(written: dict[str, Any], keys: tuple[Any, ...], children: tuple[
             return _trees.named_tuple(cls, children)
         if family == "record":
             return _trees.record(cls, keys, children)
-        if family == "registered" and "torch" in sys.modules:
+        if family == "registered" and sys.modules.get("torch"):
             from spotweld import _containers, _torch
 
             if _torch.registered_container(cls) is not None:

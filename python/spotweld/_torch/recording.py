@@ -62,7 +62,7 @@ def quickly() -> Iterator[None]:
     usual, thread = proxy_tensor.proxy_call, threading.get_ident()
 
     def record(mode: Any, op: Operator, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != thread or pre_dispatch or mode.decomposition_table or not _is_common(op):
+        if threading.get_ident() != thread or pre_dispatch or op in mode.decomposition_table or not _is_common(op):
             return usual(mode, op, pre_dispatch, args, kwargs)
         tracer = mode.tracer
         try:

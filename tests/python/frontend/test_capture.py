@@ -114,9 +114,9 @@ def test_a_float_is_an_input_and_passes_for_a_float():
     x = randn(3, 4)
     program = capture(f, x, 2.0, 1e-5)
     with _testing.record() as record:
-        assert_close(program(x, -0.7, 1e-5), f(x, -0.7, 1e-5))
+        assert_close(program(x, 0.7, 1e-5), f(x, 0.7, 1e-5))
     assert not record.compiled
-    assert_close(program(x, 1.0, 0.5), f(x, 1.0, 0.5))
+    assert_close(program(x, -1.0, 0.5), f(x, -1.0, 0.5))
 
 
 def test_is_compiling_only_while_tracing_and_the_random_state_stays():
