@@ -1,4 +1,4 @@
-// Puts fmt's one compiled function into the binary, so that what is deployed needs no libfmt.so.
+// Puts the compiled part of fmt into the binary, so that what is deployed needs no libfmt.so.
 #undef FMT_SHARED
 #define FMT_HEADER_ONLY
 #include <fmt/format.h>

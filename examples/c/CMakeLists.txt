@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.22)
+project(embed LANGUAGES C)
+
+find_package(spotweld REQUIRED)
+find_package(Threads REQUIRED)
+add_executable(embed embed.c)
+target_link_libraries(embed PRIVATE spotweld::runtime Threads::Threads)
