@@ -16,6 +16,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
+from spotweld._torch.memo import ResultMemo
 from spotweld._torch.operators import Operator
 
 _NEEDS_CARE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view)
@@ -60,6 +61,7 @@ def _track(tracer: Any, result: Any, node: torch.fx.Node) -> None:
 def quickly() -> Iterator[None]:
     """The nodes hold the fake tensors themselves, so functionalisation must run above: it never changes one."""
     usual, thread = proxy_tensor.proxy_call, threading.get_ident()
+    memo = ResultMemo()
 
     def record(mode: Any, op: Operator, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != thread or pre_dispatch or op in mode.decomposition_table or not _is_common(op):
@@ -70,7 +72,7 @@ def quickly() -> Iterator[None]:
             node_kwargs = {name: _to_nodes(tracer.tensor_tracker, value) for name, value in kwargs.items()}
         except _Unusual:
             return usual(mode, op, pre_dispatch, args, kwargs)
-        result = op(*args, **kwargs)
+        result = memo.run(op, args, kwargs)
         _track(tracer, result, tracer.graph.create_node("call_function", op, node_args, node_kwargs, op._opname))
         return result
 

@@ -6,6 +6,7 @@ recording and fake tensors. Nothing reaches a real tensor's memory.
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -104,6 +105,18 @@ def _compiling_flag() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """What a trace allocates stays alive, and a full collection of a process that holds PyTorch takes 0.1 s."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     """The patches are process-wide, hence the lock, which Dynamo takes too."""
     with (
@@ -128,6 +141,7 @@ def _tracing() -> Iterator[None]:
         keeping_strides(),
         keeping_assertions(),
         recording.quickly(),
+        _without_collecting(),
     ):
         yield
 

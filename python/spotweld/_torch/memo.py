@@ -1,0 +1,68 @@
+"""Remembers the layout of an operator's result on fake tensors, because a model's layers repeat their calls.
+
+Fake tensors have a cache of their own, but a hit in it takes five times as long.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from spotweld._torch.operators import Operator
+from spotweld._torch.tensors import is_dense_cpu, storage_id
+
+_CPU = torch.device("cpu")
+
+
+class _Result(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    is_view: bool  # Of the first argument.
+
+
+def _is_plain(tensor: Any) -> bool:
+    return (
+        type(tensor) is FakeTensor
+        and not tensor._has_symbolic_sizes_strides
+        and tensor.constant is None
+        and is_dense_cpu(tensor)
+    )
+
+
+def _key(argument: Any) -> Any:
+    if type(argument) is FakeTensor:
+        if not _is_plain(argument):
+            return object()
+        return argument.dtype, argument.shape, argument.stride(), argument.storage_offset()
+    if type(argument) in (list, tuple):
+        return tuple(map(_key, argument))
+    return type(argument), argument  # So that 1, 1.0 and True differ.
+
+
+class ResultMemo:
+    def __init__(self) -> None:
+        self._results: dict[Any, _Result] = {}
+
+    def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a functional operator whose arguments are fake tensors, plain values and lists of them."""
+        if not args or type(first := args[0]) is not FakeTensor or "as_strided" in op._opname:
+            return op(*args, **kwargs)
+        with torch._C._DisableTorchDispatch():
+            key = op, _key(args), tuple(kwargs), _key(tuple(kwargs.values())), torch.get_default_dtype()
+            if (known := self._results.get(key)) is not None:
+                if known.is_view:
+                    meta = torch.empty(0, dtype=known.dtype, device="meta")
+                    meta.set_(first.untyped_storage(), known.offset, known.shape, known.strides)
+                else:
+                    meta = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
+                return FakeTensor(first.fake_mode, meta, _CPU)
+        result = op(*args, **kwargs)
+        if _is_plain(result):
+            is_view = storage_id(result) == storage_id(first)
+            if is_view or (not op.is_view and result.storage_offset() == 0):
+                self._results[key] = _Result(
+                    result.dtype, result.shape, result.stride(), result.storage_offset(), is_view
+                )
+        return result
