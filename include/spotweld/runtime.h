@@ -37,6 +37,7 @@ typedef struct SpotweldValue {
   const int64_t* strides; /* In elements, or -1 likewise. An input with other strides is copied. */
   int32_t is_number;      /* In Python it is a bool, an int or a float. Here it is a tensor without dimensions. */
   int32_t is_written;     /* An input that the program overwrites. */
+  const double* fixed;    /* If not null, an input's only allowed value, which capturing built into the program. */
 } SpotweldValue;
 
 /* The library's version, as in "0.1.0". */

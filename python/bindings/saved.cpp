@@ -30,13 +30,13 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-void save_graph(const Graph& graph, std::vector<std::string> arguments,
+void save_graph(const Graph& graph, const std::vector<std::tuple<std::string, std::optional<double>>>& arguments,
                 const std::vector<std::tuple<std::string, uintptr_t, size_t>>& weights,
                 const std::vector<std::string>& outputs, std::string convention, const fs::path& path,
                 const std::optional<std::vector<std::string>>& targets, bool cached, int threads,
                 const nb::bytes& dump_folder) {
-  weld::Contents contents{
-      .producer = "spotweld " SPOTWELD_VERSION, .arguments = std::move(arguments), .convention = std::move(convention)};
+  weld::Contents contents{.producer = "spotweld " SPOTWELD_VERSION, .convention = std::move(convention)};
+  for (const auto& [name, fixed] : arguments) contents.arguments.push_back({name, fixed});
   for (const std::string& name : outputs) contents.outputs.push_back({name});
   for (const auto& [name, address, bytes] : weights) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has no pointers
@@ -185,6 +185,12 @@ nb::list run(weld::Program& program, const nb::tuple& arguments, const Framework
   return objects;
 }
 
+std::vector<std::string> argument_names(const weld::Program& program) {
+  std::vector<std::string> names(program.contents().arguments.size());
+  std::ranges::transform(program.contents().arguments, names.begin(), &weld::Argument::name);
+  return names;
+}
+
 std::vector<size_t> written_arguments(const weld::Program& program) {
   std::vector<size_t> positions;
   for (size_t i = 0; i < program.contents().arguments.size(); ++i) {
@@ -203,7 +209,7 @@ void bind_saved(nb::module_& module) {
   nb::class_<weld::Program>(module, "Loaded")
       .def(nb::init<const fs::path&>())
       .def_prop_ro("convention", [](const weld::Program& self) { return self.contents().convention; })
-      .def_prop_ro("arguments", [](const weld::Program& self) { return self.contents().arguments; })
+      .def_prop_ro("arguments", argument_names)
       .def_prop_ro("written", written_arguments)
       .def_prop_ro("target", &weld::Program::target)
       .def("run", run, nb::arg("arguments"), nb::arg("framework").none(), nb::arg("as_torch"));

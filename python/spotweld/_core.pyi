@@ -123,7 +123,7 @@ def compile(
 
 def save(
     graph: Graph,
-    arguments: list[str],
+    arguments: list[tuple[str, float | None]],
     weights: list[tuple[str, int, int]],
     outputs: list[str],
     convention: str,
@@ -133,7 +133,7 @@ def save(
     threads: int,
     dump_folder: bytes,
 ) -> None:
-    """Each weight is a name, an address and a number of bytes."""
+    """Each argument is a name and any value that it must have. Each weight is a name, an address and a size."""
 
 class Loaded:
     """A .weld file, checked and ready to run."""

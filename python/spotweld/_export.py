@@ -1,6 +1,7 @@
 """Gathers what a file needs of a captured program."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from spotweld import GuardError, UnsupportedError, _convention
 from spotweld._saving import Export
@@ -23,9 +24,10 @@ def export(traces: Sequence[Trace]) -> Export:
     if importer.refusals:
         names = sorted({refusal.site.name for refusal in importer.refusals})
         raise UnsupportedError(f"cannot save the program, because it leaves {', '.join(names)} to eager")
-    named = [(name, weight) for (name, _), weight in zip(trace.lifted, weights, strict=True)]
+    named: list[tuple[str, Any]] = [(name, weight) for (name, _), weight in zip(trace.lifted, weights, strict=True)]
     named += [(f"constant{k}", constant) for k, constant in enumerate(importer.constants)]
     parameters = bake(trace.parameters, trace.numbers, trace.assumed_floats | importer.baked)
     convention = _convention.write(_convention.Convention(trace.signature, parameters, trace.result))
     outputs = [name for name, _ in trace.result.leaves("" if trace.result.keys else "output")]
-    return Export(importer.graph, trace.argument_names, named, outputs, convention)
+    fixed = [leaf.value for tree in parameters for _, leaf in tree.leaves("")]
+    return Export(importer.graph, list(zip(trace.argument_names, fixed, strict=True)), named, outputs, convention)

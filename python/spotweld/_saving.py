@@ -9,15 +9,23 @@ import torch
 from spotweld import UnsupportedError, _core, _host
 from spotweld._layout import extent
 from spotweld._options import Options, read_environment
+from spotweld._values import Number
 
 
 @dataclasses.dataclass(frozen=True)
 class Export:
     graph: _core.Graph  # Its inputs are the arguments and then the weights, which are constant unless it writes them.
-    arguments: list[str]
-    weights: list[tuple[str, torch.Tensor]]
+    arguments: list[tuple[str, float | None]]  # With the value, for a float whose value the graph assumes.
+    weights: list[tuple[str, torch.Tensor | Number]]
     outputs: list[str]
     convention: str  # JSON, which only Python reads.
+
+
+def _held(weight: torch.Tensor | Number) -> torch.Tensor:
+    """An alias keeps the memory, even if another thread gives the weight new data meanwhile."""
+    if isinstance(weight, torch.Tensor):
+        return weight.detach()
+    return torch.tensor(weight, dtype=torch.float64 if isinstance(weight, float) else None, device="cpu")
 
 
 def _memory_of(name: str, weight: torch.Tensor) -> tuple[str, int, int]:
@@ -35,8 +43,7 @@ def save(export: Export, path: str | os.PathLike[str], targets: Sequence[str] | 
         raise TypeError(f"targets must be a list of names, such as ['avx2', 'avx512'], not {targets!r}")
     if targets is not None and not targets:
         raise ValueError("targets is empty; name one or more of 'avx2' and 'avx512'")
-    # Aliases, which hold the memory even if another thread gives a weight new data meanwhile.
-    weights = [(name, weight.detach()) for name, weight in export.weights]
+    weights = [(name, _held(weight)) for name, weight in export.weights]
     _core.save(
         export.graph,
         export.arguments,

@@ -51,6 +51,7 @@ std::string describe_signature(const weld::Contents& contents, const Plan& plan)
   for (size_t i = 0; i < contents.arguments.size(); ++i) {
     const Buffer& buffer = plan.buffers[plan.inputs[i]];
     text += describe(buffer.name, buffer, buffer.storage == Storage::Number);
+    if (const auto& fixed = contents.arguments[i].fixed) text += fmt::format(", always {}", *fixed);
     text += std::ranges::count(plan.written, plan.inputs[i]) > 0 ? ", written\n" : "\n";
   }
   text += "Outputs\n";

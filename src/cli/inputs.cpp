@@ -30,6 +30,12 @@ void store(const Scalar& value, std::byte* address) {
   std::memcpy(address, &bits, byte_size(value.dtype()));
 }
 
+Tensor tensor_of(const Scalar& number) {
+  Tensor tensor = weld::allocate_tensor(number.dtype(), {}, {});
+  store(number, tensor.data);
+  return tensor;
+}
+
 template <class Number>
 bool parse_whole(std::string_view text, Number& number) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
@@ -55,9 +61,7 @@ Tensor read_value(const Buffer& input, const std::string& word) {
     return std::move(tensors[0].tensor);
   }
   if (!input.shape.empty() || word.ends_with(".npy")) return read_file(word, parse_npy);
-  Tensor number = weld::allocate_tensor(input.dtype, {}, {});
-  store(parse_number(input, word), number.data);
-  return number;
+  return tensor_of(parse_number(input, word));
 }
 
 // Ones are indices into almost anything, and masks that hide nothing.
@@ -76,7 +80,9 @@ Tensor invented(const Buffer& input, std::mt19937& random) {
 }  // namespace
 
 std::vector<Tensor> read_inputs(const weld::Program& program, const std::vector<std::string>& words, bool invent) {
-  const std::vector<std::string>& names = program.contents().arguments;
+  const std::vector<weld::Argument>& arguments = program.contents().arguments;
+  std::vector<std::string> names(arguments.size());
+  std::ranges::transform(arguments, names.begin(), &weld::Argument::name);
   const std::string listed = fmt::format("The inputs are: {}", fmt::join(names, ", "));
   std::vector<Tensor> inputs(names.size());
   const auto give = [&](size_t position, Tensor tensor) {
@@ -106,9 +112,15 @@ std::vector<Tensor> read_inputs(const weld::Program& program, const std::vector<
   auto next = unnamed.begin();
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].owner) continue;
-    if (next == unnamed.end() && !invent) fail(ErrorKind::Value, "the input '{}' is missing. {}", names[i], listed);
-    inputs[i] =
-        next != unnamed.end() ? read_value(program.argument(i), *next++) : invented(program.argument(i), random);
+    if (next != unnamed.end()) {
+      inputs[i] = read_value(program.argument(i), *next++);
+    } else if (const auto& fixed = arguments[i].fixed) {
+      inputs[i] = tensor_of(Scalar::of_float(DType::F64, *fixed));
+    } else if (invent) {
+      inputs[i] = invented(program.argument(i), random);
+    } else {
+      fail(ErrorKind::Value, "the input '{}' is missing. {}", names[i], listed);
+    }
   }
   if (next != unnamed.end()) fail(ErrorKind::Value, "'{}' is one input too many. {}", *next, listed);
   return inputs;

@@ -40,7 +40,7 @@ void save(const Graph& graph, weld::Contents contents, std::span<const Isa> targ
     contents.code.push_back({std::string(name_of(isa)), plans.emplace_back(serialize(plan))});
   }
   for (size_t i = 0; i < contents.arguments.size(); ++i) {
-    refuse_object(graph.type(graph.inputs()[i].value), contents.arguments[i]);
+    refuse_object(graph.type(graph.inputs()[i].value), contents.arguments[i].name);
   }
   for (size_t i = 0; i < contents.outputs.size(); ++i) {
     const Type& type = graph.type(graph.outputs()[i]);

@@ -12,10 +12,13 @@ struct SpotweldProgram {
     const weld::Contents& contents = loaded.contents();
     for (size_t i = 0; i < contents.arguments.size(); ++i) {
       const Buffer& buffer = loaded.argument(i);
-      inputs.push_back(describe(contents.arguments[i], buffer, buffer.storage == Storage::Number, loaded.writes(i)));
+      const auto& [name, fixed] = contents.arguments[i];
+      SpotweldValue& input = inputs.emplace_back(describe(name, buffer, buffer.storage == Storage::Number));
+      input.is_written = loaded.writes(i) ? 1 : 0;
+      input.fixed = fixed ? &*fixed : nullptr;
     }
     for (size_t i = 0; i < contents.outputs.size(); ++i) {
-      outputs.push_back(describe(contents.outputs[i].name, loaded.output(i), contents.outputs[i].is_number, false));
+      outputs.push_back(describe(contents.outputs[i].name, loaded.output(i), contents.outputs[i].is_number));
     }
   }
 
@@ -25,14 +28,13 @@ struct SpotweldProgram {
     return list.data();
   }
 
-  SpotweldValue describe(const std::string& name, const Buffer& buffer, bool is_number, bool is_written) {
+  SpotweldValue describe(const std::string& name, const Buffer& buffer, bool is_number) {
     return {.name = name.c_str(),
             .dtype = weld::to_dlpack(buffer.dtype),
             .ndim = static_cast<int32_t>(buffer.shape.size()),
             .shape = keep(buffer.shape),
             .strides = keep(buffer.strides),
-            .is_number = is_number ? 1 : 0,
-            .is_written = is_written ? 1 : 0};
+            .is_number = is_number ? 1 : 0};
   }
 
   weld::Program loaded;

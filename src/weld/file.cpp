@@ -61,6 +61,10 @@ flatbuffers::DetachedBuffer manifest_for(const Contents& contents, const Placeme
     for (const auto& one : list) written.push_back(write(one));
     return out.CreateVector(written);
   };
+  const auto write_argument = [&](const Argument& argument) {
+    const auto fixed = argument.fixed ? flatbuffers::Optional<double>(*argument.fixed) : flatbuffers::nullopt;
+    return stored::CreateArgument(out, out.CreateString(argument.name), fixed);
+  };
   const auto write_output = [&](const Output& output) {
     return stored::CreateOutput(out, out.CreateString(output.name), output.is_number);
   };
@@ -72,10 +76,10 @@ flatbuffers::DetachedBuffer manifest_for(const Contents& contents, const Placeme
     const auto plan = out.CreateVector(reinterpret_cast<const uint8_t*>(one.plan.data()), one.plan.size());
     return stored::CreateCode(out, out.CreateString(one.target), plan);
   };
-  stored::FinishManifestBuffer(
-      out, stored::CreateManifest(out, out.CreateString(producer), out.CreateVectorOfStrings(arguments),
-                                  each(outputs, write_output), each(weights, write_weight),
-                                  out.CreateString(convention), each(code, write_code)));
+  stored::FinishManifestBuffer(out,
+                               stored::CreateManifest(out, out.CreateString(producer), each(arguments, write_argument),
+                                                      each(outputs, write_output), each(weights, write_weight),
+                                                      out.CreateString(convention), each(code, write_code)));
   return out.Release();
 }
 
@@ -138,12 +142,15 @@ Contents parse_file(std::span<const std::byte> file) {
     }
     return Weight{flat::text(weight.name()), data.subspan(weight.offset(), weight.bytes())};
   };
+  const auto read_argument = [](const stored::Argument& one) {
+    return Argument{flat::text(one.name()), one.fixed() ? std::optional(*one.fixed()) : std::nullopt};
+  };
   const auto read_output = [](const stored::Output& one) { return Output{flat::text(one.name()), one.is_number()}; };
   const auto read_code = [](const stored::Code& one) {
     return Code{flat::text(one.target()), std::as_bytes(flat::items(one.plan()))};
   };
   Contents contents{flat::text(manifest.producer()),
-                    flat::each(manifest.arguments(), [](const flatbuffers::String& name) { return name.str(); }),
+                    flat::each(manifest.arguments(), read_argument),
                     flat::each(manifest.outputs(), read_output),
                     flat::each(manifest.weights(), read_weight),
                     flat::text(manifest.convention()),

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,6 +11,11 @@
 namespace spotweld::weld {
 
 constexpr uint64_t kFormatVersion = 1;
+
+struct Argument {
+  std::string name;
+  std::optional<double> fixed = std::nullopt;  // Of a float whose value the code assumes.
+};
 
 struct Output {
   std::string name;
@@ -29,7 +35,7 @@ struct Code {
 // The spans point into memory that someone else holds.
 struct Contents {
   std::string producer;
-  std::vector<std::string> arguments;
+  std::vector<Argument> arguments;
   std::vector<Output> outputs;
   std::vector<Weight> weights;
   std::string convention;  // How Python's arguments and results map to the flat ones. Only Python reads it.

@@ -24,10 +24,23 @@ bool is_value(const Buffer& buffer) {
   return buffer.storage == Storage::Tensor;
 }
 
+bool fits(const Buffer& buffer, const Argument& argument) {
+  return is_value(buffer) && (!argument.fixed || (buffer.storage == Storage::Number && buffer.dtype == DType::F64));
+}
+
 bool fits(const Buffer& buffer, const Weight& weight) {
-  if (buffer.storage != Storage::Tensor || is_sized(buffer)) return false;
+  if (!is_value(buffer) || is_sized(buffer)) return false;
   const std::optional<Extent> extent = extent_of(layout_of(buffer, {}));
   return extent && extent->begin == 0 && extent->end == std::ssize(weight.bytes);
+}
+
+void check_value(const Argument& argument, const Tensor& given) {
+  if (!argument.fixed) return;
+  double value = 0;
+  std::memcpy(&value, given.data, sizeof(value));
+  if (Scalar::of_float(DType::F64, value) == Scalar::of_float(DType::F64, *argument.fixed)) return;
+  fail(ErrorKind::Guard, "argument '{}' is {}, but the program was captured for {}.\nCapture it again for this value.",
+       argument.name, value, *argument.fixed);
 }
 
 // Why this machine may not run code for `target`, or nothing if it may.
@@ -48,8 +61,8 @@ Plan read_plan(const Contents& contents, const Code& code) {
       plan.inputs.size() == arguments + contents.weights.size() && plan.outputs.size() == contents.outputs.size();
   for (size_t i = 0; agrees && i < plan.inputs.size(); ++i) {
     Buffer& buffer = plan.buffers[plan.inputs[i]];
-    agrees = i < arguments ? is_value(buffer) : fits(buffer, contents.weights[i - arguments]);
-    buffer.name = i < arguments ? contents.arguments[i] : contents.weights[i - arguments].name;
+    agrees = i < arguments ? fits(buffer, contents.arguments[i]) : fits(buffer, contents.weights[i - arguments]);
+    buffer.name = i < arguments ? contents.arguments[i].name : contents.weights[i - arguments].name;
   }
   for (size_t i = 0; agrees && i < plan.outputs.size(); ++i) {
     const Buffer& buffer = plan.buffers[plan.outputs[i]];
@@ -130,7 +143,10 @@ std::vector<Tensor> Program::run(std::span<const DLTensor> arguments, const Call
   Arguments checked(executable_, arguments);
   Call call(plan(), checked.sizes(), caller, workspaces_);
   auto input = plan().inputs.begin();
-  for (size_t i = 0; i < arguments.size(); ++i) call.bind(*input++, checked.for_kernels(i));
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    check_value(contents().arguments[i], checked.given(i));
+    call.bind(*input++, checked.for_kernels(i));
+  }
   for (const Tensor& weight : weights_) call.bind(*input++, weight);
 
   const auto turn = state_.empty() ? std::unique_lock<std::mutex>() : std::unique_lock(state_mutex_);

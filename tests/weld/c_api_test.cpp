@@ -59,7 +59,8 @@ class CApi : public testing::Test {
   void save(const Plan& plan, const std::vector<std::string>& targets) const {
     const Numbers total{10, 20, 30, 40, 50, 60};
     const std::vector<std::byte> bytes = serialize(plan);
-    Contents contents{"test", {"x", "y"}, {{"total"}, {"row"}, {"y"}}, {{"total", std::as_bytes(std::span(total))}}};
+    Contents contents{
+        "test", {{"x"}, {"y"}}, {{"total"}, {"row"}, {"y"}}, {{"total", std::as_bytes(std::span(total))}}};
     for (const std::string& target : targets) contents.code.push_back({target, bytes});
     write_file(contents, path_);
   }

@@ -17,13 +17,13 @@ class Sampler(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.arange(8 * 24.0).sin().view(8, 24))
         self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
 
-    def forward(self, x, batch, *, scale=0.5, mode="mixed"):
+    def forward(self, x, batch, *, scale=0.5, floor=-0.5, mode="mixed"):
         self.calls += 1
         batch["seen"].add_(1)
         y = (x @ self.weight).tanh()[:, batch["columns"]] * scale
         return {
             "y": y.t(),
-            "sorted": x.sort().values.asin(),
+            "sorted": x.sort().values.asin() if floor < 0 else x,
             "rest": (x[1:], scale * 2, self.calls + 0, torch.rand(3) < 1, mode, None),
         }
 

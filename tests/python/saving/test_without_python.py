@@ -72,6 +72,15 @@ def test_each_mistake_is_named(files):
     command("weld", status=2)
 
 
+def test_a_float_that_was_baked_in_is_guarded_outside_python_too(tmp_path):
+    path = tmp_path / "f.weld"
+    spotweld.capture(lambda end: (torch.arange(end), end * 2), (2.5,)).save(path)
+    assert "end: float64 number, always 2.5" in command("inspect", path)
+    assert "'end' is 3.5, but the program was captured for 2.5" in command("run", path, 3.5, status=1)
+    command("run", path, "-o", tmp_path)
+    assert np.load(tmp_path / "output[1].npy") == 5.0
+
+
 def test_the_cache_is_shown_and_cleared(tmp_path, monkeypatch):
     monkeypatch.setenv("SPOTWELD_CACHE_DIR", str(tmp_path))
     (tmp_path / "notes.txt").write_text("not Spotweld's")
