@@ -23,6 +23,11 @@ Scalar known_number(const op::Argument& argument, std::string_view name) {
   return *value;
 }
 
+Expr size_of(const op::Argument& argument, std::string_view name) {
+  const auto* size = std::get_if<Expr>(&argument.value);
+  return size != nullptr ? *size : known_number(argument, name).as_int();
+}
+
 const List& list_of(const op::Argument& argument, std::string_view name) {
   const auto* list = std::get_if<List>(&argument.value);
   if (list == nullptr) fail(ErrorKind::Unsupported, "its argument '{}' is not a list", name);
@@ -61,11 +66,12 @@ const op::Argument& Arguments::get(std::string_view name) const {
 bool Arguments::has(std::string_view name) const { return find(name) != nullptr; }
 
 bool Arguments::is_number(std::string_view name) const {
-  return literal_of(get(name)).has_value() || operand(name).own.type.form == Form::Number;
+  return literal_of(get(name)).has_value() || is_size(name) || operand(name).own.type.form == Form::Number;
 }
 
 Tensor Arguments::tensor_of(const op::Argument& argument) const {
   if (const auto value = literal_of(argument)) return full(*builder_, *value);
+  if (const auto* size = std::get_if<Expr>(&argument.value)) return iota(*builder_, {}, *size);
   const auto* operand = std::get_if<op::Argument::Operand>(&argument.value);
   if (operand == nullptr) fail(ErrorKind::Unsupported, "an argument is neither a tensor nor a real number");
   return operands_[operand->position].own.elements;
@@ -133,6 +139,26 @@ std::vector<int64_t> Arguments::integers(std::string_view name, int count) const
   if (result.size() == 1) result.assign(count, int64_t{result[0]});
   if (std::ssize(result) != count) fail(ErrorKind::Runtime, "'{}' must be one integer or {} of them", name, count);
   return result;
+}
+
+bool Arguments::is_size(std::string_view name) const {
+  return std::holds_alternative<Expr>(get(name).value) || std::holds_alternative<int64_t>(get(name).value);
+}
+
+Expr Arguments::size(std::string_view name) const { return size_of(get(name), name); }
+
+std::vector<Expr> Arguments::sizes(std::string_view name) const {
+  if (!has(name)) return {};
+  if (is_size(name)) return {size(name)};
+  std::vector<Expr> result;
+  for (const op::Argument& item : list_of(get(name), name)) result.push_back(size_of(item, name));
+  return result;
+}
+
+bool Arguments::is_sized() const {
+  const auto sized = [](const Type& type) { return !std::ranges::all_of(type.shape, &Expr::is_constant); };
+  return std::ranges::any_of(results_, sized) ||
+         std::ranges::any_of(operands_, [&](const CallOperand& operand) { return sized(operand.own.type); });
 }
 
 Axes Arguments::axes(std::string_view name, int rank) const {

@@ -73,6 +73,12 @@ class Arguments {
   std::vector<int64_t> integers(std::string_view name) const;
   // One value stands for all `count`.
   std::vector<int64_t> integers(std::string_view name, int count) const;
+  // An integer that may depend on sizes.
+  bool is_size(std::string_view name) const;
+  Expr size(std::string_view name) const;
+  Expr size(std::string_view name, const Expr& absent) const { return has(name) ? size(name) : absent; }
+  std::vector<Expr> sizes(std::string_view name) const;
+  bool is_sized() const;  // Whether the shape of an operand or a result depends on sizes.
   int axis(std::string_view name, int rank) const { return wrap_axis(integer(name), rank); }
   // Ascending. None and the empty list mean every axis.
   Axes axes(std::string_view name, int rank) const;

@@ -70,9 +70,9 @@ Tensor integer_power(const Tensor& base, const Tensor& exponent) {
 Tensor evenly_spaced(const Tensor& start, const Tensor& end, const Expr& steps, DType storage) {
   if (steps == 1) return start;
   const auto stored = [&](const Tensor& x) { return is_half(storage) ? x.rounded(storage) : x; };
-  const Tensor step = stored(stored(end - start) / stored(size_like(start, steps - 1)));
+  const Tensor step = stored(stored(end - start) / stored(size_like(start, max(steps - 1, 1))));
   const Tensor i = arange(start.builder(), steps);
-  const Tensor from_start = i < size_like(i, floor_div(steps, 2));
+  const Tensor from_start = i < size_like(i, max(floor_div(steps, 2), 1));
   const Tensor distance = stored(where(from_start, i, i - size_like(i, steps - 1)).to(start.dtype()));
   const Tensor origin = where(from_start, start, end);
   return is_half(storage) ? origin + stored(step * distance) : fma(step, distance, origin);
@@ -99,7 +99,7 @@ MaskedWeights masked_weights(const Tensor& x, int axis) {
 
 Moments moments(const Tensor& x, const Axes& axes) {
   const Tensor wide = x.to(DType::F64);
-  if (x.dtype() == DType::F64 || x.empty()) {
+  if (x.dtype() == DType::F64 || x.may_be_empty()) {
     const Tensor center = mean(wide, axes);
     const Tensor deviation = wide - center;
     return {center, sum(deviation * deviation, axes)};

@@ -56,6 +56,8 @@ std::vector<Tensor> run(const Rules::Rule& rule, const Arguments& arguments) {
     return rule(arguments).tensors;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::Unsupported || error.kind() == ErrorKind::Internal) throw;
+    // Sizes that are written differently may be equal all the same.
+    if (arguments.is_sized()) fail(ErrorKind::Unsupported, "{}", error.what());
     const Tensor never = full(arguments.builder(), Scalar::of_int(DType::Bool, 0));
     for (const Type& type : types) {
       tensors.push_back(check(zeros(arguments.builder(), type), never, error.kind(), error.what()));
@@ -95,13 +97,32 @@ std::vector<Tensor> apply_rule(const std::string& name, const Arguments& argumen
 Tensor conform(const Tensor& tensor, const Type& type) {
   if (type.empty()) return zeros(tensor.builder(), type);
   const Shape shape = tensor.shape();
-  if (without_ones(shape) == without_ones(type.shape)) return tensor.to(type.dtype).reshape(type.shape);
-  const auto broadcasts = [](const Expr& from, const Expr& to) { return from == 1 || from == to; };
+  if (const Shape own = without_ones(shape), wanted = without_ones(type.shape);
+      std::ranges::equal(own, wanted, may_equal)) {
+    const Tensor converted = tensor.to(type.dtype);
+    return (own == wanted ? converted : converted.reshape(own).expand(wanted)).reshape(type.shape);
+  }
+  const auto broadcasts = [](const Expr& from, const Expr& to) { return from == 1 || may_equal(from, to); };
   if (tensor.rank() > type.rank() || !std::equal(shape.rbegin(), shape.rend(), type.shape.rbegin(), broadcasts)) {
     fail(ErrorKind::Unsupported, "it was traced with shape {}, but computes shape {}", to_string(type.shape),
          to_string(shape));
   }
   return tensor.to(type.dtype).expand(type.shape);
+}
+
+Expr from_the_start(const Expr& position, const Expr& size) {
+  const Expr bounded =
+      position.is_constant() ? std::clamp(position.value(), -size.range().hi - 1, size.range().hi) : position;
+  return bounded + clamp(-bounded, 0, 1) * size;
+}
+
+Expr checked_index(Builder& builder, const Expr& index, const Expr& size) {
+  const Fault fault{ErrorKind::Index,
+                    fmt::format("index {} is out of range for size {}", to_string(index), to_string(size))};
+  const Expr position = from_the_start(index, size);
+  builder.require(0, position, fault);
+  builder.require(position + 1, size, fault);
+  return position;
 }
 
 void require_float(const Tensor& x) {

@@ -48,6 +48,11 @@ std::vector<Tensor> apply_rule(const std::string& name, const Arguments& argumen
 Tensor conform(const Tensor& tensor, const Type& type);
 
 // Eager has no kernel for other dtypes, and the error that it raises is best left to it.
+// Counts a negative position from the end.
+Expr from_the_start(const Expr& position, const Expr& size);
+// The same for an index, which raises as in eager if it is out of range.
+Expr checked_index(Builder& builder, const Expr& index, const Expr& size);
+
 void require_float(const Tensor& x);
 void require_same_dtype(const Tensor& a, const Tensor& b);
 

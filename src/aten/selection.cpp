@@ -1,5 +1,6 @@
 #include "aten/selection.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace spotweld::aten {
@@ -80,6 +81,26 @@ Selection slices_along(const Shape& source, int axis, const Tensor& index, const
   std::vector<std::optional<Tensor>> indices(axis);
   indices.emplace_back(index);
   return subscript(source, indices, bounds);
+}
+
+std::optional<int> masked_axis(const std::vector<std::optional<Tensor>>& indices) {
+  const auto mask =
+      std::ranges::find_if(indices, [](const auto& index) { return index && !is_signed(index->dtype()); });
+  if (mask == indices.end()) return std::nullopt;
+  if (std::ranges::count_if(indices, [](const auto& index) { return index.has_value(); }) > 1) {
+    fail(ErrorKind::Unsupported, "it mixes a mask with other indices");
+  }
+  return static_cast<int>(mask - indices.begin());
+}
+
+Shape masked_shape(Shape source, int axis, const Tensor& mask) {
+  const auto covered = source.begin() + axis;
+  if (axis + mask.rank() > std::ssize(source) || Shape(covered, covered + mask.rank()) != mask.shape()) {
+    fail(ErrorKind::Index, "The shape of the mask {} does not match the shape of the indexed tensor {}",
+         to_string(mask.shape()), to_string(source));
+  }
+  source.insert(source.erase(covered, covered + mask.rank()), mask.count());
+  return source;
 }
 
 Tensor gather(const Tensor& source, const Selection& selection) {

@@ -32,6 +32,11 @@ Selection subscript(const Shape& source, const std::vector<std::optional<Tensor>
 // As torch.index_select, but that the axes of `index`, however many, replace `axis`.
 Selection slices_along(const Shape& source, int axis, const Tensor& index, const Bounds& bounds = {});
 
+// The position of the mask among the indices, if there is one. A mask beside other indices is Unsupported.
+std::optional<int> masked_axis(const std::vector<std::optional<Tensor>>& indices);
+// `source` with the axes that a mask covers, from `axis` on, merged into one.
+Shape masked_shape(Shape source, int axis, const Tensor& mask);
+
 Tensor gather(const Tensor& source, const Selection& selection);
 
 // What one of eager's names, such as "amax", accumulates. A "mean" is a sum, still to be divided.

@@ -10,7 +10,7 @@ namespace {
 Axes moving_axes(const Shape& shape, const std::vector<Expr>& strides) {
   Axes axes = axis_range(0, static_cast<int>(shape.size()));
   std::erase_if(axes, [&](int axis) { return shape[axis] == 1 || strides[axis] == 0; });
-  std::ranges::sort(axes, {}, [&](int axis) { return std::pair(-strides[axis].value(), axis); });
+  std::ranges::sort(axes, {}, [&](int axis) { return std::pair(-estimate(strides[axis]), axis); });
   return axes;
 }
 
@@ -33,8 +33,6 @@ Expr address_of(const Shape& shape, const Layout& layout) {
   return dot(dims_of(shape), layout.strides) + layout.offset;
 }
 
-bool in_range(const Expr& coordinate, const Expr& size) { return coordinate.range().within(0, size.value() - 1); }
-
 }  // namespace
 
 Layout layout_of(const Type& type) { return type.layout ? *type.layout : Layout{row_major_strides(type.shape)}; }
@@ -52,10 +50,10 @@ bool is_nested(const Shape& shape, const std::vector<Expr>& strides) {
   if (distinct_shape(shape, strides) != shape) return false;
   Axes axes = moving_axes(shape, strides);
   std::ranges::reverse(axes);
-  int64_t reach = 0;
+  Expr reach = 0;
   for (const int axis : axes) {
-    if (strides[axis].value() <= reach) return false;
-    reach += strides[axis].value() * (shape[axis].value() - 1);
+    if (!always_at_most(reach + 1, strides[axis])) return false;
+    reach = reach + strides[axis] * (shape[axis] - 1);
   }
   return true;
 }
@@ -63,7 +61,7 @@ bool is_nested(const Shape& shape, const std::vector<Expr>& strides) {
 Tensor read_strided(const Strided& source, const Shape& shape, const Layout& layout) {
   const Shape& sizes = source.type.shape;
   const Located found = locate(address_of(shape, layout), sizes, layout_of(source.type));
-  if (found.remainder != 0 || !std::ranges::equal(found.coords, sizes, in_range)) {
+  if (found.remainder != 0 || !std::ranges::equal(found.coords, sizes, always_within)) {
     fail(ErrorKind::Unsupported, "it addresses memory outside the tensor that it views");
   }
   return source.elements.view(shape, found.coords);
@@ -77,7 +75,7 @@ Tensor write_strided(const Strided& target, const Tensor& values, const Layout& 
   Located found = locate(address_of(shape, layout_of(target.type)), sizes, layout);
   Tensor written = eq(iota(values.builder(), shape, found.remainder), 0);
   for (size_t k = 0; k < sizes.size(); ++k) {
-    if (in_range(found.coords[k], sizes[k])) continue;
+    if (always_within(found.coords[k], sizes[k])) continue;
     const Tensor coordinate = iota(values.builder(), shape, found.coords[k]);
     written = written & (coordinate >= 0) & (coordinate < size_like(coordinate, sizes[k]));
     found.coords[k] = clamp(found.coords[k], 0, sizes[k] - 1);

@@ -22,13 +22,18 @@ int wrap_axis(int64_t axis, int rank) {
   return static_cast<int>(axis < 0 ? axis + limit : axis);
 }
 
+bool may_equal(const Expr& a, const Expr& b) {
+  const Range difference = (a - b).range();
+  return difference.lo <= 0 && difference.hi >= 0;
+}
+
 Shape broadcast_shapes(const Shape& a, const Shape& b) {
   if (a.size() < b.size()) return broadcast_shapes(b, a);
   Shape shape = a;
   for (size_t k = 0; k < b.size(); ++k) {
     Expr& size = shape[a.size() - b.size() + k];
     if (size == 1) size = b[k];
-    if (b[k] != 1 && b[k] != size) {
+    if (b[k] != 1 && !may_equal(b[k], size)) {
       fail(ErrorKind::Runtime, "shapes {} and {} do not broadcast", to_string(a), to_string(b));
     }
   }
@@ -74,18 +79,34 @@ Tensor Tensor::remap(int axis, const Expr& size, const std::function<Expr(const 
 Tensor Tensor::reshape(Shape target) const {
   if (target == shape()) return *this;
   if (element_count(target) != count()) {
-    fail(ErrorKind::Runtime, "shape {} is invalid for input of size {}", to_string(target), to_string(count()));
+    const Fault fault{ErrorKind::Runtime,
+                      fmt::format("shape {} is invalid for input of size {}", to_string(target), to_string(count()))};
+    if (!may_equal(element_count(target), count())) throw Error(fault.kind, fault.message);
+    builder_->require_equal(element_count(target), count(), fault);
   }
   return with(builder_->reshape(value_, std::move(target)));
 }
 
 Tensor Tensor::expand(const Shape& target) const {
   if (target == shape()) return *this;
-  if (broadcast_shapes(shape(), target) != target) {
-    fail(ErrorKind::Runtime, "shape {} cannot be expanded to {}", to_string(shape()), to_string(target));
+  const Shape own = shape();
+  const auto fault = [&] {
+    return Fault{ErrorKind::Runtime,
+                 fmt::format("shape {} cannot be expanded to {}", to_string(own), to_string(target))};
+  };
+  if (broadcast_shapes(own, target).size() != target.size()) throw Error(ErrorKind::Runtime, fault().message);
+  Coords map = dims_of(target);
+  map.erase(map.begin(), map.end() - rank());
+  for (int k = 0; k < rank(); ++k) {
+    const Expr& size = target.end()[k - rank()];
+    if (own[k] == 1) {
+      map[k] = 0;
+    } else if (own[k] != size) {
+      builder_->require_equal(own[k], size, fault());
+    }
   }
   if (const auto known = constant()) return full(*builder_, *known, target);
-  return with(builder_->broadcast(value_, target));
+  return view(target, std::move(map));
 }
 
 Tensor Tensor::permute(const Axes& order) const { return with(builder_->permute(value_, order)); }
@@ -111,7 +132,19 @@ Tensor Tensor::unsqueeze(int axis) const {
   return reshape(std::move(result));
 }
 
+// Constants are the verifier's business. Nothing is read for a result without `elements`.
+void Tensor::require_inside(int axis, const Expr& first, const Expr& last, const Expr& elements) const {
+  const Expr extent = size(axis);
+  if (extent.is_constant() && first.is_constant() && last.is_constant()) return;
+  const Fault fault{ErrorKind::Runtime, fmt::format("a slice leaves dimension {} of {}", axis, to_string(shape()))};
+  if (!always_at_most(0, first)) builder_->require(0, max(first, -elements), fault);
+  if (!always_at_most(last, extent - 1)) builder_->require(0, max(extent - 1 - last, -elements), fault);
+}
+
 Tensor Tensor::slice(int axis, const Expr& start, const Expr& length, const Expr& step) const {
+  const Expr end = start + (length - 1) * step;
+  const bool backwards = step.range().hi < 0;
+  require_inside(axis, backwards ? end : start, backwards ? start : end, length);
   return remap(axis, length, [&](const Expr& i) { return start + i * step; });
 }
 
@@ -119,6 +152,7 @@ Tensor Tensor::select(int axis, const Expr& position) const {
   axis = wrap_axis(axis, rank());
   Shape result = shape();
   result.erase(result.begin() + axis);
+  require_inside(axis, position, position, element_count(result));
   Coords map = dims_of(result);
   map.insert(map.begin() + axis, position);
   return view(std::move(result), std::move(map));
@@ -171,10 +205,13 @@ Tensor size_like(const Tensor& like, const Expr& size) { return iota(like.builde
 
 Tensor concat(const std::vector<Tensor>& parts, int axis) {
   std::vector<Value> values;
-  for (const Tensor& part : parts) {
-    if (part.size(axis) != 0) values.push_back(part.value());
-  }
   const Tensor& first = parts.at(0);
+  for (const Tensor& part : parts) {
+    if (part.size(axis) == 0) continue;
+    Shape shape = first.shape();
+    shape[wrap_axis(axis, first.rank())] = part.size(axis);
+    values.push_back(part.expand(shape).value());
+  }
   if (values.size() <= 1) return values.empty() ? first : first.with(values[0]);
   return first.with(first.builder().concat(values, wrap_axis(axis, first.rank())));
 }

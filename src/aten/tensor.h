@@ -25,6 +25,8 @@ using Axes = std::vector<int>;
 Axes axis_range(int first, int last);
 // Counts a negative axis from the end. One that is out of range is an Index error, as in eager.
 int wrap_axis(int64_t axis, int rank);
+// Whether two sizes are equal, or can be. Tensors take such sizes as equal, and have the program check that they are.
+bool may_equal(const Expr& a, const Expr& b);
 Shape broadcast_shapes(const Shape& a, const Shape& b);
 
 // Methods that take one axis accept a negative one.
@@ -43,6 +45,7 @@ class Tensor {
   Expr count() const { return element_count(shape()); }
   Expr count(const Axes& axes) const;
   bool empty() const { return count() == 0; }
+  bool may_be_empty() const { return count().range().lo <= 0; }
   std::optional<Scalar> constant() const;  // The value of every element, if it is known now.
 
   Tensor to(DType target) const;
@@ -71,6 +74,8 @@ class Tensor {
   Tensor pad(int axis, const Expr& before, const Expr& after, const Scalar& fill) const;
 
  private:
+  void require_inside(int axis, const Expr& first, const Expr& last, const Expr& elements) const;
+
   Builder* builder_;
   Value value_;
 };

@@ -183,6 +183,12 @@ void Scanner::advance(Point& point) {
   for (const Variable& carry : carry_) carried.push_back(carry.get());
   const std::vector<Vec> results = combine(carried, along_lanes_ ? prefixes(values, point) : values);
   for (size_t k = 0; k < results.size(); ++k) {
+    if (along_lanes_ && point.missing != 0) {
+      const Pointer spilled = emitter_->allocate_scratch(results[k].dtype, lanes_);
+      emitter_->function().store(spilled, results[k]);
+      carry_[k].set(emitter_->function().load(spilled + emitter_->scalar(point.active - 1 - point.missing), 1));
+      continue;
+    }
     const std::vector<int> last(lanes_, point.active - 1);
     carry_[k].set(along_lanes_ ? shuffle(results[k], results[k], last) : results[k]);
   }

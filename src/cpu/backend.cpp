@@ -48,7 +48,7 @@ std::string name_of(const Kernel& kernel) {
   return name;
 }
 
-int64_t emit_body(Emitter& emitter, const Schedule& schedule) {
+Expr emit_body(Emitter& emitter, const Schedule& schedule) {
   switch (schedule.family) {
     case Family::AcrossRows:
     case Family::AlongRow: return emit_rows(emitter, schedule);
@@ -59,11 +59,19 @@ int64_t emit_body(Emitter& emitter, const Schedule& schedule) {
   return emit_contraction(emitter, schedule);
 }
 
+// Scales the time that was estimated for likely sizes with the domain.
+Expr cycles_at_any_size(const Kernel& kernel, double cycles) {
+  const Expr count = element_count(kernel.extents);
+  if (count.is_constant()) return std::llround(cycles);
+  const double each = std::max(cycles, 1.0) / static_cast<double>(likely_extent(count));
+  return each >= 1 ? count * std::llround(each) : floor_div(count, std::llround(1 / each));
+}
+
 CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Schedule& schedule,
                        const Target& target, std::string* listing) {
   Function function(target);
   Emitter emitter(function, kernel, buffers);
-  const int64_t tasks = emit_body(emitter, schedule);
+  const Expr tasks = emit_body(emitter, schedule);
   function.finish();
   Function::Listing text;
   CodeImage code;
@@ -75,11 +83,11 @@ CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& b
     if (!unselectable || schedule.lane_var < 0 || kernel.tile) throw;
     return compile(kernel, buffers, {.cycles = schedule.cycles * schedule.lanes}, target, listing);
   }
-  CompiledKernel compiled{name_of(kernel), std::move(code), tasks, std::llround(schedule.cycles),
+  CompiledKernel compiled{name_of(kernel), std::move(code), tasks, cycles_at_any_size(kernel, schedule.cycles),
                           emitter.scratch_bytes()};
   if (listing != nullptr) {
-    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, to_string(schedule), tasks, to_string(kernel),
-                           text.llvm_ir, text.assembly);
+    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, to_string(schedule), to_string(tasks),
+                           to_string(kernel), text.llvm_ir, text.assembly);
   }
   return compiled;
 }

@@ -30,24 +30,24 @@ class AttentionEmitter {
         product_(loops::find<ins::Product>(kernel_)),
         attend_(loops::find<ins::Attend>(kernel_).value()),
         dtype_(kernel_.body[attend_].dtype),
-        keys_(kernel_.extents[key_var_].value()),
-        rows_(std::min<int64_t>(kernel_.tile.value().rows, keys_)),
+        keys_(kernel_.extents[key_var_]),
+        rows_(std::min<int64_t>(kernel_.tile.value().rows, keys_.range().hi)),
         width_(kernel_.tile.value().lanes) {
     const int64_t fitting = function_.target().l1_bytes / 2 / (width_ * byte_size(dtype_));
-    block_ = ceil_div(ceil_div(keys_, ceil_div(keys_, fitting)), rows_).value() * rows_;
+    block_ = ceil_div(keys_.is_constant() ? ceil_div(keys_, ceil_div(keys_, fitting)) : fitting, rows_).value() * rows_;
     // A last tile that steps back to stay whole may begin before its block.
     scores_ = emitter.allocate_scratch(dtype_, (rows_ + block_) * width_) + rows_ * width_;
-    mixed_ = emitter.allocate_scratch(dtype_, kernel_.extents[feature_var_].value() * width_);
+    mixed_ = emitter.allocate_scratch(dtype_, kernel_.extents[feature_var_] * width_);
   }
 
-  int64_t run() {
+  Expr run() {
     std::vector<Axis> axes;
-    for (int var = 0; var < feature_var_; ++var) axes.push_back(uniform_axis(kernel_.extents[var].value()));
-    axes.push_back(uniform_axis(kernel_.extents[schedule_.lane_var].value(), width_));
+    for (int var = 0; var < feature_var_; ++var) axes.push_back(uniform_axis(kernel_.extents[var]));
+    axes.push_back(ragged_axis(kernel_.extents[schedule_.lane_var], width_));
     return for_each_step_in_tasks(emitter_, axes, schedule_.cycles, [&](const std::vector<Step>& at) {
       vars_.assign(kernel_.rank(), 0);
       for (int var = 0; var < feature_var_; ++var) vars_[var] = at[var].start;
-      emit_panel(at.back());
+      with_fitted_width(emitter_, at.back(), schedule_.lanes, [&](const Step& panel) { emit_panel(panel); });
     });
   }
 
@@ -67,7 +67,7 @@ class AttentionEmitter {
   Point point(size_t vector) const { return vector_point(emitter_, vars_, schedule_.lanes, vectors_[vector]); }
 
   void for_each_feature(const std::function<void(const Pointer&, size_t)>& body) {
-    emitter_.loop(kernel_.extents[feature_var_].value(), [&](const Expr& feature) {
+    emitter_.loop(kernel_.extents[feature_var_], [&](const Expr& feature) {
       vars_[feature_var_] = feature;
       for (size_t k = 0; k < vectors_.size(); ++k) body(slot(mixed_, feature, static_cast<int64_t>(k)), k);
     });
@@ -75,7 +75,7 @@ class AttentionEmitter {
 
   // Runs `body` for each key in [first, end), with its row in the scores.
   void for_each_key(const Expr& first, const Expr& end, const std::function<void(const Expr&)>& body) {
-    emitter_.loop(first, end, {0, keys_ - 1}, [&](const Expr& key) {
+    emitter_.loop(first, end, {0, keys_.range().hi - 1}, [&](const Expr& key) {
       vars_[key_var_] = key;
       body(key - first);
     });
@@ -88,11 +88,12 @@ class AttentionEmitter {
       softmax.push_back({function_.variable(splat(Scalar::lowest(dtype_))), function_.variable(zero())});
     }
     for_each_feature([&](const Pointer& sum, size_t) { function_.store(sum, zero()); });
-    emitter_.loop(ceil_div(keys_, block_).value(), [&](const Expr& block) {
+    emitter_.loop(ceil_div(keys_, block_), [&](const Expr& block) {
       const Expr first = block * block_;
       const Expr end = emitter_.name(min(first + block_, keys_));
       emitter_.when_positive(is_visible(panel, first, end), [&] {
-        multiply_keys(first, end);
+        emitter_.when_positive(keys_ - rows_ + 1, [&] { multiply_keys(first, end, rows_); });
+        emitter_.when_positive(rows_ - keys_, [&] { multiply_keys(first, end, 1); });
         mix_values(first, end, weigh(first, end, softmax));
       });
     });
@@ -129,13 +130,15 @@ class AttentionEmitter {
     return substitute(condition.index, VarKind::Loop, best) + 1;
   }
 
-  void multiply_keys(const Expr& first, const Expr& end) {
+  // In tiles of `rows` keys, of which there are at least so many.
+  void multiply_keys(const Expr& first, const Expr& end, int64_t rows) {
     if (!product_) return;  // The scores turned out not to depend on it.
     const std::vector<Id>& operands = kernel_.body[*product_].operands;
-    const Axis depth = uniform_axis(kernel_.extents.back().value(), depth_unroll(rows_, std::ssize(vectors_)));
-    emitter_.loop(0, ceil_div(end - first, rows_), {0, block_ / rows_ - 1}, [&](const Expr& number) {
-      vars_[key_var_] = emitter_.name(min(first + number * rows_, keys_ - rows_));
-      RegisterTile tile(function_, dtype_, rows_, std::ssize(vectors_), schedule_.lanes);
+    const Axis depth =
+        uniform_axis(kernel_.extents.back(), rows < rows_ ? 1 : depth_unroll(rows, std::ssize(vectors_)));
+    emitter_.loop(0, ceil_div(end - first, rows), {0, block_ / rows - 1}, [&](const Expr& number) {
+      vars_[key_var_] = emitter_.name(min(first + number * rows, keys_ - rows));
+      RegisterTile tile(function_, dtype_, rows, std::ssize(vectors_), schedule_.lanes);
       for_each_step(emitter_, depth, 0, depth.steps(), [&](const Step& step) {
         for (int64_t k = 0; k < step.width; ++k) {
           vars_.back() = step.start + k;
@@ -189,7 +192,7 @@ class AttentionEmitter {
   }
 
   void mix_values(const Expr& first, const Expr& end, const std::vector<Vec>& factors) {
-    const Axis features = uniform_axis(kernel_.extents[feature_var_].value(), kernel_.tile.value().rows);
+    const Axis features = uniform_axis(kernel_.extents[feature_var_], kernel_.tile.value().rows);
     const Id value = kernel_.body[attend_].operands[1];
     for_each_step(emitter_, features, 0, features.steps(), [&](const Step& step) {
       vars_[feature_var_] = step.start;
@@ -216,7 +219,7 @@ class AttentionEmitter {
   std::optional<Id> product_;
   Id attend_;
   DType dtype_;
-  int64_t keys_;
+  Expr keys_;
   int64_t rows_;
   int64_t width_;
   int64_t block_ = 1;  // Keys.
@@ -229,6 +232,6 @@ class AttentionEmitter {
 
 }  // namespace
 
-int64_t emit_attention(Emitter& emitter, const Schedule& schedule) { return AttentionEmitter(emitter, schedule).run(); }
+Expr emit_attention(Emitter& emitter, const Schedule& schedule) { return AttentionEmitter(emitter, schedule).run(); }
 
 }  // namespace spotweld::cpu

@@ -23,6 +23,7 @@ constexpr int64_t kStridedDepth = 64;
 constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kMaxUnrolledEpilogue = 24;  // Vector instructions. A longer one hides its loop's own.
 constexpr int64_t kMinTasks = 8;
+constexpr int64_t kFewTiles = 2;            // With fewer, memory is the limit however early it is asked.
 constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
 
 class ContractionEmitter {
@@ -36,9 +37,9 @@ class ContractionEmitter {
         row_var_(kernel_.parallel - 2),
         dot_(loops::find<ins::Reduce>(kernel_).value()),
         dtype_(kernel_.body[dot_].dtype),
-        rows_(std::min<int64_t>(kernel_.tile.value().rows, extent(row_var_))),
+        rows_(std::min<int64_t>(kernel_.tile.value().rows, extent(row_var_).range().hi)),
         width_(kernel_.tile.value().lanes),
-        panels_(uniform_axis(extent(lane_var_), width_)),
+        panels_(ragged_axis(extent(lane_var_), width_)),
         effects_(outer_effects(kernel_)) {
     const loops::VarSet second = dependences(kernel_)[kernel_.body[dot_].operands[1]];
     for (int var = 0; var < row_var_; ++var) {
@@ -50,14 +51,14 @@ class ContractionEmitter {
     choose_blocks();
   }
 
-  int64_t run() {
-    const int64_t tiles = element_count(tiles_shape_).value();
-    sums_ = emitter_.allocate_scratch(dtype_, rows_ * width_ * (runs_ > 1 ? chunk_ * block_ : 1));
+  Expr run() {
+    const Expr tiles = element_count(tiles_shape_);
+    sums_ = emitter_.allocate_scratch(dtype_, rows_ * width_ * (runs_ != 1 ? chunk_ * block_ : 1));
     if (widens_) widened_ = emitter_.allocate_scratch(dtype_, rows_ * widened_stride());
     Shape counts = batch_shape_;
     counts.push_back(ceil_div(panels_.steps(), block_));
     counts.push_back(ceil_div(tiles, chunk_));
-    const int64_t tasks = element_count(counts).value();
+    const Expr tasks = max(element_count(counts), 0);
     emitter_.for_each_task(tasks, [&](const Expr& task) {
       Coords at = delinearize(task, counts);
       for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
@@ -66,20 +67,24 @@ class ContractionEmitter {
       const Expr first_panel = at[at.size() - 2] * block_;
       const Expr first_tile = at.back() * chunk_;
       emitter_.loop(runs_, [&](const Expr& run) {
-        emitter_.loop(first_tile, min(first_tile + chunk_, tiles), {0, tiles - 1}, [&](const Expr& tile) {
+        emitter_.loop(first_tile, min(first_tile + chunk_, tiles), {0, tiles.range().hi - 1}, [&](const Expr& tile) {
           const Coords place = delinearize(tile, tiles_shape_);
           for (size_t k = 0; k < shared_vars_.size(); ++k) vars[shared_vars_[k]] = emitter_.name(place[k]);
-          // The last tile steps back to stay whole, and its epilogue skips the rows that the one before has done.
-          const Expr own_row = emitter_.name(place.back()) * rows_;
-          vars[row_var_] = emitter_.name(min(own_row, extent(row_var_) - rows_));
-          if (widened_) widen_rows(vars, run);
+          const Rows rows = rows_from(emitter_.name(place.back()) * rows_);
+          vars[row_var_] = rows.top;
+          if (widened_) widen_rows(vars, rows.end, run);
           const Expr end_panel = min(first_panel + block_, panels_.steps());
           for_each_step(emitter_, panels_, first_panel, end_panel, [&](const Step& panel) {
             const Expr slot = (tile - first_tile) * block_ + floor_div(panel.start, width_) - first_panel;
-            const Pointer sums = sums_ + emitter_.scalar(runs_ > 1 ? slot * (rows_ * width_) : 0);
+            const Pointer sums = sums_ + emitter_.scalar(runs_ != 1 ? slot * (rows_ * width_) : 0);
             prefetch_epilogue(vars, panel);
-            multiply(vars, panel, run, runs_ > 1 ? tile - first_tile : tile, sums);
-            emitter_.when_positive(run + 2 - runs_, [&] { epilogue(vars, panel, own_row - vars[row_var_], sums); });
+            const Axis heights = halving_axis(rows.end, rows_);
+            for_each_step(emitter_, heights, 0, heights.steps(), [&](const Step& part) {
+              with_fitted_width(emitter_, panel, lanes_, [&](const Step& fitted) {
+                multiply(vars, part, fitted, run, runs_ != 1 ? tile - first_tile : tile, sums);
+              });
+            });
+            emitter_.when_positive(run + 2 - runs_, [&] { epilogue(vars, panel, rows, sums); });
           });
         });
       });
@@ -88,7 +93,24 @@ class ContractionEmitter {
   }
 
  private:
-  int64_t extent(int var) const { return kernel_.extents[var].value(); }
+  // A tile sums its rows [0, end) from `top` on, and finishes those from `first`.
+  struct Rows {
+    Expr top;
+    Expr first;
+    Expr end;
+  };
+
+  const Expr& extent(int var) const { return kernel_.extents[var]; }
+
+  // The last tile steps back to stay whole, and its epilogue skips the rows that the one before has done. If sizes
+  // decide, there may be nothing to step back to, so it is lower instead.
+  Rows rows_from(const Expr& own_row) {
+    const Expr& all = extent(row_var_);
+    const bool even = mod(all, rows_) == 0;
+    if (!all.is_constant()) return {own_row, 0, even ? rows_ : emitter_.name(clamp(all - own_row, 1, rows_))};
+    const Expr top = emitter_.name(min(own_row, all - rows_));
+    return {top, even ? 0 : own_row - top, rows_};
+  }
 
   // The load behind an operand, if it is no more than one load, perhaps widened.
   std::optional<loops::Access> source(int operand) const {
@@ -111,36 +133,48 @@ class ContractionEmitter {
     const std::optional<loops::Access> first = source(0);
     const std::optional<loops::Access> second = source(1);
     if (first && first->bytes > cache) streamed_ = first;
-    if (second && second->bytes > cache / 2 && (!first || second->bytes > first->bytes) &&
-        second->strides.back() == width_)
+    const bool first_smaller = first && (!extent(row_var_).is_constant() || (second && second->bytes > first->bytes));
+    if (second && second->bytes > cache / 2 && (!first || first_smaller) && second->strides.back() == width_ &&
+        extent(lane_var_).is_constant() && kernel_.row_length().is_constant()) {
       cold_ = second;
+    }
     const auto strided = [&](const std::optional<loops::Access>& access) {
       return access && access->bytes > cache && access->strides.back() * element >= kPageBytes / 4;
     };
-    const int64_t total = kernel_.row_length().value();
-    const int64_t deepest =
-        strided(first) || strided(second) ? kStridedDepth : std::min(kMaxDepth, cache / (width_ * element));
-    runs_ = std::min(ceil_div(total, deepest).value(), depth_[0].steps());
-    run_steps_ = ceil_div(depth_[0].steps(), runs_).value();
-    widens_ = first && is_half(kernel_.body[first->id].dtype) && depth_.size() == 1 && first->strides.back() == 1;
-    if (widens_) run_steps_ = ceil_div(run_steps_, lanes_).value() * lanes_;  // Runs then begin at whole vectors.
-    runs_ = ceil_div(depth_[0].steps(), run_steps_).value();
-    const int64_t depth = run_depth_ =
-        std::min(total, run_steps_ * depth_[0].stretches[0].width * total / extent(kernel_.parallel));
+    widens_ = first && is_half(kernel_.body[first->id].dtype) && depth_.size() == 1 && first->strides.back() == 1 &&
+              kernel_.row_length().is_constant();
+    choose_runs(strided(first) || strided(second) ? kStridedDepth : std::min(kMaxDepth, cache / (width_ * element)));
 
     // Whichever operand is larger passes through the cache once, and tasks divide it.
-    const bool rows_larger = !first || !second || first->bytes >= second->bytes;
-    const int64_t tiles = element_count(tiles_shape_).value();
-    block_ = rows_larger ? std::clamp<int64_t>(cache / (depth * width_ * element), 1, panels_.steps()) : 1;
-    block_ = ceil_div(panels_.steps(), ceil_div(panels_.steps(), block_)).value();
-    if (runs_ == 1) {
-      chunk_ = ceil_div(kMinTaskProducts, block_ * rows_ * vectors * depth).value();
-    } else {
-      const Expr others = element_count(batch_shape_) * ceil_div(panels_.steps(), block_);
-      const Expr fitting = std::max<int64_t>(cache / 2 / (block_ * rows_ * width_ * element), 1);
-      chunk_ = ceil_div(tiles, max(ceil_div(tiles, fitting), ceil_div(kMinTasks, others))).value();
+    const Expr tiles = max(element_count(tiles_shape_), 1);
+    const Expr panels = max(panels_.steps(), 1);
+    Expr rows_larger = !first || !second || first->bytes >= second->bytes ? 1 : 0;
+    if (const Expr lead = tiles * rows_ - extent(lane_var_); first && second && !lead.is_constant()) {
+      rows_larger = clamp(lead + 1, 0, 1);
     }
-    chunk_ = std::min(chunk_, tiles);
+    block_ = 1 + rows_larger * (clamp(cache / (run_depth_ * width_ * element), 1, panels) - 1);
+    block_ = max(ceil_div(panels, max(ceil_div(panels, block_), 1)), 1);
+    if (runs_ == 1) {
+      chunk_ = ceil_div(kMinTaskProducts, block_ * rows_ * vectors * run_depth_);
+    } else {
+      const Expr others = max(element_count(batch_shape_) * ceil_div(panels, block_), 1);
+      const Expr fitting = max(floor_div(cache / 2, block_ * rows_ * width_ * element), 1);
+      chunk_ = ceil_div(tiles, max(max(ceil_div(tiles, fitting), ceil_div(kMinTasks, others)), 1));
+    }
+    chunk_ = clamp(chunk_, 1, tiles);
+  }
+
+  // Cuts the depth along its first axis into runs of about `deepest` elements at most, and of equal length if it can.
+  void choose_runs(int64_t deepest) {
+    const Expr steps = depth_[0].steps();
+    const int64_t total = likely_extent(kernel_.row_length());
+    const int64_t step_depth =
+        std::max<int64_t>(depth_[0].stretches[0].width * total / likely_extent(extent(kernel_.parallel)), 1);
+    run_steps_ = steps.is_constant() ? ceil_div(steps, min(ceil_div(total, deepest), steps)).value()
+                                     : std::max<int64_t>(deepest / step_depth, 1);
+    if (widens_) run_steps_ = ceil_div(run_steps_, lanes_).value() * lanes_;  // Runs then begin at whole vectors.
+    runs_ = max(ceil_div(steps, run_steps_), 1);
+    run_depth_ = std::min(total, run_steps_ * step_depth);
   }
 
   // An odd number of cache lines, so that the rows fall in different sets.
@@ -149,12 +183,12 @@ class ContractionEmitter {
   }
 
   // Widening a tile's rows a vector at a time is far cheaper than widening each element as it is broadcast.
-  void widen_rows(Coords vars, const Expr& run) {
+  void widen_rows(Coords vars, const Expr& count, const Expr& run) {
     const Expr top = vars[row_var_];
-    const Axis depth = uniform_axis(kernel_.extents.back().value(), lanes_);
+    const Axis depth = uniform_axis(kernel_.extents.back(), lanes_);
     const Expr first = run * (run_depth_ / lanes_);
     const Expr end = runs_ == 1 ? depth.steps() : min(first + run_depth_ / lanes_, depth.steps());
-    emitter_.loop(rows_, [&](const Expr& row) {
+    emitter_.loop(count, [&](const Expr& row) {
       vars[row_var_] = top + row;
       for_each_step(emitter_, depth, first, end, [&](const Step& step) {
         vars.back() = step.start + lane(static_cast<int>(step.width));
@@ -165,10 +199,12 @@ class ContractionEmitter {
     });
   }
 
-  // Sums one run of the depth from zero, and adds it to `sums`.
-  void multiply(Coords vars, const Step& panel, const Expr& run, const Expr& tile_number, const Pointer& sums) {
+  // Sums one run of the depth from zero, for a `part` of the tile's rows, and adds it to the tile's `sums`.
+  void multiply(Coords vars, const Step& part, const Step& panel, const Expr& run, const Expr& tile_number,
+                const Pointer& sums) {
     const std::vector<Step> vectors = vectors_of(panel, lanes_);
-    RegisterTile tile(function_, dtype_, rows_, std::ssize(vectors), lanes_);
+    RegisterTile tile(function_, dtype_, part.width, std::ssize(vectors), lanes_);
+    vars[row_var_] = vars[row_var_] + part.start;
     const std::vector<Id>& operands = kernel_.body[dot_].operands;
     const Expr first = run * run_steps_;
     for_each_step(emitter_, depth_[0], first, min(first + run_steps_, depth_[0].steps()), [&](const Step& outer) {
@@ -178,17 +214,20 @@ class ContractionEmitter {
         prefetch_panel(vars, panel, first * depth_[0].stretches[0].width, tile_number, at.back().width);
         for (int64_t k = 0; k < at.back().width; ++k) {
           vars.back() = at.back().start + k;
-          prefetch_rows(vars, k, at.back().width);
+          if (part.width == rows_) prefetch_rows(vars, k, at.back().width);
           const auto element = [&](int64_t row) {
             if (!widened_) return element_at(emitter_, vars, operands[0], row_var_, row);
             return function_.load(
-                *widened_ + emitter_.scalar(at.back().start - run * run_depth_) + (row * widened_stride() + k), 1);
+                *widened_ + emitter_.scalar(part.start * widened_stride() + at.back().start - run * run_depth_) +
+                    (row * widened_stride() + k),
+                1);
           };
           tile.add_products(element, vectors_at(emitter_, vars, operands[1], lanes_, vectors));
         }
       });
     });
-    const auto kept = [&](int64_t row, int64_t vector) { return sums + (row * width_ + vector * lanes_); };
+    const Pointer own = part.start == 0 ? sums : sums + emitter_.scalar(part.start * width_);
+    const auto kept = [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); };
     emitter_.when_positive(run, [&] {
       tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
         sum.set(sum.get() + function_.load(kept(row, vector), lanes_));
@@ -221,16 +260,19 @@ class ContractionEmitter {
     std::fill(vars.begin() + kernel_.parallel, vars.end(), 0);
     vars[kernel_.parallel] = run_start;
     vars[lane_var_] = panel.start;
-    const int64_t share = ceil_div(width_, runs_ > 1 ? chunk_ : element_count(tiles_shape_)).value();
+    const Expr share = ceil_div(width_, runs_ != 1 ? chunk_ : max(element_count(tiles_shape_), 1));
     const Expr ahead = run_depth_ * width_ + (tile_number * run_depth_ + linearize(place, row)) * share;
     Point point = emitter_.point(std::move(vars));
     const int64_t line = kBufferAlignment / byte_size(kernel_.body[cold_->id].dtype);
-    for (int64_t done = 0; done < steps * share; done += line) emitter_.prefetch(point, cold_->id, 2, ahead + done);
+    // A share that sizes decide is fetched in a fixed number of pieces.
+    const int64_t pieces = ceil_div(steps * (share.is_constant() ? share : ceil_div(width_, kFewTiles)), line).value();
+    const Expr piece = share.is_constant() ? line : floor_div(steps * share, pieces);
+    for (int64_t k = 0; k < pieces; ++k) emitter_.prefetch(point, cold_->id, 2, ahead + piece * k);
   }
 
   // What the epilogue reads and writes arrives while the tile is summed.
   void prefetch_epilogue(Coords vars, const Step& panel) {
-    if (runs_ > 1) return;
+    if (runs_ != 1) return;
     const Expr top = vars[row_var_];
     const std::vector<loops::VarSet> depends = dependences(kernel_);
     for (const loops::Access& access : accesses(kernel_)) {
@@ -248,16 +290,15 @@ class ContractionEmitter {
     }
   }
 
-  void epilogue(Coords vars, const Step& panel, const Expr& first_row, const Pointer& sums) {
-    const Expr top = vars[row_var_];
-    const Expr first = extent(row_var_) % rows_ == 0 ? 0 : first_row;
+  void epilogue(Coords vars, const Step& panel, const Rows& rows, const Pointer& sums) {
     const bool unrolled = cost_of(kernel_.body) <= kMaxUnrolledEpilogue;
-    emitter_.loop(first, rows_, {0, rows_ - 1}, [&](const Expr& row) {
-      vars[row_var_] = top + row;
-      const Axis across = uniform_axis(panel.width, unrolled ? width_ : lanes_);
+    const Axis across = uniform_axis(emitter_.name(max(panel.count(), 1)), unrolled ? width_ : lanes_, lanes_);
+    emitter_.loop(rows.first, rows.end, {0, rows_ - 1}, [&](const Expr& row) {
+      vars[row_var_] = rows.top + row;
       for_each_step(emitter_, across, 0, across.steps(), [&](const Step& step) {
         for (const Step& vector : vectors_of(step, lanes_)) {
-          Point point = vector_point(emitter_, vars, lanes_, {panel.start + vector.start, vector.width});
+          Point point =
+              vector_point(emitter_, vars, lanes_, {panel.start + vector.start, vector.width, vector.missing});
           point.values[dot_] = function_.load(sums + emitter_.scalar(row * width_ + vector.start), lanes_);
           emitter_.run(point, effects_);
         }
@@ -284,11 +325,11 @@ class ContractionEmitter {
   Shape tiles_shape_;
 
   std::vector<Axis> depth_;
-  int64_t runs_ = 1;                       // Parts of the depth.
+  Expr runs_ = 1;                          // Parts of the depth.
   int64_t run_steps_ = 1;                  // Steps of the depth's first axis in each.
   int64_t run_depth_ = 1;                  // And elements.
-  int64_t block_ = 1;                      // Panels in a task.
-  int64_t chunk_ = 1;                      // Tiles in a task, for each panel.
+  Expr block_ = 1;                         // Panels in a task.
+  Expr chunk_ = 1;                         // Tiles in a task, for each panel.
   std::optional<loops::Access> streamed_;  // The first operand, if it is too large to be in the cache already.
   std::optional<loops::Access> cold_;      // Likewise the second.
   bool widens_ = false;                    // The first operand is of a half type.
@@ -298,7 +339,7 @@ class ContractionEmitter {
 
 }  // namespace
 
-int64_t emit_contraction(Emitter& emitter, const Schedule& schedule) {
+Expr emit_contraction(Emitter& emitter, const Schedule& schedule) {
   return ContractionEmitter(emitter, schedule).run();
 }
 

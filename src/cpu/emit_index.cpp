@@ -30,17 +30,31 @@ Vec Emitter::index(Point& point, const Expr& index, DType dtype) {
   return cast(compute(point, e, varies(point, e) ? index_type(e) : DType::I64), dtype);
 }
 
+// LLVM would not take a division by a size out of its loop, as it might be by zero.
+Vec Emitter::size(const Expr& e) {
+  if (const auto known = sizes_.find(e); known != sizes_.end()) return known->second;
+  const Vec value = function_.at_entry([&] {
+    if (e.kind() != ExprKind::Var) return expand({}, e, DType::I64);
+    return function_.load(function_.buffer(static_cast<int>(pointers_.size()), DType::I64, true) + e.var().id, 1);
+  });
+  return sizes_.emplace(e, value).first->second;
+}
+
 // The value modulo the width of `dtype`. Sums and products may wrap on the way, as the result is the same.
 Vec Emitter::compute(const Point& point, const Expr& e, DType dtype) {
-  const auto number = [&](int64_t value) { return function_.constant(Scalar::of_int(dtype, value)); };
-  if (e.is_constant()) return number(e.value());
+  if (e.is_constant()) return function_.constant(Scalar::of_int(dtype, e.value()));
   if (dtype != DType::I64 && !varies(point, e)) return cast(compute(point, e, DType::I64), dtype);
+  return e.is_size() ? size(e) : expand(point, e, dtype);
+}
+
+Vec Emitter::expand(const Point& point, const Expr& e, DType dtype) {
+  const auto number = [&](int64_t value) { return compute(point, value, dtype); };
   switch (e.kind()) {
     case ExprKind::Constant:
     case ExprKind::Var: {
       const Var& var = e.var();
       if (var.kind == VarKind::Value) return cast(point.values[var.id], dtype);
-      if (var.kind != VarKind::Step) fail(ErrorKind::Unsupported, "the size {} is not known", to_string(e));
+      ensure(var.kind == VarKind::Step, "an index is emitted in sizes, steps and values");
       return var.id == 0 ? function_.ramp(dtype, point.lanes) : steps_[var.id];
     }
     case ExprKind::Sum: {
@@ -75,9 +89,18 @@ Vec Emitter::compute(const Point& point, const Expr& e, DType dtype) {
   return cast(e.kind() == ExprKind::Min ? min(left, right) : max(left, right), dtype);
 }
 
-// Lifts the dividend by a multiple of the divisor until it is never negative, so that unsigned division floors.
+// Unsigned division floors a dividend that is never negative. A multiple of the divisor lifts it that far; where sizes
+// leave no useful bound, a negative one is complemented instead.
 Vec Emitter::divide(const Point& point, const Expr& e) {
   const Expr& divisor = e.operands()[1];
+  if (!divisor.is_constant() || (depends_on_sizes(e) && e.operands()[0].range().lo < 0)) {
+    const DType exact = varies(point, e) ? std::max(index_type(e.operands()[0]), index_type(divisor)) : DType::I64;
+    const Vec a = compute(point, e.operands()[0], exact);
+    const Vec b = compute(point, max(divisor, 1), exact);  // Only an empty tensor divides by zero.
+    const Vec sign = e.operands()[0].range().lo < 0 ? select(a < 0, like(a, -1), like(a, 0)) : like(a, 0);
+    const Vec quotient = unsigned_div(a ^ sign, b) ^ sign;
+    return e.kind() == ExprKind::Mod ? a - quotient * b : quotient;
+  }
   const int64_t lift = ceil_div(std::max<int64_t>(-e.operands()[0].range().lo, 0), divisor.value()).value();
   const Expr dividend = e.operands()[0] + divisor * lift;
   const DType exact = varies(point, e) ? std::max(index_type(dividend), index_type(divisor)) : DType::I64;

@@ -1,6 +1,7 @@
 // Loads and stores, each in the cheapest form that its address allows: scalar, contiguous, shuffled or gathered.
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "cpu/arith.h"
 #include "cpu/emitter.h"
@@ -57,6 +58,8 @@ Vec Emitter::load(const Point& point, const Instr& instr) {
 std::optional<Vec> Emitter::load_nearby(const Point& point, const Instr& instr, const Address& from) {
   const Vec mask = mask_of({{}, 1, 1, point.values, point.known}, instr, point.lanes);
   if (mask.lanes > 1 || from.offsets.vars().size() != 1 || !from.offsets.uses(VarKind::Step, 0)) return std::nullopt;
+  const int64_t stride = coefficient(from.offsets, VarKind::Step, 0).value_or(0);
+  if (point.missing != 0 && stride == 0) return std::nullopt;
   std::vector<int64_t> offsets(point.lanes);
   for (int k = 0; k < point.lanes; ++k) {
     offsets[k] = evaluate(from.offsets, [&](const Var&) { return std::min(k, point.active - 1); });
@@ -65,7 +68,12 @@ std::optional<Vec> Emitter::load_nearby(const Point& point, const Instr& instr, 
   if (highest - lowest >= int64_t{kMaxShuffledSpan} * point.lanes) return std::nullopt;
   const int span = static_cast<int>(highest - lowest) + 1;
   const int width = std::max(point.lanes, static_cast<int>(std::bit_ceil(static_cast<unsigned>(span))));
-  const Vec wanted = function_.first_lanes(span, width);
+  Vec wanted = function_.first_lanes(span, width);
+  if (point.missing != 0) {  // Their elements lie at one end of the span.
+    const Vec place = function_.ramp(DType::I32, width);
+    const Vec spare = cast(scalar(point.missing * std::abs(stride)), DType::I32);
+    wanted = wanted & (stride > 0 ? place < span - spare : place >= spare);
+  }
   const Vec all = function_.load(pointer(point, from.buffer, from.base + lowest), width, mask ? wanted & mask : wanted);
   std::vector<int> picks;
   picks.reserve(offsets.size());
@@ -78,7 +86,10 @@ Vec Emitter::gather(const Point& point, const Instr& instr, const Address& from,
   const Pointer base = pointer(point, from.buffer, from.base);
   if (offsets.lanes == 1) return function_.load(base + cast(offsets, DType::I64), 1, mask);
   const int64_t length = buffers_[instr.buffer].length.range().hi;
-  if (!function_.holds_in_registers(base.dtype, length, offsets.lanes)) return function_.gather(base, offsets, mask);
+  if (!buffers_[instr.buffer].length.is_constant() ||
+      !function_.holds_in_registers(base.dtype, length, offsets.lanes)) {
+    return function_.gather(base, offsets, mask);
+  }
   const Vec position = cast(offsets, DType::I32) + compute(point, from.base, DType::I32);
   const Vec found = function_.lookup(from.buffer, length, position);
   return instr.mask == loops::kNoMask || !mask ? found
@@ -92,13 +103,13 @@ void Emitter::store(const Point& point, const Instr& instr) {
     value = emit_arith(*combine, std::array{load(point, instr), value}, instr.dtype)[0];
   }
   const Pointer base = pointer(point, to.buffer, to.base);
-  if (to.offsets == 0) {
+  if (to.offsets == 0 && (value.lanes == 1 || point.missing == 0)) {
     return function_.store(base, value.lanes == 1 ? value : extract(value, point.active - 1), mask_of(point, instr, 1));
   }
   value = broadcast(value, point.lanes);
   const Vec mask = mask_of(point, instr, point.lanes);
   if (to.offsets == lane(point.active)) return function_.store(base, value, mask);
-  function_.scatter(base, compute(point, to.offsets, index_type(to.offsets)), value, mask);
+  function_.scatter(base, broadcast(compute(point, to.offsets, index_type(to.offsets)), point.lanes), value, mask);
 }
 
 }  // namespace spotweld::cpu

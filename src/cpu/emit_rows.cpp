@@ -46,13 +46,13 @@ class RowEmitter {
         kernel_(emitter.kernel()),
         schedule_(schedule),
         along_row_(schedule.family == Family::AlongRow) {
-    const int64_t row_bytes = kernel_.row_length().value() * 4 * (along_row_ ? 1 : schedule.lanes);
+    const int64_t row_bytes = estimate(kernel_.row_length()) * 4 * (along_row_ ? 1 : schedule.lanes);
     plan_ = plan_row_passes(kernel_, row_bytes <= function_.target().l2_bytes / 4);
     if (!along_row_ && schedule.lane_var >= 0) strip_ = choose_strip();
     plan_prefetch();
   }
 
-  int64_t run() {
+  Expr run() {
     const std::vector<int> order = loop_order();
     const bool across = !along_row_ && schedule_.lane_var >= 0;
     const auto lane_axis = std::ranges::find(order, schedule_.lane_var) - order.begin();
@@ -63,13 +63,13 @@ class RowEmitter {
       axes[k] = var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, strip_)
                                           : split_axis(kernel_, var, 1, 1);
       if (var != schedule_.lane_var && code * std::ssize(axes[k].stretches) > kMaxRepeatedCode) {
-        axes[k] = uniform_axis(kernel_.extents[var].value());
+        axes[k] = uniform_axis(kernel_.extents[var]);
       }
       code *= std::ssize(axes[k].stretches);
     }
     allocate_scratch();
     double steps = 1;
-    for (const Axis& axis : axes) steps *= static_cast<double>(axis.steps());
+    for (const Axis& axis : axes) steps *= static_cast<double>(likely_extent(axis.steps()));
     return for_each_step_in_tasks(emitter_, axes, std::max(schedule_.cycles / steps, 1.0), [&](const auto& at) {
       Coords vars(kernel_.rank());
       for (size_t k = 0; k < at.size(); ++k) vars[order[k]] = at[k].start;
@@ -78,7 +78,7 @@ class RowEmitter {
       for (const Step& vector : across ? vectors_of(at[lane_axis], schedule_.lanes) : std::vector<Step>{}) {
         const int active = static_cast<int>(vector.width);
         vars[schedule_.lane_var] = vector.start + lane(active);
-        rows.push_back(emitter_.point(vars, schedule_.lanes, active));
+        rows.push_back(emitter_.point(vars, schedule_.lanes, active, vector.missing));
       }
       for (const RowPass& pass : plan_.passes) emit_pass(pass, rows);
       for (Point& row : rows) emitter_.run(row, plan_.effects);
@@ -118,7 +118,7 @@ class RowEmitter {
 
   int choose_strip() const {
     if (plan_.passes.empty()) return 1;
-    int64_t strip = std::min(kMaxStrip, kernel_.parallel_count().value() / schedule_.lanes / kMinStrips);
+    int64_t strip = std::min(kMaxStrip, estimate(kernel_.parallel_count()) / schedule_.lanes / kMinStrips);
     for (const RowPass& pass : plan_.passes) strip = unroll(pass, strip);
     return static_cast<int>(strip);
   }
@@ -131,7 +131,7 @@ class RowEmitter {
   }
 
   void allocate_scratch() {
-    const int64_t length = element_count(padded_row()).value() * (along_row_ ? 1 : strip_ * schedule_.lanes);
+    const Expr length = element_count(padded_row()) * (along_row_ ? 1 : strip_ * schedule_.lanes);
     for (const RowPass& pass : plan_.passes) {
       for (const Id id : pass.saved) saved_[id] = emitter_.allocate_scratch(kernel_.body[id].dtype, length);
       for (const Id id : pass.reductions) {
@@ -147,20 +147,21 @@ class RowEmitter {
     }
     const int parts = along_row_ && pass.scans.empty() && !pass.reductions.empty() ? unroll(pass, kMaxChains) : 1;
     std::vector<Axis> axes;
-    int64_t steps = 1;
+    Expr steps = 1;
     for (int var = kernel_.parallel; var < kernel_.rank(); ++var) {
       axes.push_back(var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, parts)
-                                               : uniform_axis(kernel_.extents[var].value()));
-      steps *= axes.back().steps();
+                                               : uniform_axis(kernel_.extents[var]));
+      steps = steps * axes.back().steps();
     }
-    std::vector<Chain> chains(along_row_
-                                  ? std::min<int64_t>(parts, ceil_div(kernel_.extents.back(), schedule_.lanes).value())
-                                  : std::ssize(rows));
+    std::vector<Chain> chains(
+        along_row_ ? std::min<int64_t>(parts, ceil_div(kernel_.extents.back(), schedule_.lanes).range().hi)
+                   : std::ssize(rows));
     bool flushes = false;
     for (Chain& chain : chains) {
       for (const Id id : pass.reductions) {
         if (kernel_.body[id].is<ins::Sort>()) continue;
-        flushes |= chain.accumulators.try_emplace(id, emitter_, id, schedule_.lanes, steps).first->second.needs_flush();
+        flushes |= chain.accumulators.try_emplace(id, emitter_, id, schedule_.lanes, steps.range().hi)
+                       .first->second.needs_flush();
       }
       for (const Id id : pass.scans) chain.scanners.emplace_back(emitter_, id, schedule_.lanes, along_row_);
     }
@@ -192,6 +193,7 @@ class RowEmitter {
       if (along_row_) {
         point.lanes = schedule_.lanes;
         point.active = static_cast<int>(vectors[k].width);
+        point.missing = vectors[k].missing;
         point.vars.back() = point.vars.back() + lane(point.active);
       } else {
         slot = (slot * strip_ + static_cast<int64_t>(k)) * schedule_.lanes;
@@ -229,7 +231,7 @@ class RowEmitter {
     if (along_row_ || schedule_.lane_var < 0 || plan_.passes.size() != 1 || has_ordered_row(kernel_)) return;
     for (const loops::Access& access : accesses(kernel_)) {
       if (access.strides.back() == loops::kFarStride && access.strides[schedule_.lane_var] == 1 &&
-          access.index.range().hi * byte_size(kernel_.body[access.id].dtype) > kUncachedTableBytes) {
+          access.index.range().hi > kUncachedTableBytes / byte_size(kernel_.body[access.id].dtype)) {
         gathers_.push_back(access.id);
       }
     }
@@ -238,7 +240,7 @@ class RowEmitter {
   // Near the end of a row, it goes on into the next.
   void prefetch_gathers(const Point& here) {
     const int outer = kernel_.parallel - (schedule_.lane_var == kernel_.parallel - 1 ? 2 : 1);
-    Point ahead = emitter_.point(here.vars, here.lanes, here.active);
+    Point ahead = emitter_.point(here.vars, here.lanes, here.active, here.missing);
     const Expr position = ahead.vars.back() + kGatherDistance;
     ahead.vars.back() = mod(position, kernel_.extents.back());
     if (outer >= 0) {
@@ -264,9 +266,9 @@ class RowEmitter {
   }
 
   void prefetch_next_row(const Point& here) {
-    Point next = emitter_.point(here.vars, here.lanes, here.active);
+    Point next = emitter_.point(here.vars, here.lanes, here.active, here.missing);
     next.vars[kernel_.parallel - 1] = next.vars[kernel_.parallel - 1] + 1;
-    const bool fits = kernel_.row_length().value() * 4 * std::ssize(streams_) <= function_.target().l1_bytes / 4;
+    const bool fits = estimate(kernel_.row_length()) * 4 * std::ssize(streams_) <= function_.target().l1_bytes / 4;
     for (const Id id : streams_) emitter_.prefetch(next, id, fits ? 1 : 2);
   }
 
@@ -275,7 +277,7 @@ class RowEmitter {
       if (const auto* sort = kernel_.body[id].as<ins::Sort>()) {
         static constexpr std::array kRoutines = {Routine::stable_sort, Routine::top_sorted, Routine::top_unsorted};
         function_.call_sort(kRoutines.at(static_cast<size_t>(sort->ordering)), saved_.at(id),
-                            kernel_.row_length().value(), sort->count);
+                            emitter_.scalar(kernel_.row_length()), emitter_.scalar(sort->count));
       } else if (along_row_) {
         std::vector<Accumulator> parts;
         parts.reserve(chains.size());
@@ -302,6 +304,6 @@ class RowEmitter {
 
 }  // namespace
 
-int64_t emit_rows(Emitter& emitter, const Schedule& schedule) { return RowEmitter(emitter, schedule).run(); }
+Expr emit_rows(Emitter& emitter, const Schedule& schedule) { return RowEmitter(emitter, schedule).run(); }
 
 }  // namespace spotweld::cpu

@@ -5,6 +5,7 @@
 
 #include "cpu/nest.h"
 #include "cpu/schedule.h"
+#include "cpu/tile.h"
 #include "cpu/vec.h"
 
 namespace spotweld::cpu {
@@ -16,7 +17,7 @@ class TileEmitter {
  public:
   TileEmitter(Emitter& emitter, const Schedule& schedule)
       : emitter_(emitter), function_(emitter.function()), kernel_(emitter.kernel()), schedule_(schedule) {
-    const int64_t vectors = ceil_div(kernel_.extents[schedule.lane_var], schedule.lanes).value();
+    const int64_t vectors = ceil_div(ample_extent(kernel_.extents[schedule.lane_var]), schedule.lanes).value();
     band_ = ceil_div(vectors, ceil_div(vectors, kBandVectors)).value() * schedule.lanes;
     for (const Id id : schedule.turned) {
       tiles_[id] = emitter.allocate_scratch(kernel_.body[id].dtype, schedule.lanes * line_stride());
@@ -26,7 +27,7 @@ class TileEmitter {
     }
   }
 
-  int64_t run() {
+  Expr run() {
     std::vector<int> order;
     for (int var = 0; var < kernel_.rank(); ++var) {
       if (var != schedule_.lane_var && var != schedule_.cross_var) order.push_back(var);
@@ -36,17 +37,20 @@ class TileEmitter {
     double steps = 1;
     for (const int var : order) {
       const int64_t step = var == schedule_.lane_var ? band_ : (var == schedule_.cross_var ? schedule_.lanes : 1);
-      axes.push_back(uniform_axis(kernel_.extents[var].value(), step));
-      steps *= static_cast<double>(axes.back().steps());
+      const Expr& extent = kernel_.extents[var];
+      axes.push_back(var == schedule_.lane_var ? ragged_axis(extent, step)
+                                               : uniform_axis(extent, step, static_cast<int>(step)));
+      steps *= static_cast<double>(likely_extent(axes.back().steps()));
     }
     return for_each_step_in_tasks(emitter_, axes, schedule_.cycles / steps, [&](const std::vector<Step>& at) {
       Coords corner(kernel_.rank());
       for (size_t k = 0; k < at.size(); ++k) corner[order[k]] = at[k].start;
-      emit_band(corner, static_cast<int>(at[at.size() - 2].width), uniform_axis(at.back().width, schedule_.lanes));
+      emit_band(corner, at[at.size() - 2], uniform_axis(named_count(at.back()), schedule_.lanes, schedule_.lanes));
     });
   }
 
  private:
+  Expr named_count(const Step& step) { return emitter_.name(max(step.count(), 1)); }
   bool is_store(Id id) const { return kernel_.body[id].is<loops::ins::Store>(); }
   int64_t line_stride() const {
     return band_ + schedule_.lanes;
@@ -56,11 +60,12 @@ class TileEmitter {
   }
 
   // A vector along `along`, `down` and `across` from the corner.
-  Point point(Coords corner, const Expr& down, const Expr& across, int along, int64_t active) const {
+  Point point(Coords corner, const Expr& down, const Expr& across, int along, const Step& vector) const {
+    const auto active = static_cast<int>(vector.width);
     corner[schedule_.cross_var] = corner[schedule_.cross_var] + down;
     corner[schedule_.lane_var] = corner[schedule_.lane_var] + across;
-    corner[along] = corner[along] + lane(static_cast<int>(active));
-    return emitter_.point(std::move(corner), schedule_.lanes, static_cast<int>(active));
+    corner[along] = corner[along] + lane(active);
+    return emitter_.point(std::move(corner), schedule_.lanes, active, vector.missing);
   }
 
   // Transposes `count` vectors, padded to a square.
@@ -73,12 +78,13 @@ class TileEmitter {
     return transpose(vectors);
   }
 
-  void emit_band(const Coords& corner, int height, const Axis& squares) {
+  void emit_band(const Coords& corner, const Step& height, const Axis& squares) {
     const auto for_each_square = [&](const std::function<void(const Step&)>& body) {
       for_each_step(emitter_, squares, 0, squares.steps(), body);
     };
+    // Columns past the end repeat the last one.
     const auto column = [&](const Step& square, int k) {
-      return point(corner, 0, square.start + k, schedule_.cross_var, height);
+      return point(corner, 0, square.start + min(k, square.count() - 1), schedule_.cross_var, height);
     };
     for (const Id id : schedule_.turned) {
       if (is_store(id)) continue;
@@ -87,20 +93,22 @@ class TileEmitter {
           Point at = column(square, k);
           return emitter_.value(at, id);
         });
-        for (int k = 0; k < height; ++k) function_.store(slot(id, k, square), lines[k]);
+        for (int k = 0; k < height.width; ++k) function_.store(slot(id, k, square), lines[k]);
       });
     }
-    emitter_.loop(height, [&](const Expr& line) {
+    emitter_.loop(named_count(height), [&](const Expr& line) {
       for_each_square([&](const Step& square) {
-        emit_vector(point(corner, line, square.start, schedule_.lane_var, square.width), line, square);
+        emit_vector(point(corner, line, square.start, schedule_.lane_var, square), line, square);
       });
     });
     for (const Id id : schedule_.turned) {
       if (!is_store(id)) continue;
       for_each_square([&](const Step& square) {
         const std::vector<Vec> columns =
-            turn(height, [&](int k) { return function_.load(slot(id, k, square), schedule_.lanes); });
-        for (int k = 0; k < square.width; ++k) {
+            turn(height.width, [&](int k) { return function_.load(slot(id, k, square), schedule_.lanes); });
+        // The true last column goes after its repeats.
+        for (int n = 0; n < square.width; ++n) {
+          const int k = square.missing == 0 ? n : static_cast<int>(square.width) - 1 - n;
           Point at = column(square, k);
           at.values[kernel_.body[id].operands[0]] = columns[k];
           emitter_.value(at, id);
@@ -132,6 +140,6 @@ class TileEmitter {
 
 }  // namespace
 
-int64_t emit_transposed(Emitter& emitter, const Schedule& schedule) { return TileEmitter(emitter, schedule).run(); }
+Expr emit_transposed(Emitter& emitter, const Schedule& schedule) { return TileEmitter(emitter, schedule).run(); }
 
 }  // namespace spotweld::cpu

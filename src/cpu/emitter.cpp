@@ -55,12 +55,16 @@ void Emitter::loop(const Expr& begin, const Expr& end, Range range, const std::f
   });
 }
 
-void Emitter::for_each_task(int64_t tasks, const std::function<void(const Expr&)>& body) {
+void Emitter::loop(const Expr& count, const std::function<void(const Expr&)>& body) {
+  when_positive(count, [&] { loop(0, count, {0, count.range().hi - 1}, body); });
+}
+
+void Emitter::for_each_task(const Expr& tasks, const std::function<void(const Expr&)>& body) {
   const int first = static_cast<int>(steps_.size());
+  const int64_t most = tasks.range().hi;
   steps_.push_back(function_.first_task());
   steps_.push_back(function_.end_task());
-  loop(Expr(Var{VarKind::Step, first, {0, tasks}}), Expr(Var{VarKind::Step, first + 1, {0, tasks}}), {0, tasks - 1},
-       body);
+  loop(Expr(Var{VarKind::Step, first, {0, most}}), Expr(Var{VarKind::Step, first + 1, {0, most}}), {0, most - 1}, body);
 }
 
 void Emitter::when_positive(const Expr& condition, const std::function<void()>& body) {
@@ -74,19 +78,22 @@ Expr Emitter::name(const Expr& e) {
   return Expr(Var{VarKind::Step, static_cast<int>(steps_.size()) - 1, e.range()});
 }
 
-Pointer Emitter::allocate_scratch(DType dtype, int64_t elements) {
-  const Pointer start = function_.scratch(scratch_bytes_, dtype);
-  scratch_bytes_ += ceil_div(elements * byte_size(dtype), kBufferAlignment).value() * kBufferAlignment;
+Pointer Emitter::allocate_scratch(DType dtype, const Expr& elements) {
+  const Pointer start = scratch_bytes_.is_constant()
+                            ? function_.scratch(scratch_bytes_.value(), dtype)
+                            : function_.scratch(0, dtype) + scalar(floor_div(scratch_bytes_, byte_size(dtype)));
+  scratch_bytes_ = scratch_bytes_ + ceil_div(elements * byte_size(dtype), kBufferAlignment) * kBufferAlignment;
   return start;
 }
 
-Point Emitter::point(Coords vars, int lanes, int active) const {
+Point Emitter::point(Coords vars, int lanes, int active, const Expr& missing) const {
   vars.resize(kernel_.rank());
-  return {std::move(vars), lanes, active, std::vector<Vec>(kernel_.body.size())};
+  return {std::move(vars), lanes, active, std::vector<Vec>(kernel_.body.size()), {}, missing};
 }
 
-Vec Emitter::active_lanes(const Point& point) const {
-  return point.active == point.lanes ? Vec{} : function_.first_lanes(point.active, point.lanes);
+Vec Emitter::active_lanes(const Point& point) {
+  if (point.missing == 0) return point.active == point.lanes ? Vec{} : function_.first_lanes(point.active, point.lanes);
+  return function_.ramp(DType::I32, point.lanes) < cast(scalar(point.active - point.missing), DType::I32);
 }
 
 Vec Emitter::value(Point& point, Id id) {
@@ -167,7 +174,7 @@ void Emitter::apply(Point& point, Id id, Arith arith) {
 }
 
 // The lanes in which an access of `lanes` lanes happens. A scalar access happens if any lane wants it.
-Vec Emitter::mask_of(const Point& point, const Instr& instr, int lanes) const {
+Vec Emitter::mask_of(const Point& point, const Instr& instr, int lanes) {
   Vec mask = instr.mask == loops::kNoMask || point.known.contains(instr.mask) ? Vec{} : point.values[instr.mask];
   if (lanes == 1 && mask.lanes == 1) return mask;
   if (const Vec active = active_lanes(point)) mask = mask ? mask & active : active;
@@ -198,20 +205,37 @@ Vec Emitter::search(Point& point, const Instr& instr) {
   const Vec key = point.values[instr.operands[0]];
   const Expr reach = from.offsets + Expr::counter(VarKind::Dim, 0, search.length + 1) * search.stride;
   const DType narrow = index_type(reach + Expr::counter(VarKind::Dim, 1, search.length + 1));
-  const auto number = [&](int64_t value) { return function_.constant(Scalar::of_int(narrow, value)); };
-  const Vec first = compute(point, from.offsets, narrow);
-  // With 2^n - 1 boundaries, every lane has the same number left at each step.
-  const bool even = std::has_single_bit(static_cast<uint64_t>(search.length) + 1);
+  const auto number = [&](const Expr& value) { return compute(point, value, narrow); };
+  const Vec first = number(from.offsets);
+  const auto longest = static_cast<uint64_t>(search.length.range().hi);
   Vec start = number(0);
   Vec left = number(search.length);
-  for (int64_t most = search.length; most > 0; most /= 2) {
-    const Vec half = even ? number(most / 2) : left >> 1;
+  // With 2^n - 1 boundaries, every lane has the same number left at each step.
+  const bool even = search.length.is_constant() && std::has_single_bit(longest + 1);
+  const auto probe = [&](const Vec& half) {
     const Vec middle = even ? start + half : min(start + half, number(search.length - 1));
     const Vec boundary = gather(point, instr, from, first + middle * number(search.stride));
     Vec after = ~(search.right ? boundary > key : boundary >= key);
     if (!even) after = after & (left > 0);
     start = select(after, middle + 1, start);
     left = select(after, left - half - 1, half);
+  };
+  if (search.length.is_constant()) {
+    for (int64_t most = search.length.value(); most > 0; most /= 2) probe(even ? number(most / 2) : left >> 1);
+  } else {
+    const int lanes = std::max(key.lanes, first.lanes);
+    const Variable starts = function_.variable(broadcast(start, lanes));
+    const Variable lefts = function_.variable(broadcast(left, lanes));
+    loop(std::bit_width(longest), [&](const Expr& step) {
+      function_.when((scalar(search.length) >> scalar(step)) > 0, [&] {
+        start = starts.get();
+        left = lefts.get();
+        probe(left >> 1);
+        starts.set(start);
+        lefts.set(left);
+      });
+    });
+    start = starts.get();
   }
   return cast(start, DType::I64);
 }

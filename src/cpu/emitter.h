@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <unordered_map>
 #include <vector>
 
 #include "cpu/function.h"
@@ -19,12 +20,14 @@ struct Point {
   int active = 1;
   std::vector<Vec> values = {};   // Those emitted so far. One that is the same in every lane is a scalar.
   std::map<Id, bool> known = {};  // Conditions that the variables' ranges settle.
+  Expr missing = 0;  // How many of the last active lanes turn out, at run time, to lie past the end. Never all.
 };
 
 // The Step variable that counts the active lanes of a vector.
 inline Expr lane(int active) { return Expr::counter(VarKind::Step, 0, active); }
 
-// A kernel's buffers in the order of their first use, which is how it receives them. Likewise its faults.
+// A kernel's buffers in the order of their first use, which is how it receives them, before the plan's sizes if it has
+// any. Likewise its faults.
 std::vector<int> buffer_arguments(const loops::Kernel& kernel);
 std::vector<Fault> fault_table(const loops::Kernel& kernel);
 
@@ -37,19 +40,19 @@ class Emitter {
 
   // Runs `body` for each value in [begin, end), which is never empty and lies in `range`.
   void loop(const Expr& begin, const Expr& end, Range range, const std::function<void(const Expr&)>& body);
-  void loop(int64_t count, const std::function<void(const Expr&)>& body) { loop(0, count, {0, count - 1}, body); }
+  void loop(const Expr& count, const std::function<void(const Expr&)>& body);  // It may be zero.
   // The kernel's own loop, over the tasks that it is given.
-  void for_each_task(int64_t tasks, const std::function<void(const Expr&)>& body);
+  void for_each_task(const Expr& tasks, const std::function<void(const Expr&)>& body);
   void when_positive(const Expr& condition, const std::function<void()>& body);
   // A variable for the value of `e`, so that it is computed once and indices stay linear in it.
   Expr name(const Expr& e);
-  Vec scalar(const Expr& e);  // Of Step variables other than the lane.
+  Vec scalar(const Expr& e);  // Of sizes, and of Step variables other than the lane.
 
-  Pointer allocate_scratch(DType dtype, int64_t elements);
-  int64_t scratch_bytes() const { return scratch_bytes_; }
+  Pointer allocate_scratch(DType dtype, const Expr& elements);
+  const Expr& scratch_bytes() const { return scratch_bytes_; }
 
-  Point point(Coords vars, int lanes = 1, int active = 1) const;
-  Vec active_lanes(const Point& point) const;  // Empty if all are.
+  Point point(Coords vars, int lanes = 1, int active = 1, const Expr& missing = 0) const;
+  Vec active_lanes(const Point& point);  // Empty if all are.
   // Emits the instruction and what it needs, unless the point has it. The caller supplies Reduce, Scan and Sort.
   Vec value(Point& point, Id id);
   // Emits all of `ids`, with the stores last, so that none overtakes a load.
@@ -70,7 +73,7 @@ class Emitter {
 
   void emit(Point& point, Id id);
   void apply(Point& point, Id id, Arith arith);
-  Vec mask_of(const Point& point, const loops::Instr& instr, int lanes) const;
+  Vec mask_of(const Point& point, const loops::Instr& instr, int lanes);
   Vec indirect(Point& point, const loops::Instr& instr);
   Vec search(Point& point, const loops::Instr& instr);
   void report(const Point& point, const loops::Instr& instr, const Vec& failed);
@@ -78,6 +81,8 @@ class Emitter {
   Expr in_steps(const Point& point, const Expr& index) const;
   bool varies(const Point& point, const Expr& e) const;
   Vec compute(const Point& point, const Expr& e, DType dtype);
+  Vec size(const Expr& e);
+  Vec expand(const Point& point, const Expr& e, DType dtype);
   Vec divide(const Point& point, const Expr& e);
 
   Address address(const Point& point, const loops::Instr& instr) const;
@@ -93,8 +98,9 @@ class Emitter {
   std::map<int, Pointer> pointers_;
   std::vector<Fault> faults_;
   std::multimap<Id, Id> extra_results_;
-  std::vector<Vec> steps_;  // The value of each Step variable.
-  int64_t scratch_bytes_ = 0;
+  std::vector<Vec> steps_;               // The value of each Step variable.
+  std::unordered_map<Expr, Vec> sizes_;  // Expressions of sizes alone, each computed once.
+  Expr scratch_bytes_ = 0;
 };
 
 // The narrower of I32 and I64 that holds every value of `e`.

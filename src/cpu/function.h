@@ -82,6 +82,8 @@ class Function {
   bool holds_in_registers(DType dtype, int64_t length, int lanes);
   void prefetch(const Pointer& address, int cache_level);  // 1 or 2. Any address is safe.
 
+  // Computes a value once, as the function begins. `make` may neither loop nor branch.
+  Vec at_entry(const std::function<Vec()>& make);
   // Runs `body` for i = begin, begin + 1... below `end`, which are scalar I64s with begin < end.
   void loop(const Vec& begin, const Vec& end, const std::function<void(const Vec&)>& body);
   // Runs `body` if the scalar Bool holds. A `rare` body is laid out away from the hot path.
@@ -90,7 +92,7 @@ class Function {
   void report(const Vec& failed, int fault);
   // Calls a math routine on each lane of F64 operands.
   Vec call(Routine routine, std::span<const Vec> operands);
-  void call_sort(Routine routine, const Pointer& items, int64_t length, int64_t count);
+  void call_sort(Routine routine, const Pointer& items, const Vec& length, const Vec& count);
 
   // Ends the function. Two functions with equal fingerprints compile to the same code.
   void finish();

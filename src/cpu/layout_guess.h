@@ -13,7 +13,10 @@ struct LayoutGuess {
   bool constant = false;  // That tensor is a constant input.
 
   // How far a step along `dim` moves, if it is always the same.
-  std::optional<int64_t> stride(int dim) const { return coefficient(address, VarKind::Dim, dim); }
+  std::optional<int64_t> stride(int dim) const {
+    const std::optional<Expr> step = slope(address, VarKind::Dim, dim);
+    return step ? std::optional(estimate(*step)) : std::nullopt;
+  }
   // Whether a matrix's elements can be found without dividing, as an innermost loop needs.
   bool is_regular(int rank) const { return stride(rank - 1) && stride(rank - 2); }
 };

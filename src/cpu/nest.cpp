@@ -1,6 +1,7 @@
 #include "cpu/nest.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <set>
 
@@ -9,8 +10,9 @@
 namespace spotweld::cpu {
 namespace {
 
-constexpr double kTaskCycles = 1000;  // Hides the divisions that turn a task's number into coordinates.
-constexpr size_t kMaxCuts = 4;        // Each repeats the body's code.
+constexpr double kTaskCycles = 1000;       // Hides the divisions that turn a task's number into coordinates.
+constexpr double kSizedTaskCycles = 4000;  // The same where they are by sizes, which no multiplication replaces.
+constexpr size_t kMaxCuts = 4;             // Each repeats the body's code.
 constexpr int64_t kMaxCutBodyCost = 200;
 
 void append(Axis& axis, int64_t start, int64_t end, int64_t width) {
@@ -34,19 +36,47 @@ void nest(Emitter& emitter, std::span<const Axis> axes, const std::vector<std::p
 
 }  // namespace
 
-int64_t Axis::steps() const {
-  int64_t count = 0;
-  for (const Stretch& stretch : stretches) count += stretch.steps;
+Expr Axis::steps() const {
+  Expr count = 0;
+  for (const Stretch& stretch : stretches) count = count + stretch.steps;
   return count;
 }
 
-Axis uniform_axis(int64_t extent, int64_t width) {
+Axis uniform_axis(const Expr& extent, int64_t width, int lanes) {
   Axis axis;
-  append(axis, 0, extent, width);
+  if (extent.is_constant()) {
+    append(axis, 0, extent.value(), width);
+    return axis;
+  }
+  const Expr full = floor_div(extent, width);
+  const Expr rest = mod(extent, width);
+  if (full != 0) axis.stretches.push_back({0, full, width});
+  if (rest == 0) return axis;
+  axis.stretches.push_back({full * width, ceil_div(rest, lanes), lanes});
+  if (mod(rest, lanes) != 0) axis.stretches.back().end = extent;
+  return axis;
+}
+
+Axis ragged_axis(const Expr& extent, int64_t width) {
+  if (extent.is_constant() || mod(extent, width) == 0) return uniform_axis(extent, width);
+  return {{{0, ceil_div(extent, width), width, extent}}};
+}
+
+Axis halving_axis(const Expr& extent, int64_t width) {
+  if (extent.is_constant()) return uniform_axis(extent, width);
+  Axis axis;
+  Expr start = 0;
+  for (Expr rest = extent; width > 0; width = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(width - 1)))) {
+    const Expr steps = floor_div(rest, width);
+    if (steps != 0) axis.stretches.push_back({start, steps, width});
+    start = start + steps * width;
+    rest = mod(rest, width);
+  }
   return axis;
 }
 
 Axis split_axis(const loops::Kernel& kernel, int var, int lanes, int unroll) {
+  if (!kernel.extents[var].is_constant()) return uniform_axis(kernel.extents[var], int64_t{lanes} * unroll, lanes);
   const int64_t extent = kernel.extents[var].value();
   std::set<int64_t> cuts;
   for (const loops::Instr& instr : kernel.body) {
@@ -75,22 +105,36 @@ std::vector<Step> vectors_of(const Step& step, int lanes) {
   for (int64_t done = 0; done < step.width; done += lanes) {
     vectors.push_back({step.start + done, std::min<int64_t>(lanes, step.width - done)});
   }
+  vectors.back().missing = step.missing;
   return vectors;
+}
+
+void with_fitted_width(Emitter& emitter, const Step& step, int lanes, const std::function<void(const Step&)>& body) {
+  if (step.missing == 0) return body(step);
+  const Expr missing = emitter.name(step.missing);
+  emitter.when_positive(1 - missing, [&] { body({step.start, step.width}); });
+  for (int64_t dropped = 0; dropped < step.width; dropped += lanes) {
+    const Expr rest = missing - dropped;
+    emitter.when_positive(min(rest + (dropped == 0 ? 0 : 1), lanes - rest),
+                          [&] { body({step.start, step.width - dropped, rest}); });
+  }
 }
 
 void for_each_step(Emitter& emitter, const Axis& axis, const Expr& first, const Expr& end,
                    const std::function<void(const Step&)>& body) {
-  int64_t before = 0;
+  Expr before = 0;
   for (const Stretch& stretch : axis.stretches) {
     const Expr from = max(first - before, 0);
     const Expr to = min(end - before, stretch.steps);
     const auto run = [&] {
-      emitter.loop(from, to, {0, stretch.steps - 1},
-                   [&](const Expr& step) { body({step * stretch.width + stretch.start, stretch.width}); });
+      emitter.loop(from, to, {0, stretch.steps.range().hi - 1}, [&](const Expr& step) {
+        const Expr start = step * stretch.width + stretch.start;
+        body({start, stretch.width, stretch.end ? max(start + stretch.width - *stretch.end, 0) : 0});
+      });
     };
-    if (axis.stretches.size() == 1) return run();
+    if (axis.stretches.size() == 1 && stretch.steps.range().lo > 0) return run();
     emitter.when_positive(to - from, run);
-    before += stretch.steps;
+    before = before + stretch.steps;
   }
 }
 
@@ -99,25 +143,35 @@ void for_each_step(Emitter& emitter, std::span<const Axis> axes, const NestBody&
   nest(emitter, axes, {}, steps, body);
 }
 
-int64_t for_each_step_in_tasks(Emitter& emitter, std::span<const Axis> axes, double cycles_per_step,
-                               const NestBody& body) {
-  // A task takes one step of each outer axis, a chunk of the next, and all of the rest.
+Expr for_each_step_in_tasks(Emitter& emitter, std::span<const Axis> axes, double cycles_per_step,
+                            const NestBody& body) {
+  // A task takes one step of each outer axis, a chunk of the next, and all of the rest. Sizes may decide which is
+  // which.
+  const bool sized = std::ranges::any_of(axes, [](const Axis& axis) { return !axis.steps().is_constant(); });
+  const double task_cycles = sized ? kSizedTaskCycles : kTaskCycles;
   size_t shared = axes.size();
   double cycles = cycles_per_step;
-  while (shared > 0 && cycles * static_cast<double>(axes[shared - 1].steps()) <= kTaskCycles) {
-    cycles *= static_cast<double>(axes[--shared].steps());
+  for (; shared > 0; --shared) {
+    const Expr steps = axes[shared - 1].steps();
+    if (!steps.is_constant() || cycles * static_cast<double>(steps.value()) > task_cycles) break;
+    cycles *= static_cast<double>(steps.value());
   }
-  const auto chunk = static_cast<int64_t>(std::ceil(kTaskCycles / cycles));
-  Shape counts;
-  for (const Axis& axis : axes.first(shared)) counts.emplace_back(axis.steps());
-  if (shared > 0) counts.back() = ceil_div(counts.back(), chunk);
-  const int64_t tasks = element_count(counts).value();
+  Shape chunks(shared);
+  Shape counts(shared);
+  Expr chunk = static_cast<int64_t>(std::ceil(task_cycles / cycles));
+  for (size_t k = shared; k-- > 0;) {
+    chunks[k] = chunk;
+    counts[k] = ceil_div(axes[k].steps(), chunk);
+    chunk = max(floor_div(chunk, max(axes[k].steps(), 1)), 1);
+  }
+  const Expr tasks = max(element_count(counts), 0);
   emitter.for_each_task(tasks, [&](const Expr& task) {
     std::vector<std::pair<Expr, Expr>> ranges;
     for (const Expr& coordinate : delinearize(task, counts)) {
-      const int64_t length = ranges.size() + 1 == shared ? chunk : 1;
+      const Expr& length = chunks[ranges.size()];
       const Expr first = emitter.name(coordinate) * length;
-      ranges.emplace_back(first, min(first + length, axes[ranges.size()].steps()));
+      const bool single = sized && length == 1;
+      ranges.emplace_back(first, single ? first + 1 : min(first + length, axes[ranges.size()].steps()));
     }
     std::vector<Step> steps;
     nest(emitter, axes, ranges, steps, body);

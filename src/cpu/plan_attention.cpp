@@ -10,7 +10,7 @@ Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std
   const Shape keys = builder.shape(operands[1]);
   const int rank = static_cast<int>(keys.size());
   op::Attention attention = *op.as<op::Attention>();
-  const op::Tile tile = choose_tile(keys[rank - 2].value(), builder.shape(operands[0])[rank - 2].value(),
+  const op::Tile tile = choose_tile(ample_extent(keys[rank - 2]), ample_extent(builder.shape(operands[0])[rank - 2]),
                                     arithmetic_type(builder.dtype(operands[0])), 0, target)
                             .tile;
   attention.tile = tile;
@@ -29,7 +29,13 @@ Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std
       operands[k] = builder.broadcast(pack_dense(builder, distinct, sequence(0, rank)), shape);
     }
   }
-  return builder.attention(std::move(operands), attention, op.regions[0]);
+  const Value mixed = builder.attention(std::move(operands), attention, op.regions[0]);
+  const Shape shape = builder.shape(mixed);
+  if (rank < 3 || shape[0] == 1 || shape.back().is_constant()) return mixed;
+  // The next matmul runs along all the batch's queries. They lie in one line, so that it need not divide by a size.
+  std::vector<int> order = sequence(1, rank);
+  order.insert(order.end() - 1, 0);
+  return pack_dense(builder, mixed, order);
 }
 
 }  // namespace spotweld::cpu

@@ -22,12 +22,11 @@ class ConvolutionPlanner {
         result_(std::move(result)),
         kernel_(builder.shape(weight)),
         spatial_(static_cast<int>(result_.size()) - 2),
-        group_channels_(kernel_[0].value() / attributes.groups) {}
+        group_channels_(floor_div(kernel_[0], attributes.groups)) {}
 
   Value build(const Target& target) {
-    const int64_t depth = element_count(kernel_).value() / kernel_[0].value();
-    const bool tiled = is_float(builder_.dtype(input_)) && group_channels_ >= kMinTiledChannels && depth > 1 &&
-                       element_count(result_).value() > result_[1].value();
+    const bool tiled = is_float(builder_.dtype(input_)) && ample_extent(group_channels_) >= kMinTiledChannels &&
+                       element_count(kernel_) != kernel_[0] && element_count(result_) != result_[1];
     return tiled ? build_tiled(target) : build_plain();
   }
 
@@ -51,7 +50,7 @@ class ConvolutionPlanner {
   // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
   Value build_plain() {
     const bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
-    if (!planar && kernel_[0].value() >= kMinChannelsLast) {
+    if (!planar && ample_extent(kernel_[0]) >= kMinChannelsLast) {
       std::vector<int> order = sequence(1, spatial_ + 2);
       order.push_back(0);
       weight_ = pack_dense(builder_, weight_, order);
@@ -87,8 +86,9 @@ class ConvolutionPlanner {
     Shape pixels(result_.begin() + 1, result_.end());
     pixels[0] = result_[0];
     const DType dtype = arithmetic_type(builder_.dtype(input_));
-    const int64_t row_stride = (builder_.shape(input_)[1] * attributes_.stride.back() * byte_size(dtype)).value();
-    const op::Tile tile = choose_tile(loops.back().value(), group_channels_, dtype, row_stride, target).tile;
+    const int64_t row_stride = estimate(builder_.shape(input_)[1] * attributes_.stride.back() * byte_size(dtype));
+    const op::Tile tile =
+        choose_tile(ample_extent(loops.back()), ample_extent(group_channels_), dtype, row_stride, target).tile;
 
     Shape split = kernel_;
     split[0] = group_channels_;
@@ -133,7 +133,7 @@ class ConvolutionPlanner {
   Shape result_;
   Shape kernel_;
   int spatial_;
-  int64_t group_channels_;  // Of the result.
+  Expr group_channels_;  // Of the result.
 };
 
 }  // namespace

@@ -28,9 +28,9 @@ struct Product {
 Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target) {
   const Type& type = graph.type(second);
   const int last = type.rank() - 1;
-  const int64_t rows = graph.type(first).shape[last - 1].value();
-  const int64_t depth = type.shape[last - 1].value();
-  const int64_t columns = type.shape[last].value();
+  const int64_t rows = ample_extent(graph.type(first).shape[last - 1]);
+  const int64_t depth = ample_extent(type.shape[last - 1]);
+  const int64_t columns = ample_extent(type.shape[last]);
   const DType dtype = arithmetic_type(type.dtype);
   const LayoutGuess a = layouts.guess(graph, first);
   const LayoutGuess b = layouts.guess(graph, second);
@@ -80,9 +80,9 @@ Value build_product(Builder& builder, Product product) {
 Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, const Target& target) {
   const Shape shape = builder.shape(a);
   const int last = static_cast<int>(shape.size()) - 1;
-  const int64_t rows = shape[last - 1].value();
-  const int64_t depth = shape[last].value();
-  const int64_t columns = builder.shape(b).back().value();
+  const int64_t rows = ample_extent(shape[last - 1]);
+  const int64_t depth = ample_extent(shape[last]);
+  const int64_t columns = ample_extent(builder.shape(b).back());
   if (!is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
       rows * columns * depth < kMinTiledProducts) {
     return build_product(builder, {a, b});

@@ -43,7 +43,7 @@ int64_t depth_unroll(int64_t rows, int64_t vectors) {
 Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& vector) {
   const int active = static_cast<int>(vector.width);
   vars[emitter.kernel().parallel - 1] = vector.start + lane(active);
-  return emitter.point(std::move(vars), lanes, active);
+  return emitter.point(std::move(vars), lanes, active, vector.missing);
 }
 
 std::vector<Vec> vectors_at(Emitter& emitter, const Coords& vars, Id id, int lanes, const std::vector<Step>& vectors) {

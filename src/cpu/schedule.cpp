@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "cpu/row_passes.h"
+#include "cpu/tile.h"
 #include "loops/analysis.h"
 
 namespace spotweld::cpu {
@@ -48,8 +49,8 @@ class Estimator {
   }
 
   double cycles(const Schedule& schedule) const {
-    const auto rows = static_cast<double>(kernel_.parallel_count().value());
-    const auto length = static_cast<double>(kernel_.row_length().value());
+    const auto rows = static_cast<double>(likely_extent(kernel_.parallel_count()));
+    const auto length = static_cast<double>(likely_extent(kernel_.row_length()));
     const bool along_row = schedule.family == Family::AlongRow;
     double per_row = 0;
     double per_element = 0;
@@ -76,8 +77,8 @@ class Estimator {
   // Vectors for each element along `var`.
   double fill(int var, int lanes) const {
     if (var < 0) return 1;
-    const Expr& extent = kernel_.extents[var];
-    return static_cast<double>(ceil_div(extent, lanes).value()) / static_cast<double>(extent.value());
+    const int64_t extent = ample_extent(kernel_.extents[var]);
+    return static_cast<double>(ceil_div(extent, lanes).value()) / static_cast<double>(extent);
   }
 
   double cost(const Access& access, const Schedule& schedule) const {
@@ -85,7 +86,8 @@ class Estimator {
     if (stride == 0) return 0;
     if (stride == 1 || std::ranges::count(schedule.turned, access.id) != 0) return kAccessCost;
     if (access.writes) return kScatterCostPerLane * schedule.lanes;
-    if (buffers_[access.buffer].length.range().hi <= kMaxTableLength) return kLookupCost;
+    if (const Expr& length = buffers_[access.buffer].length; length.is_constant() && length.value() <= kMaxTableLength)
+      return kLookupCost;
     return stride <= kMaxShuffledStride ? kAccessCost * static_cast<double>(stride)
                                         : kGatherCostPerLane * schedule.lanes;
   }
@@ -110,8 +112,8 @@ int interleaved_lanes(const Kernel& kernel, const Schedule& schedule, const Targ
       std::ranges::any_of(kernel.body, [](const Instr& instr) { return cost_of(instr) >= kMinChainCost; });
   if (!has_chain || cost_of(kernel.body) > kMaxInterleavedCost) return schedule.lanes;
   int lanes = schedule.lanes * target.vector_registers() / kRegistersPerChain;
-  while (lanes > schedule.lanes &&
-         (lanes > kernel.extents[schedule.lane_var].value() || !is_contiguous(kernel, schedule.lane_var, lanes))) {
+  while (lanes > schedule.lanes && (lanes > ample_extent(kernel.extents[schedule.lane_var]) ||
+                                    !is_contiguous(kernel, schedule.lane_var, lanes))) {
     lanes /= 2;
   }
   return lanes;
@@ -121,10 +123,10 @@ Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
   const std::optional<Id> attend = loops::find<ins::Attend>(kernel);
   const DType dtype = kernel.body[attend ? *attend : loops::find<ins::Reduce>(kernel).value()].dtype;
   const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dtype));
-  auto products = static_cast<double>(element_count(kernel.extents).value());
+  auto products = static_cast<double>(likely_extent(element_count(kernel.extents)));
   if (attend) {  // Each product runs over only one of the two feature variables.
-    products *= 1 / static_cast<double>(kernel.extents.back().value()) +
-                1 / static_cast<double>(kernel.extents[kernel.parallel - 2].value());
+    products *= 1 / static_cast<double>(likely_extent(kernel.extents.back())) +
+                1 / static_cast<double>(likely_extent(kernel.extents[kernel.parallel - 2]));
   }
   return {attend ? Family::Attention : Family::Contraction, lanes, kernel.parallel - 1, -1, {},
           kCyclesPerInstruction * products / lanes};
@@ -149,16 +151,16 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
     return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(extent, widest))));
   };
   for (int var = 0; var < kernel.parallel; ++var) {
-    const int64_t extent = kernel.extents[var].value();
+    const int64_t extent = ample_extent(kernel.extents[var]);
     consider({Family::AcrossRows, lanes_for(extent), var});
     for (int cross = 0; cross < kernel.parallel && !kernel.has_row() && !kernel.scatters; ++cross) {
       std::vector<Id> turned = estimator.turned(var, cross);
-      const int lanes = lanes_for(std::max(extent, kernel.extents[cross].value()));
+      const int lanes = lanes_for(std::max(extent, ample_extent(kernel.extents[cross])));
       if (!turned.empty()) consider({Family::Transposed, lanes, var, cross, std::move(turned)});
     }
   }
   if (kernel.has_row() && !kernel.scatters) {
-    consider({Family::AlongRow, lanes_for(kernel.extents.back().value()), kernel.rank() - 1});
+    consider({Family::AlongRow, lanes_for(ample_extent(kernel.extents.back())), kernel.rank() - 1});
   }
   if (best.family == Family::AcrossRows && !kernel.has_row() && best.lanes == widest) {
     best.lanes = interleaved_lanes(kernel, best, target);

@@ -29,10 +29,10 @@ Schedule choose_schedule(const loops::Kernel& kernel, const std::vector<loops::B
 std::string to_string(const Schedule& schedule);
 
 // Each emits a whole kernel and returns its number of tasks.
-int64_t emit_rows(Emitter& emitter, const Schedule& schedule);  // AcrossRows and AlongRow.
-int64_t emit_transposed(Emitter& emitter, const Schedule& schedule);
-int64_t emit_contraction(Emitter& emitter, const Schedule& schedule);
-int64_t emit_attention(Emitter& emitter, const Schedule& schedule);
+Expr emit_rows(Emitter& emitter, const Schedule& schedule);  // AcrossRows and AlongRow.
+Expr emit_transposed(Emitter& emitter, const Schedule& schedule);
+Expr emit_contraction(Emitter& emitter, const Schedule& schedule);
+Expr emit_attention(Emitter& emitter, const Schedule& schedule);
 
 // A kernel's stores and checks that do not depend on its row.
 std::vector<Id> outer_effects(const loops::Kernel& kernel);

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kMaxVectors = 4;
 constexpr int kMaxRows = 14;
+constexpr int64_t kRoundExtent = 192;  // A multiple of the width and the height of every good tile.
 // Addresses this far apart share a set of the first-level cache, which has at least this many ways.
 constexpr int64_t kCacheWayBytes = 4096;
 constexpr int64_t kCacheWays = 8;
@@ -22,6 +23,10 @@ double step_cycles(int64_t rows, int64_t vectors) {
 }
 
 }  // namespace
+
+int64_t ample_extent(const Expr& extent) {
+  return extent.is_constant() ? extent.value() : std::clamp<int64_t>(extent.range().hi, 2, kRoundExtent);
+}
 
 TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target) {
   const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dtype));

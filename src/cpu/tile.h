@@ -11,6 +11,10 @@ struct TileChoice {
   double cycles = 0;  // For each step of the depth, over the whole result.
 };
 
+// The extent for which to shape vectors and tiles. One that sizes decide is taken to be long and round, since what is
+// left at its end runs in narrower steps anyway.
+int64_t ample_extent(const Expr& extent);
+
 // The fastest tile for a result of `rows` by `columns`. `row_stride_bytes` separates the first operand's rows, or is 0
 // if that is not known.
 TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target);

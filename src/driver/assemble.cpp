@@ -43,6 +43,7 @@ class Assembler {
   Plan run(cpu::Code code) {
     plan_.kernels = std::move(code.kernels);
     plan_.inputs = numbers(program_.inputs);
+    declare_sizes();
     auto launch = code.launches.begin();
     std::vector<std::vector<int>> changes(program_.tasks.size());  // The buffers whose lives begin or end there.
     for (int buffer = 0; buffer < std::ssize(uses_); ++buffer) {
@@ -54,7 +55,7 @@ class Assembler {
       const loops::Task& task = program_.tasks[time];
       const std::vector<int>& used = changes[time];
       for (const int buffer : used) {
-        if (origin(buffer) == Origin::Placed && uses_[buffer].first == time) allocate(buffer);
+        if (is_allocated(buffer) && uses_[buffer].first == time) allocate(buffer);
       }
       std::visit(
           Overloaded{
@@ -67,11 +68,11 @@ class Assembler {
                     step::Opaque{call.id, call.name, numbers(call.operands), numbers(call.results)});
               },
               [&](const loops::ControlStep& control) { add_jumps(control); },
+              [&](const loops::SizeStep& size) { add_size_step(size); },
           },
           task);
       for (const int buffer : used) {
-        const bool made =
-            origin(buffer) == Origin::Placed || origin(buffer) == Origin::Aliased || origin(buffer) == Origin::Opaque;
+        const bool made = is_allocated(buffer) || origin(buffer) == Origin::Aliased || origin(buffer) == Origin::Opaque;
         if (made && uses_[buffer].last == time && !uses_[buffer].returned) {
           plan_.steps.emplace_back(step::Release{number(buffer)});
         }
@@ -108,10 +109,40 @@ class Assembler {
       for (int buffer = 0; buffer < std::ssize(uses_); ++buffer) {
         Use& use = uses_[buffer];
         if (use.last <= begin || use.first > end) continue;
-        const bool hosted = origin(buffer) != Origin::Temporary;
+        const bool hosted = origin(buffer) != Origin::Temporary || is_allocated(buffer);
         if (hosted) use.first = std::min(use.first, begin);
         if (hosted || (control->kind == Control::EndLoop && use.first <= begin)) use.last = std::max(use.last, end);
       }
+    }
+  }
+
+  void declare_sizes() {
+    const auto declare = [&](const Expr& e) {
+      for (const Var& size : e.vars()) {
+        while (std::ssize(plan_.sizes) <= size.id)
+          plan_.sizes.push_back({VarKind::Size, static_cast<int>(plan_.sizes.size())});
+        plan_.sizes[size.id] = size;
+      }
+    };
+    for (const Buffer& input : plan_.buffers) {
+      std::ranges::for_each(input.shape, declare);
+      std::ranges::for_each(input.strides, declare);
+      declare(input.value.value_or(0));
+    }
+    for (const loops::Task& task : program_.tasks) {
+      if (const auto* size = std::get_if<loops::SizeStep>(&task)) declare(size->value);
+    }
+    for (const auto& [margin, fault] : program_.guards) plan_.guards.push_back({margin, fault});
+    if (plan_.sizes.empty()) return;
+    sizes_buffer_ = static_cast<int>(plan_.buffers.size());
+    plan_.buffers.push_back({Storage::Sizes, DType::I64});
+  }
+
+  void add_size_step(const loops::SizeStep& size) {
+    if (size.buffer < 0) {
+      plan_.steps.emplace_back(step::Require{size.value, size.fault});
+    } else {
+      plan_.steps.emplace_back(step::ReadSize{size.value.var().id, number(size.buffer), size.fault});
     }
   }
 
@@ -142,11 +173,17 @@ class Assembler {
   }
 
   Origin origin(int buffer) const { return program_.buffers[buffer].origin; }
+  // The arena is laid out before anything runs, so the host also makes the temporaries whose size depends on data.
+  bool is_allocated(int buffer) const {
+    return origin(buffer) == Origin::Placed ||
+           (origin(buffer) == Origin::Temporary && depends_on_data(program_, program_.buffers[buffer].length));
+  }
   void allocate(int buffer) { plan_.steps.emplace_back(step::Allocate{number(buffer)}); }
 
   Storage storage(int id) const {
     const loops::Buffer& buffer = program_.buffers[id];
     if (buffer.origin == Origin::Seed) return Storage::Seed;
+    if (is_allocated(id) && buffer.origin == Origin::Temporary) return Storage::Tensor;
     if (buffer.origin == Origin::Temporary)
       return buffer.constant && uses_[id].per_call ? Storage::Prepared : Storage::Arena;
     switch (buffer.type.form) {
@@ -161,10 +198,14 @@ class Assembler {
   int number(int id) {
     if (numbers_[id] >= 0) return numbers_[id];
     const loops::Buffer& buffer = program_.buffers[id];
-    const bool temporary = buffer.origin == Origin::Temporary;
-    plan_.buffers.push_back({storage(id), buffer.type.dtype, temporary ? Shape{buffer.length} : buffer.type.shape,
-                             !temporary && buffer.type.layout ? buffer.type.layout->strides : std::vector<Expr>{}, 0,
-                             buffer.name});
+    Buffer& added = plan_.buffers.emplace_back(
+        Buffer{storage(id), buffer.type.dtype, buffer.type.shape, {}, 0, buffer.name, buffer.value});
+    if (buffer.origin == Origin::Temporary) {
+      added.shape = {buffer.length};
+      if (is_allocated(id)) added.strides = {1};
+    } else if (buffer.type.layout) {
+      added.strides = buffer.type.layout->strides;
+    }
     return numbers_[id] = static_cast<int>(plan_.buffers.size()) - 1;
   }
 
@@ -183,21 +224,23 @@ class Assembler {
     if (kernel.prepare) {
       plan_.prepare.push_back(std::move(launch));
     } else {
+      if (sizes_buffer_) launch.buffers.push_back(*sizes_buffer_);
       plan_.steps.emplace_back(std::move(launch));
     }
   }
 
   // Lays out the temporaries that `accept` takes in one arena, and returns its size.
   template <class Accept>
-  int64_t lay_out(const Accept& accept, bool forever) {
+  Expr lay_out(const Accept& accept, bool forever) {
     std::vector<int> ids;
     std::vector<Lifetime> lifetimes;
     for (int id = 0; id < std::ssize(numbers_); ++id) {
       const loops::Buffer& buffer = program_.buffers[id];
-      if (numbers_[id] < 0 || buffer.origin != Origin::Temporary || !accept(buffer, uses_[id])) continue;
+      if (numbers_[id] < 0 || buffer.origin != Origin::Temporary || is_allocated(id) || !accept(buffer, uses_[id]))
+        continue;
       const Expr bytes = ceil_div(buffer.length * byte_size(buffer.type.dtype), kBufferAlignment) * kBufferAlignment;
       ids.push_back(id);
-      lifetimes.push_back({bytes.value(), forever ? 0 : uses_[id].first, forever ? 0 : uses_[id].last});
+      lifetimes.push_back({bytes, forever ? 0 : uses_[id].first, forever ? 0 : uses_[id].last});
     }
     const ArenaLayout layout = plan_memory(lifetimes);
     for (size_t k = 0; k < ids.size(); ++k) plan_.buffers[numbers_[ids[k]]].offset = layout.offsets[k];
@@ -216,6 +259,7 @@ class Assembler {
   std::vector<int> numbers_;  // Each buffer's number in the plan.
   std::vector<Use> uses_;
   std::vector<std::vector<int>> open_jumps_;  // For each open region, the steps that enter it and that leave its arms.
+  std::optional<int> sizes_buffer_;
   Plan plan_;
 };
 

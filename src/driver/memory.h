@@ -5,19 +5,22 @@
 #include <span>
 #include <vector>
 
+#include "index/expr.h"
+
 namespace spotweld {
 
 struct Lifetime {
-  int64_t bytes = 0;
+  Expr bytes = 0;
   int first = 0;  // The steps that use it, both included.
   int last = 0;
 };
 
 struct ArenaLayout {
-  std::vector<int64_t> offsets;
-  int64_t bytes = 0;
+  std::vector<Expr> offsets;
+  Expr bytes = 0;
 };
 
+// Bytes may depend on sizes, and the layout then holds for all their values.
 ArenaLayout plan_memory(std::span<const Lifetime> buffers);
 
 }  // namespace spotweld

@@ -10,6 +10,7 @@ namespace {
 
 struct Hasher {
   uint64_t state = 0;
+  bool saw_size = false;
 
   template <class T>
     requires std::is_integral_v<T> || std::is_enum_v<T>
@@ -26,13 +27,24 @@ struct Hasher {
     add(maybe.has_value());
     if (maybe) add(*maybe);
   }
-  void add(const Expr& e) { add(e.hash()); }
+  void add(const Expr& e) {
+    add(e.hash());
+    saw_size |= e.uses(VarKind::Size);
+  }
   void add(const Scalar& value) { add(value.bits()); }
   void add(const std::string& text) { add(std::hash<std::string>()(text)); }
   void add(const Fault& fault) { add(fault.message); }
   void add(const Tile& tile) { add(hash_combine(tile.rows, tile.lanes)); }
   void add(const NamedArgument& argument) { add(argument.name); }  // Ids tell Calls apart.
 };
+
+Hasher read(const Kind& kind) {
+  Hasher hasher{kind.index()};
+  if (const auto* elementwise = std::get_if<Elementwise>(&kind)) hasher.add(elementwise->arith);
+  const auto add = [&](std::string_view /*name*/, const auto& attribute) { hasher.add(attribute); };
+  std::visit([&](const auto& k) { for_each_attribute(add, k); }, kind);
+  return hasher;
+}
 
 }  // namespace
 
@@ -41,12 +53,7 @@ std::string_view name_of(const Kind& kind) {
   return elementwise != nullptr ? info(elementwise->arith).name : kKindNames[kind.index()];
 }
 
-uint64_t hash(const Kind& kind) {
-  Hasher hasher{kind.index()};
-  if (const auto* elementwise = std::get_if<Elementwise>(&kind)) hasher.add(elementwise->arith);
-  const auto add = [&](std::string_view /*name*/, const auto& attribute) { hasher.add(attribute); };
-  std::visit([&](const auto& k) { for_each_attribute(add, k); }, kind);
-  return hasher.state;
-}
+uint64_t hash(const Kind& kind) { return read(kind).state; }
+bool uses_sizes(const Kind& kind) { return read(kind).saw_size; }
 
 }  // namespace spotweld::op

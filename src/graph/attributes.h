@@ -15,11 +15,13 @@ namespace spotweld::op {
 constexpr std::array<std::string_view, std::variant_size_v<Kind>> kKindNames = {
     "constant", "iota",  "random", "",       "check",     "view",   "pad",         "concat",    "reduce",
     "scan",     "sort",  "search", "gather", "scatter",   "matmul", "convolution", "attention", "pack",
-    "place",    "alias", "write",  "call",   "undefined", "branch", "loop"};
+    "place",    "alias", "write",  "call",   "undefined", "branch", "loop",        "read_size", "require"};
 
 std::string_view name_of(const Kind& kind);
 // Equal kinds have equal hashes.
 uint64_t hash(const Kind& kind);
+// Whether an attribute of a primitive depends on sizes.
+bool uses_sizes(const Kind& kind);
 
 // The names of an enumeration's values, in order.
 constexpr auto names_of(Reduction /*tag*/) {
@@ -84,6 +86,12 @@ void for_each_attribute(Visit visit, First& first, Rest&... rest) {
     field("", &K::address);
   } else if constexpr (std::is_same_v<K, Alias>) {
     field("byte_offset", &K::byte_offset);
+  } else if constexpr (std::is_same_v<K, ReadSize>) {
+    field("", &K::size);
+    field("", &K::fault);
+  } else if constexpr (std::is_same_v<K, Require>) {
+    field("", &K::margin);
+    field("", &K::fault);
   } else if constexpr (std::is_same_v<K, Call>) {
     field("", &K::name);
     field("", &K::arguments);

@@ -12,8 +12,9 @@ bool is_empty(const Shape& shape) { return std::ranges::find(shape, Expr(0)) != 
 // Gives coordinates that were made for a larger shape the ranges of `domain`.
 Expr over(const Expr& e, const Shape& domain) {
   const auto is_wider = [&](const Var& var) {
-    return var.kind == VarKind::Dim && static_cast<size_t>(var.id) < domain.size() &&
-           var.range.hi >= domain[var.id].range().hi;
+    if (var.kind != VarKind::Dim || static_cast<size_t>(var.id) >= domain.size()) return false;
+    const Expr extent = greatest(Expr(var)) + 1;
+    return extent != domain[var.id] && always_at_most(domain[var.id], extent);
   };
   if (std::ranges::none_of(e.vars(), is_wider)) return e;
   return substitute(e, [&](const Var& var) -> std::optional<Expr> {
@@ -50,7 +51,7 @@ Coords reshape_map(std::span<const Expr> from, std::span<const Expr> to) {
     size_t length = 0;
     Expr product = 1;
     while (to_begin + length < to.size() && product != count) product = product * to[to_begin + length++];
-    if (product != count) continue;
+    if (product != count && from_end < from.size()) continue;
     const Expr position = linearize(std::span(dims).subspan(to_begin, length), to.subspan(to_begin, length));
     for (const Expr& e : delinearize(position, run)) map.push_back(e);
     to_begin += length;
@@ -152,7 +153,7 @@ Value Builder::view(Value source, Shape shape, Coords map) {
 
 Value Builder::reshape(Value source, Shape shape) {
   const Shape from = this->shape(source);
-  if (element_count(from) != element_count(shape)) {
+  if (const Expr surplus = element_count(from) - element_count(shape); surplus.is_constant() && surplus != 0) {
     fail(ErrorKind::Internal, "broken invariant: {} cannot be reshaped to {}", to_string(from), to_string(shape));
   }
   Coords map = is_empty(shape) ? Coords() : reshape_map(from, shape);
@@ -258,10 +259,27 @@ Value Builder::search(Value boundaries, Value values, bool right) {
   return append_unless_empty(draft(op::Search{right}, {boundaries, values}))[0];
 }
 
+// An index has nothing to be clamped to in a dimension that turns out empty.
+void Builder::require_target(const op::Addressing& addressing, const Shape& target, const Shape& domain) {
+  for (size_t k = 0; k < target.size() && k < addressing.map.size(); ++k) {
+    if (addressing.map[k] || target[k].is_constant()) continue;
+    require(min(element_count(domain), 1), target[k],
+            addressing.fault.value_or(Fault{ErrorKind::Index, "an empty tensor is indexed"}));
+  }
+}
+
 Value Builder::gather(Value source, std::vector<Value> indices, op::Addressing from) {
   ensure(!indices.empty(), "a gather needs an index operand");
   const Shape domain = shape(indices[0]);
   from = over(std::move(from), domain);
+  if (!from.fault) {  // Nothing may be raised, so a source that turns out empty reads as zeros.
+    Shape spare = shape(source);
+    for (size_t k = 0; k < spare.size(); ++k)
+      spare[k] = from.map.at(k) || spare[k].is_constant() ? 0 : max(1 - spare[k], 0);
+    if (spare != Shape(spare.size()))
+      source = pad(source, Shape(spare.size()), spare, Scalar::of_int(dtype(source), 0));
+  }
+  require_target(from, shape(source), domain);
   indices.insert(indices.begin(), source);
   const Value result = append_unless_empty(draft(op::Gather{from}, std::move(indices)))[0];
   if (!from.fault || is_empty(domain) || !is_empty(shape(source))) return result;
@@ -270,6 +288,7 @@ Value Builder::gather(Value source, std::vector<Value> indices, op::Addressing f
 
 Value Builder::scatter(Value base, Value updates, std::vector<Value> indices, op::Scatter scatter) {
   scatter.to = over(std::move(scatter.to), shape(updates));
+  require_target(scatter.to, shape(base), shape(updates));
   indices.insert(indices.begin(), {base, updates});
   Draft op = draft(std::move(scatter), std::move(indices));
   return is_empty(shape(updates)) ? base : append_unless_empty(std::move(op))[0];
@@ -315,6 +334,17 @@ Value Builder::alias(Value base, const Type& type, Expr byte_offset) {
 void Builder::write(Value input, Value value) {
   Draft op = draft(op::Write{}, {input, value});
   if (!is_empty(shape(input))) append(std::move(op));
+}
+
+void Builder::require(const Expr& low, const Expr& high, const Fault& fault) {
+  if (always_at_most(low, high)) return;
+  if (low.is_constant() && high.is_constant()) throw Error(fault.kind, fault.message);
+  append(draft(op::Require{high - low, fault}, {}));
+}
+
+void Builder::require_equal(const Expr& a, const Expr& b, const Fault& fault) {
+  require(a, b, fault);
+  require(b, a, fault);
 }
 
 Scalar identity_of(op::Reduction kind, DType dtype) {

@@ -2,7 +2,8 @@
 //
 // It simplifies as it goes: a view of a view is one view, and an identity view or cast is its operand. An op with an
 // empty result, or one that would read an empty operand, becomes a Constant (with a Check where it must fault), so
-// later stages never loop over nothing. A call that breaks an op's contract is an Internal error.
+// later stages loop over nothing only where a size may be zero. A call that breaks an op's contract is an Internal
+// error.
 #pragma once
 
 #include <utility>
@@ -38,7 +39,7 @@ class Builder {
   Value check(Value value, Value ok, Fault fault);
 
   Value view(Value source, Shape shape, Coords map);
-  Value reshape(Value source, Shape shape);
+  Value reshape(Value source, Shape shape);  // Where sizes decide, the caller vouches for the number of elements.
   Value permute(Value source, const std::vector<int>& order);  // Result dimension k is source dimension order[k].
   Value broadcast(Value source, Shape shape);                  // Aligns trailing dimensions, as NumPy does.
   Value slice(Value source, int axis, const Expr& start, const Expr& length, const Expr& step = 1);
@@ -65,6 +66,9 @@ class Builder {
   Value place(Value source, std::vector<Expr> strides);
   Value alias(Value base, const Type& type, Expr byte_offset);
   void write(Value input, Value value);
+  // Has the program raise `fault` unless low <= high. If both are constants, it is thrown now.
+  void require(const Expr& low, const Expr& high, const Fault& fault);
+  void require_equal(const Expr& a, const Expr& b, const Fault& fault);
 
  private:
   struct Draft;
@@ -73,6 +77,7 @@ class Builder {
   std::vector<Value> append(Draft op);
   // If an operand or the result is empty, appends Constants instead: `fill` for the first result, else zeros.
   std::vector<Value> append_unless_empty(Draft op, std::optional<Scalar> fill = std::nullopt);
+  void require_target(const op::Addressing& addressing, const Shape& target, const Shape& domain);
   Value filled(Scalar value, const Type& like);
   std::vector<Value> reduction(op::Reduce reduce, std::vector<Value> operands);
 

@@ -116,7 +116,7 @@ struct Sort {
   int axis = 0;
   bool descending = false;
   Ordering ordering = Ordering::Stable;
-  int64_t count = 0;
+  Expr count = 0;
   bool operator==(const Sort&) const = default;
 };
 
@@ -207,7 +207,22 @@ struct Write {
   bool operator==(const Write&) const = default;
 };
 
-// An argument of a Call. Memory formats, layouts and devices are strings.
+// (a 0-d I64) -> (). From here on, `size` equals the operand, and `fault` is raised if it cannot. It is a lone size
+// that no earlier op uses, unless the operand is a Number input. No region holds one.
+struct ReadSize {
+  Expr size;
+  Fault fault;
+  bool operator==(const ReadSize&) const = default;
+};
+
+// () -> (). Raises `fault` if `margin`, an expression of sizes, is negative. Later ops may rely on that.
+struct Require {
+  Expr margin;
+  Fault fault;
+  bool operator==(const Require&) const = default;
+};
+
+// An argument of a Call. Memory formats, layouts and devices are strings. An Expr depends on sizes.
 struct Argument {
   struct Operand {
     int position = 0;
@@ -217,7 +232,8 @@ struct Argument {
     int position = 0;
     bool operator==(const Region&) const = default;
   };
-  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, Region, std::vector<Argument>> value;
+  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, Region, std::vector<Argument>, Expr>
+      value;
   bool operator==(const Argument&) const = default;
 };
 
@@ -241,8 +257,8 @@ struct Call {
   bool operator==(const Call&) const = default;
 };
 
-using Kind =
-    std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search, Gather,
-                 Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call, Undefined, Branch, Loop>;
+using Kind = std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search,
+                          Gather, Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call, Undefined,
+                          Branch, Loop, ReadSize, Require>;
 
 }  // namespace spotweld::op

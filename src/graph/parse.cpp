@@ -55,7 +55,9 @@ class Parser {
     if (!in_.accept("in")) Scanner::malformed("'in'", in_.rest());
     const auto [lo, hi] = read_pair<int64_t>();
     if (id < 0 || lo > hi) fail(ErrorKind::Value, "the size {} has no possible value", name);
-    if (!sizes_.emplace(id, Expr(Var{VarKind::Size, id, {lo, hi}})).second) Scanner::malformed("a new size", name);
+    const int64_t example = in_.accept("like") ? in_.number<int64_t>() : 0;
+    if (!sizes_.emplace(id, Expr(Var{VarKind::Size, id, {lo, hi}, example})).second)
+      Scanner::malformed("a new size", name);
   }
 
   Graph read_graph(int depth) {
@@ -287,6 +289,9 @@ class Parser {
       --list_depth_;
     } else if (in_.at('"')) {
       value = in_.quoted();
+    } else if (in_.accept('(')) {
+      read(value.emplace<Expr>());
+      in_.expect(')');
     } else if (in_.accept('$')) {
       value = op::Argument::Operand{in_.number<int>()};
     } else if (in_.accept('^')) {

@@ -21,7 +21,10 @@ class Printer {
 
   std::string finish() const {
     std::string header;
-    for (const auto& [id, range] : sizes_) header += fmt::format("size s{} in [{}, {}]\n", id, range.lo, range.hi);
+    for (const auto& [id, size] : sizes_) {
+      header += fmt::format("size s{} in [{}, {}]{}\n", id, size.range.lo, size.range.hi,
+                            size.example == 0 ? "" : fmt::format(" like {}", size.example));
+    }
     return header + text_;
   }
   const std::string& body() const { return text_; }
@@ -155,7 +158,7 @@ class Printer {
   void write(const Expr& e) {
     for (const Var& var : e.vars()) {
       if (var.kind != VarKind::Size) continue;
-      ensure(sizes_.emplace(var.id, var.range).first->second == var.range, "a size has two different ranges");
+      ensure(sizes_.emplace(var.id, var).first->second == var, "a size has two different ranges");
     }
     text_ += to_string(e);
   }
@@ -203,13 +206,18 @@ class Printer {
                    [&](double value) { write(Scalar::of_float(DType::F64, value)); },
                    [&](op::Argument::Operand operand) { text_ += fmt::format("${}", operand.position); },
                    [&](op::Argument::Region region) { text_ += fmt::format("^{}", region.position); },
+                   [&](const Expr& size) {
+                     text_ += '(';
+                     write(size);
+                     text_ += ')';
+                   },
                    [&](const auto& other) { this->write(other); }},
         argument.value);
   }
 
   bool with_locations_;
   std::string text_;
-  std::map<int, Range> sizes_;
+  std::map<int, Var> sizes_;
 };
 
 }  // namespace

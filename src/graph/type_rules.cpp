@@ -212,7 +212,7 @@ struct Rules {
     const Type& keys = only_operand();
     check_axis(sort.axis, keys);
     supports(Arith::Lt, keys.dtype);
-    ensure(sort.count >= 0 && may_hold_le(sort.count, keys.shape[sort.axis]), "the count is out of range");
+    ensure(may_hold_le(0, sort.count) && may_hold_le(sort.count, keys.shape[sort.axis]), "the count is out of range");
     return {tensor(DType::I64, keys.shape)};
   }
 
@@ -377,6 +377,20 @@ struct Rules {
     share_dtype(0);
     ensure(graph.producer(operands[0]) == nullptr && operand(0).form == Form::Tensor,
            "only an input tensor can be overwritten");
+    return {};
+  }
+
+  Types operator()(const op::ReadSize& read) const {
+    ensure(same_elements(only_operand(), {DType::I64}), "a size is read from a 0-d I64");
+    check_variables(read.size, {});
+    const bool argument = graph.producer(operands[0]) == nullptr && operand(0).form == Form::Number;
+    ensure(argument || read.size.kind() == ExprKind::Var, "data gives a lone size");
+    return {};
+  }
+
+  Types operator()(const op::Require& require) const {
+    takes(0);
+    check_variables(require.margin, {});
     return {};
   }
 

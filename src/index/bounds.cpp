@@ -101,18 +101,20 @@ bool depends_on_sizes(const Expr& e) {
 }
 
 bool always_at_most(const Expr& a, const Expr& b) {
-  const Expr margin = b - a;
-  if (margin.range().lo >= 0) return true;
-  if (!depends_on_sizes(margin)) return false;
+  if (a.range().hi <= b.range().lo) return true;
+  if (!depends_on_sizes(a) && !depends_on_sizes(b)) return false;
   try {
-    return Prover().proves(margin);
+    return Prover().proves(b - a);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::Unsupported) throw;
     return false;  // A bound overflowed.
   }
 }
 
-Expr least(const Expr& e) { return depends_on_sizes(e) ? bound(e, false) : e.range().lo; }
+bool always_within(const Expr& index, const Expr& extent) {
+  return always_at_most(0, index) && always_at_most(index, extent - 1);
+}
+
 Expr greatest(const Expr& e) { return depends_on_sizes(e) ? bound(e, true) : e.range().hi; }
 
 }  // namespace spotweld

@@ -106,7 +106,7 @@ std::vector<Expr> substitute(std::span<const Expr> list, VarKind kind, std::span
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Var&)>& value_of);
 // With sizes[n] for the size sn, and without allocating. Dividing by zero gives zero; an overflow is a Runtime error.
 int64_t evaluate(const Expr& e, std::span<const int64_t> sizes);
-// The value of an expression of sizes at their examples, for choices that affect only speed.
+// A likely value of an expression of sizes, for choices that affect only speed.
 int64_t estimate(const Expr& e);
 
 // The constant c for which e = c * variable + (something without the variable), if there is one.
@@ -116,10 +116,13 @@ std::optional<Expr> slope(const Expr& e, VarKind kind, int id);
 // a / b, if b divides a whatever the variables are.
 std::optional<Expr> exact_quotient(const Expr& a, const Expr& b);
 
+// Whether it has a size, or a counter that a size limits.
+bool depends_on_sizes(const Expr& e);
 // Whether a <= b can be proved for all values of the variables.
 bool always_at_most(const Expr& a, const Expr& b);
-// Bounds that depend on sizes alone.
-Expr least(const Expr& e);
+// Whether 0 <= index < extent can.
+bool always_within(const Expr& index, const Expr& extent);
+// An upper bound that depends on sizes alone.
 Expr greatest(const Expr& e);
 
 // As in "8*i0 + (i1 + 3)//4 - min(i2, 5) + i3%2 - 1".

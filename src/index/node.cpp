@@ -140,7 +140,9 @@ bool precedes(const Expr& a, const Expr& b) {
 Expr::Expr(const Var& var) : Expr(intern({.kind = ExprKind::Var, .var = var})) {}
 
 Expr Expr::counter(VarKind kind, int id, const Expr& extent) {
-  return extent.range().hi <= 1 ? Expr(0) : Expr(Var{kind, id, {0, extent.range().hi - 1}, 0, extent.node_});
+  if (extent.is_constant() && extent.value() <= 1) return 0;
+  // A loop of one iteration at most keeps its variable, since what depends on it must not run when there is none.
+  return Expr(Var{kind, id, {0, std::max<int64_t>(extent.range().hi - 1, 1)}, 0, extent.node_});
 }
 
 ExprKind Expr::kind() const { return node_ ? node_->kind : ExprKind::Constant; }

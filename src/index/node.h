@@ -32,9 +32,6 @@ Expr sum_of(std::vector<Term> terms, int64_t offset);
 
 int64_t floor_quotient(int64_t a, int64_t b);
 
-// Whether it has a size, or a counter that a size limits.
-bool depends_on_sizes(const Expr& e);
-
 // The factors of a Term's factor. The span lasts as long as the argument.
 std::span<const Expr> atoms_of(const Expr& factor);
 
@@ -44,5 +41,10 @@ struct Division {
   Expr remainder;
 };
 Division divide_terms(const Expr& a, const Expr& b);
+
+// a//b or a%b, as `kind` says, for a divisor that depends on sizes alone.
+Expr divide_by_size(ExprKind kind, const Expr& a, const Expr& b);
+// Undoes a reshape by a size, as in s0*(x//s0) + x%s0.
+std::optional<Expr> join_sized_digits(const std::vector<Term>& terms, int64_t offset);
 
 }  // namespace spotweld

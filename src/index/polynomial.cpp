@@ -57,6 +57,7 @@ Division divide_terms(const Expr& a, const Expr& b) {
 
 std::optional<Expr> exact_quotient(const Expr& a, const Expr& b) {
   if (b == 0) return std::nullopt;
+  if (a == b) return 1;
   const Division division = divide_terms(a, b);
   return division.remainder == 0 ? std::optional(division.quotient) : std::nullopt;
 }

@@ -27,7 +27,7 @@ std::vector<Expr> dense_strides(std::span<const Expr> shape, std::span<const int
   Expr stride = 1;
   for (size_t k = order.size(); k-- > 0;) {
     strides[order[k]] = stride;
-    stride = stride * max(shape[order[k]], 1);
+    if (shape[order[k]] != 0) stride = stride * shape[order[k]];
   }
   return strides;
 }

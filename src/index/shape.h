@@ -1,6 +1,7 @@
 // Shapes, strides and the coordinates that go with them.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -14,6 +15,8 @@ using Coords = std::vector<Expr>;
 constexpr size_t kMaxRank = 64;  // As in PyTorch's own kernels.
 
 Expr element_count(std::span<const Expr> shape);
+// At least 1, and exact for a constant that is. For choices that affect only speed.
+inline int64_t likely_extent(const Expr& extent) { return std::max<int64_t>(estimate(extent), 1); }
 // One variable for each dimension, numbered from `first`.
 Coords counters(VarKind kind, std::span<const Expr> shape, int first = 0);
 inline Coords dims_of(std::span<const Expr> shape) { return counters(VarKind::Dim, shape); }

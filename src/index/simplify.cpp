@@ -151,6 +151,7 @@ Expr sum_of(std::vector<Term> terms, int64_t offset) {
   if (merged.size() == 1 && merged[0].coefficient == 1 && offset == 0) return merged[0].factor;
   if (merged.size() > 1) {
     if (auto joined = join_digits(merged, offset)) return *joined;
+    if (auto joined = join_sized_digits(merged, offset)) return *joined;
   }
   return intern({.kind = ExprKind::Sum, .terms = std::move(merged), .offset = offset});
 }
@@ -178,18 +179,18 @@ Expr operator*(const Expr& a, const Expr& b) {
 
 Expr floor_div(const Expr& a, const Expr& b) {
   check_divisor(b);
-  if (!b.is_constant()) return a == b ? Expr(1) : binary(ExprKind::FloorDiv, a, b);
+  if (!b.is_constant())
+    return b.is_size() ? divide_by_size(ExprKind::FloorDiv, a, b) : binary(ExprKind::FloorDiv, a, b);
   const int64_t k = b.value();
   if (k == 1) return a;
   const auto [whole, rest] = split_multiples(a, k);
   if (const auto digits = split_digits(rest, k)) return whole + floor_div(digits->high, k / digits->scale);
   if (const std::vector<Term> terms = rest.terms(); terms.size() == 1 && terms[0].coefficient == 1) {
     const Expr& inner = terms[0].factor;
-    if (const int64_t j = divisor_of(inner, ExprKind::FloorDiv); j != 0) {
-      return whole + floor_div(inner.operands()[0] + times(rest.offset(), j), times(j, k));
-    }
-    if (const int64_t m = divisor_of(inner, ExprKind::Mod); m != 0 && m % k == 0 && rest.offset() == 0) {
-      return whole + mod(floor_div(inner.operands()[0], k), m / k);
+    const std::span<const Expr> in = inner.operands();
+    if (inner.kind() == ExprKind::FloorDiv) return whole + floor_div(in[0] + in[1] * rest.offset(), in[1] * k);
+    if (inner.kind() == ExprKind::Mod && rest.offset() == 0) {
+      if (const auto digit = exact_quotient(in[1], k)) return whole + mod(floor_div(in[0], k), *digit);
     }
   }
   return whole + binary(ExprKind::FloorDiv, rest, k);
@@ -199,18 +200,16 @@ Expr ceil_div(const Expr& a, const Expr& b) { return floor_div(a + b - 1, b); }
 
 Expr mod(const Expr& a, const Expr& b) {
   check_divisor(b);
-  if (!b.is_constant()) {
-    if (a == b) return 0;
-    return a.range().within(0, b.range().lo - 1) ? a : binary(ExprKind::Mod, a, b);
-  }
+  if (!b.is_constant()) return b.is_size() ? divide_by_size(ExprKind::Mod, a, b) : binary(ExprKind::Mod, a, b);
   const int64_t k = b.value();
   const Expr rest = split_multiples(a, k).second;
   const int64_t wraps = floor_quotient(rest.range().lo, k);
   if (wraps == floor_quotient(rest.range().hi, k)) return rest - times(wraps, k);
   for (const Term& term : rest.terms()) {
     // An inner modulo that removes only multiples of k changes nothing.
-    const int64_t m = divisor_of(term.factor, ExprKind::Mod);
-    if (m != 0 && m % k == 0) return mod(rest + (term.factor.operands()[0] - term.factor) * term.coefficient, k);
+    if (term.factor.kind() == ExprKind::Mod && exact_quotient(term.factor.operands()[1], k)) {
+      return mod(rest + (term.factor.operands()[0] - term.factor) * term.coefficient, k);
+    }
   }
   if (const auto digits = split_digits(rest, k)) {
     return mod(digits->high, k / digits->scale) * digits->scale + digits->low;
@@ -220,14 +219,14 @@ Expr mod(const Expr& a, const Expr& b) {
 
 Expr min(const Expr& a, const Expr& b) {
   const Range difference = (a - b).range();
-  if (difference.hi <= 0) return a;
-  return difference.lo >= 0 ? b : commutative(ExprKind::Min, a, b);
+  if (difference.hi <= 0 || always_at_most(a, b)) return a;
+  return difference.lo >= 0 || always_at_most(b, a) ? b : commutative(ExprKind::Min, a, b);
 }
 
 Expr max(const Expr& a, const Expr& b) {
   const Range difference = (a - b).range();
-  if (difference.lo >= 0) return a;
-  return difference.hi <= 0 ? b : commutative(ExprKind::Max, a, b);
+  if (difference.lo >= 0 || always_at_most(b, a)) return a;
+  return difference.hi <= 0 || always_at_most(a, b) ? b : commutative(ExprKind::Max, a, b);
 }
 
 }  // namespace spotweld

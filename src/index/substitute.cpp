@@ -49,6 +49,10 @@ class Substituter {
   std::unordered_map<Expr, Expr> done_;
 };
 
+// A smaller example would tune for a corner: code for large sizes does well on small ones, but not the other way round.
+constexpr int64_t kLeastEstimatedSize = 16;
+constexpr int64_t kLargestEstimate = int64_t{1} << 36;  // Leaves room to multiply it.
+
 using Wide = __int128;
 
 int64_t narrow(Wide value) {
@@ -114,12 +118,16 @@ int64_t evaluate(const Expr& e, std::span<const int64_t> sizes) {
 
 int64_t estimate(const Expr& e) {
   if (e.is_constant()) return e.value();
-  std::vector<int64_t> examples;
+  std::vector<int64_t> examples(e.vars().back().id + 1);
   for (const Var& var : e.vars()) {
-    examples.resize(std::max<size_t>(examples.size(), var.id + 1));
-    examples[var.id] = std::clamp(var.example, var.range.lo, var.range.hi);
+    examples.at(var.id) = std::clamp(std::max(var.example, kLeastEstimatedSize), var.range.lo, var.range.hi);
   }
-  return evaluate(e, examples);
+  try {
+    return std::clamp(evaluate(e, examples), -kLargestEstimate, kLargestEstimate);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Runtime) throw;
+    return kLargestEstimate;
+  }
 }
 
 std::optional<int64_t> coefficient(const Expr& e, VarKind kind, int id) {

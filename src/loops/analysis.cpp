@@ -27,10 +27,13 @@ int64_t stride_of(const Expr& index, int id, const std::vector<VarSet>& depends)
   for (const Var& var : index.vars()) {
     if (var.kind == VarKind::Value && (depends[var.id] & var_bit(id)) != 0) return kFarStride;
   }
-  if (const auto exact = coefficient(index, VarKind::Loop, id)) return std::abs(*exact);
+  if (const auto exact = slope(index, VarKind::Loop, id))
+    return *exact == 0 ? 0 : std::max<int64_t>(std::abs(estimate(*exact)), 1);
   const auto at = [&](int64_t step) {
-    return evaluate(
-        index, [&](const Var& var) { return var.is(VarKind::Loop, id) ? var.range.hi / 4 * 2 + step : var.range.lo; });
+    return estimate(substitute(index, [&](const Var& var) -> std::optional<Expr> {
+      if (var.kind == VarKind::Size) return std::nullopt;
+      return var.is(VarKind::Loop, id) ? estimate(greatest(Expr(var))) / 4 * 2 + step : var.range.lo;
+    }));
   };
   return std::max<int64_t>(std::abs(at(1) - at(0)), 1);
 }
@@ -65,9 +68,9 @@ std::vector<VarSet> dependences(const Kernel& kernel) {
 }
 
 int64_t iterations(const Kernel& kernel, VarSet vars) {
-  int64_t count = 1;
-  for (; vars != 0; vars &= vars - 1) count *= kernel.extents[std::countr_zero(vars)].range().hi;
-  return count;
+  Expr count = 1;
+  for (; vars != 0; vars &= vars - 1) count = count * kernel.extents[std::countr_zero(vars)];
+  return estimate(count);
 }
 
 std::vector<Access> accesses(const Kernel& kernel) {
@@ -77,7 +80,9 @@ std::vector<Access> accesses(const Kernel& kernel) {
     const Instr& instr = kernel.body[id];
     if (instr.buffer < 0) continue;
     const Range range = instr.index.range();
-    const int64_t elements = std::min(iterations(kernel, vars_of(instr.index, depends)), range.hi - range.lo + 1);
+    const int64_t span =
+        depends_on_sizes(instr.index) ? likely_extent(greatest(instr.index) + 1) : range.hi - range.lo + 1;
+    const int64_t elements = std::min(iterations(kernel, vars_of(instr.index, depends)), span);
     Access access{id, instr.buffer, instr.index, instr.is<ins::Store>(), elements * byte_size(instr.dtype), {}};
     for (int var = 0; var < kernel.rank(); ++var) access.strides.push_back(stride_of(instr.index, var, depends));
     found.push_back(std::move(access));
@@ -141,7 +146,8 @@ int cost_of(const Instr& instr) {
                         [](const ins::Scan& scan) { return 5 * (2 + static_cast<int>(cost_of(scan.combine->body))); },
                         [](const ins::Sort&) { return 100; },
                         [](const ins::Search& search) {
-                          return 10 * static_cast<int>(std::bit_width(static_cast<uint64_t>(search.length)));
+                          return 10 *
+                                 static_cast<int>(std::bit_width(static_cast<uint64_t>(likely_extent(search.length))));
                         },
                         [](const auto&) { return 1; },
                     },

@@ -17,7 +17,7 @@ VarSet row_vars(const Kernel& kernel);
 // For each instruction, the variables that its value changes with.
 std::vector<VarSet> dependences(const Kernel& kernel);
 
-// The most iterations that the variables in `vars` can have together.
+// The iterations that the variables in `vars` have together, estimated where sizes decide.
 int64_t iterations(const Kernel& kernel, VarSet vars);
 
 // The distance given to a step that follows data, and so may land anywhere.

@@ -96,8 +96,8 @@ struct Scan {
 // (value) -> its place among the `length` boundaries buffer[index + stride*n].
 struct Search {
   bool right = false;
-  int64_t length = 0;
-  int64_t stride = 1;
+  Expr length = 0;
+  Expr stride = 1;
   bool operator==(const Search&) const = default;
 };
 

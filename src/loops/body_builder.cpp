@@ -44,9 +44,8 @@ std::optional<Id> BodyBuilder::simplify(Instr& instr) {
   if (is_false(instr.mask)) return constant(Scalar::of_int(instr.dtype, 0));
   const Range range = instr.index.range();
   if (instr.is<ins::Index>() && instr.index.is_constant()) return constant(Scalar::of_int(DType::I64, range.lo));
-  if (instr.is<ins::Holds>() && (range.lo >= 0 || range.hi < 0)) {
-    return constant(Scalar::of_int(DType::Bool, range.lo >= 0 ? 1 : 0));
-  }
+  if (instr.is<ins::Holds>() && always_at_most(0, instr.index)) return constant(Scalar::of_int(DType::Bool, 1));
+  if (instr.is<ins::Holds>() && always_at_most(instr.index, -1)) return constant(Scalar::of_int(DType::Bool, 0));
   if (instr.is<ins::Check>() && body_[instr.operands[1]].bounds.lo == 1) return instr.operands[0];
   if (auto* indirect = std::get_if<ins::Indirect>(&instr.kind)) {
     const Id value = instr.operands[0];

@@ -34,7 +34,7 @@ std::optional<Range> derived_bounds(const Instr& instr, const Body& body) {
   if (instr.is<ins::Index>()) return instr.index.range();
   if (instr.is<ins::Indirect>()) return Range{0, instr.index.range().hi - 1};
   if (instr.is<ins::Check>()) return body[instr.operands[0]].bounds;
-  if (const auto* search = instr.as<ins::Search>()) return Range{0, search->length};
+  if (const auto* search = instr.as<ins::Search>()) return Range{0, search->length.range().hi};
   if (const auto* apply = instr.as<ins::Apply>()) return arith_bounds(apply->arith, instr, body);
   return std::nullopt;
 }

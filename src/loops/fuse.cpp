@@ -22,6 +22,10 @@ std::string describe(const Kernel& kernel) {
                      to_string(kernel.locations.empty() ? Location{} : kernel.locations.front()));
 }
 
+bool is_barrier(const Task& task) {
+  return std::holds_alternative<ControlStep>(task) || std::holds_alternative<SizeStep>(task);
+}
+
 class Fuser {
  public:
   explicit Fuser(Program& program) : program_(program), readers_(program.buffers.size()) {
@@ -32,7 +36,7 @@ class Fuser {
     std::vector<Task> tasks;
     for (auto task = program_.tasks.begin(); task != program_.tasks.end();) {
       graph_ = std::make_unique<TaskGraph>(program_.buffers);
-      for (; task != program_.tasks.end() && !std::holds_alternative<ControlStep>(*task); ++task) {
+      for (; task != program_.tasks.end() && !is_barrier(*task); ++task) {
         absorb_neighbours(graph_->add(std::move(*task)));
       }
       std::ranges::move(std::move(*graph_).schedule(), std::back_inserter(tasks));
@@ -131,7 +135,7 @@ class Fuser {
   }
 
   Program& program_;
-  std::unique_ptr<TaskGraph> graph_;  // Of the tasks since the last ControlStep.
+  std::unique_ptr<TaskGraph> graph_;  // Of the tasks since the last barrier.
   std::vector<int> readers_;          // For each buffer, how many tasks read it, added to the graph or not.
 };
 

@@ -239,11 +239,11 @@ Id Inliner::search(const Op& op, const Coords& coords, Id mask) {
   const Shape& shape = graph_.type(op.operands[0]).shape;
   const Home& home = homes_[op.operands[0].id];
   const int last = static_cast<int>(shape.size()) - 1;
-  const std::optional<int64_t> stride = coefficient(home.address, VarKind::Dim, last);
+  const std::optional<Expr> stride = slope(home.address, VarKind::Dim, last);
   ensure(home && stride, "a search's boundaries are evenly spaced in memory");
   Coords first(coords.begin(), coords.begin() + last);
   first.emplace_back(0);
-  return builder_.add({ins::Search{op.as<op::Search>()->right, shape[last].value(), stride.value_or(0)},
+  return builder_.add({ins::Search{op.as<op::Search>()->right, shape[last], stride.value_or(0)},
                        DType::I64,
                        {element(op.operands[1], coords, mask)},
                        home.at(first),

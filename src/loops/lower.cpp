@@ -93,6 +93,7 @@ class Lowering {
   // one.
   void run_region(const std::vector<Home>& inputs, const std::vector<Home>& targets, int seed) {
     seed_ = seed;
+    conditional_ = true;
     std::vector<bool> constant;
     for (size_t k = 0; k < inputs.size(); ++k) {
       const Value input = graph_.inputs()[k].value;
@@ -154,7 +155,7 @@ class Lowering {
   }
 
   Home new_home(Origin origin, const Type& type, const Expr& address, bool constant) {
-    return {add_buffer({origin, type, type.empty() ? 0 : address.range().hi + 1, constant}), address};
+    return {add_buffer({origin, type, type.empty() ? 0 : max(greatest(address) + 1, 0), constant}), address};
   }
 
   // The home of something of the host's.
@@ -212,6 +213,14 @@ class Lowering {
     } else if (const auto* alias = op.as<op::Alias>()) {
       const int base = buffers_of(op.operands)[0];
       program_.tasks.emplace_back(AliasStep{hold(op.results[0], Origin::Aliased).buffer, base, alias->byte_offset});
+    } else if (const auto* read = op.as<op::ReadSize>()) {
+      read_size(*read, op.operands[0]);
+    } else if (const auto* require = op.as<op::Require>()) {
+      if (conditional_ || depends_on_data(program_, require->margin)) {
+        program_.tasks.emplace_back(SizeStep{require->margin, require->fault});
+      } else {
+        program_.guards.push_back(*require);
+      }
     } else if (op.is<op::Write>()) {
       stage_write(op);
     } else if (op.is<op::Place>() || op.is<op::Pack>()) {
@@ -321,6 +330,17 @@ class Lowering {
     const Home home = temporary(graph_.type(value), {}, false);
     compute_into(home, value);
     return home;
+  }
+
+  void read_size(const op::ReadSize& read, Value source) {
+    ensure(!conditional_, "no region reads a size");
+    if (graph_.producer(source) == nullptr && graph_.type(source).form == Form::Number) {
+      program_.buffers[homes_[source.id].buffer].value = read.size;
+      return;
+    }
+    const int buffer = selector(source).buffer;
+    program_.tasks.emplace_back(SizeStep{read.size, read.fault, buffer});
+    program_.data_sizes.insert(read.size.var().id);
   }
 
   // The homes of the results of a Branch or Loop. Those of a Loop hold its first state.
@@ -503,6 +523,7 @@ class Lowering {
   std::optional<UpdateAnalysis> updates_;
   std::set<int> tiled_;  // The buffers that hold contractions' results.
   int seed_ = 0;
+  bool conditional_ = false;  // The graph is a region, which may not run.
 };
 
 }  // namespace

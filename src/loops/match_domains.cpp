@@ -11,8 +11,8 @@ namespace {
 // One digit of a variable: the variable is the sum of its digits times their scales.
 struct Digit {
   int var = 0;
-  int64_t scale = 1;
-  int64_t extent = 1;
+  Expr scale = 1;
+  Expr extent = 1;
   int pair = -1;  // Digits of the two kernels with the same number move together.
 };
 
@@ -21,7 +21,7 @@ struct Side {
   std::vector<Digit> digits;
 
   explicit Side(const Kernel& of) : kernel(of) {
-    for (int var = 0; var < of.rank(); ++var) digits.push_back({var, 1, of.extents[var].value()});
+    for (int var = 0; var < of.rank(); ++var) digits.push_back({var, 1, of.extents[var]});
   }
   bool in_row(const Digit& digit) const { return digit.var >= kernel.parallel; }
 
@@ -38,11 +38,12 @@ struct Side {
   }
 
   // Pairs the lowest `extent` values of digit k, and leaves the rest of it free.
-  void take(size_t k, int64_t extent, int pair) {
+  void take(size_t k, const Expr& extent, int pair) {
     const Digit whole = digits[k];
     digits[k] = {whole.var, whole.scale, extent, pair};
     if (extent == whole.extent) return;
-    digits.insert(digits.begin() + static_cast<ptrdiff_t>(k), {whole.var, whole.scale * extent, whole.extent / extent});
+    digits.insert(digits.begin() + static_cast<ptrdiff_t>(k),
+                  {whole.var, whole.scale * extent, exact_quotient(whole.extent, extent).value()});
   }
 };
 
@@ -53,12 +54,12 @@ class Matcher {
   // Pairs digits that move the two addresses by the same amount.
   void align(const Expr& in_first, const Expr& in_second) {
     const auto stride = [](const Expr& index, const Digit& digit) {
-      return coefficient(index, VarKind::Loop, digit.var).value_or(0) * digit.scale;
+      return slope(index, VarKind::Loop, digit.var).value_or(0) * digit.scale;
     };
     for (bool progress = true; progress;) {
       progress = false;
       for (size_t k = 0; k < a_.digits.size() && !progress; ++k) {
-        const int64_t step = stride(in_first, a_.digits[k]);
+        const Expr step = stride(in_first, a_.digits[k]);
         if (a_.digits[k].pair >= 0 || step == 0) continue;
         const auto other = b_.last_free([&](const Digit& digit) { return stride(in_second, digit) == step; });
         progress = other && pair(k, *other);
@@ -105,8 +106,10 @@ class Matcher {
 
  private:
   bool pair(size_t in_first, size_t in_second) {
-    const auto [shorter, longer] = std::minmax({a_.digits[in_first].extent, b_.digits[in_second].extent});
-    if (longer % shorter != 0) return false;
+    Expr shorter = a_.digits[in_first].extent;
+    Expr longer = b_.digits[in_second].extent;
+    if (!exact_quotient(longer, shorter)) std::swap(shorter, longer);
+    if (!exact_quotient(longer, shorter)) return false;
     a_.take(in_first, shorter, pairs_);
     b_.take(in_second, shorter, pairs_++);
     return true;
@@ -146,7 +149,6 @@ class Matcher {
 }  // namespace
 
 std::optional<SharedDomain> match_domains(const Kernel& first, const Kernel& second) {
-  if (!element_count(first.extents).is_constant() || !element_count(second.extents).is_constant()) return std::nullopt;
   Matcher matcher(first, second);
   // What flows between the kernels must line up, so it chooses first; shared reads only ought to.
   for (const bool flows : {true, false}) {

@@ -1,6 +1,8 @@
 // A whole graph as kernels and host steps over buffers, in an order in which they can run.
 #pragma once
 
+#include <optional>
+#include <set>
 #include <string>
 #include <variant>
 
@@ -23,7 +25,8 @@ struct Buffer {
   Expr length = 0;        // In elements, from the first to the last.
   bool constant = false;  // It holds the same data in every call.
   std::string name = {};
-  bool updated = false;  // It holds state, which kernels overwrite after others have read it.
+  bool updated = false;                      // It holds state, which kernels overwrite after others have read it.
+  std::optional<Expr> value = std::nullopt;  // Of a Number input that sizes depend on.
 };
 
 struct AliasStep {
@@ -52,16 +55,26 @@ struct ControlStep {
   std::vector<int> results = {};  // Of a Branch or Loop: the buffers that its regions fill.
 };
 
-using Task = std::variant<Kernel, AliasStep, OpaqueStep, ControlStep>;
+// Reads a size from a buffer or, without one, checks that `value` is not negative. No task moves across one.
+struct SizeStep {
+  Expr value;
+  Fault fault;
+  int buffer = -1;
+};
+
+using Task = std::variant<Kernel, AliasStep, OpaqueStep, ControlStep, SizeStep>;
 
 struct Program {
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
   std::vector<int> inputs;
   std::vector<int> outputs;
+  std::vector<op::Require> guards;    // On the sizes that the inputs give.
+  std::set<int> data_sizes;           // Those that SizeSteps read.
   std::vector<std::string> refusals;  // Why neighbouring kernels were not fused.
 };
 
+bool depends_on_data(const Program& program, const Expr& size);
 std::vector<int> buffers_read(const Task& task);
 std::vector<int> buffers_written(const Task& task);
 

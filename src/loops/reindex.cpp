@@ -11,28 +11,34 @@ namespace {
 
 struct Split {
   int var;
-  int64_t inner;
+  Expr inner;
 };
 
 bool may_split(const Kernel& kernel, int var) {
   return var < kernel.parallel ? !kernel.tile : !has_ordered_row(kernel);
 }
 
+// How many values of a variable fill one step of (coefficient*variable + ...)//divisor.
+std::optional<Expr> period(const Expr& dividend, int var, const Expr& divisor) {
+  for (const Term& term : dividend.terms()) {
+    if (divisor.is_constant() && term.factor.kind() == ExprKind::Var && term.factor.uses(VarKind::Loop, var)) {
+      return divisor.value() / std::gcd(divisor.value(), term.coefficient);
+    }
+  }
+  const std::optional<Expr> step = slope(dividend, VarKind::Loop, var);
+  return step && step->range().lo >= 0 && divisor.is_size() ? exact_quotient(divisor, *step) : std::nullopt;
+}
+
 std::optional<Split> find_split(const Kernel& kernel, const Expr& index) {
   for (const Term& term : index.terms()) {
     const Expr& factor = term.factor;
-    if ((factor.kind() == ExprKind::FloorDiv || factor.kind() == ExprKind::Mod) && factor.operands()[1].is_constant()) {
-      const int64_t divisor = factor.operands()[1].value();
-      for (const Term& part : factor.operands()[0].terms()) {
-        if (part.factor.kind() != ExprKind::Var || part.factor.var().kind != VarKind::Loop) continue;
-        const int var = part.factor.var().id;
-        const Expr& extent = kernel.extents[var];
-        const int64_t inner = divisor / std::gcd(divisor, part.coefficient);
-        if (may_split(kernel, var) && inner > 1 && extent.is_constant() && extent.value() > inner &&
-            extent.value() % inner == 0) {
-          return Split{var, inner};
-        }
-      }
+    const bool divides = factor.kind() == ExprKind::FloorDiv || factor.kind() == ExprKind::Mod;
+    for (const Var& var : divides ? factor.vars() : std::vector<Var>{}) {
+      if (var.kind != VarKind::Loop || !may_split(kernel, var.id)) continue;
+      const std::optional<Expr> inner = period(factor.operands()[0], var.id, factor.operands()[1]);
+      if (!inner || *inner == 1) continue;
+      const std::optional<Expr> outer = exact_quotient(kernel.extents[var.id], *inner);
+      if (outer && *outer != 1 && outer->range().lo >= 0) return Split{var.id, *inner};
     }
     for (const Expr& operand : factor.operands()) {
       if (const auto split = find_split(kernel, operand)) return split;
@@ -41,11 +47,21 @@ std::optional<Split> find_split(const Kernel& kernel, const Expr& index) {
   return std::nullopt;
 }
 
+// Whether every index depends on two neighbouring variables only through their position in row-major order.
 bool contiguous(const Kernel& kernel, int outer) {
+  const Expr& extent = kernel.extents[outer + 1];
+  Coords joined = counters(VarKind::Loop, kernel.extents);
+  joined[outer + 1] = joined[outer] * extent + joined[outer + 1];
+  Coords alone = joined;
+  alone[outer] = 0;
+  alone[outer + 1] = Expr::counter(VarKind::Step, 0, kernel.extents[outer] * extent);
   return std::ranges::all_of(kernel.body, [&](const Instr& instr) {
-    const auto wide = coefficient(instr.index, VarKind::Loop, outer);
-    const auto narrow = coefficient(instr.index, VarKind::Loop, outer + 1);
-    return wide && narrow && kernel.extents[outer + 1] * *narrow == *wide;
+    const auto wide = slope(instr.index, VarKind::Loop, outer);
+    const auto narrow = slope(instr.index, VarKind::Loop, outer + 1);
+    if (wide && narrow) return extent * *narrow == *wide;
+    // A run of unknown length straddles packed panels, which only the merged loop can follow a vector at a time.
+    return !extent.is_constant() && substitute(substitute(instr.index, VarKind::Loop, alone), VarKind::Step,
+                                               {&joined[outer + 1], 1}) == instr.index;
   });
 }
 
@@ -104,7 +120,7 @@ Kernel split_loops(Kernel kernel) {
     if (!split) return kernel;
     const auto [var, inner] = *split;
     Shape extents = kernel.extents;
-    extents[var] = floor_div(extents[var], inner);
+    extents[var] = exact_quotient(extents[var], inner).value();
     extents.insert(extents.begin() + var + 1, inner);
     Coords vars = counters(VarKind::Loop, extents);
     vars[var] = vars[var] * inner + vars[var + 1];
@@ -119,7 +135,7 @@ Kernel merge_loops(Kernel kernel) {
     Shape extents = kernel.extents;
     extents[outer + 1] = extents[outer] * extents[outer + 1];
     extents.erase(extents.begin() + outer);
-    // Every index is linear in the pair, so the inner variable can take on the whole range.
+    // Every index follows the pair as one, so the inner variable can take on the whole range.
     Coords vars = counters(VarKind::Loop, extents);
     vars.insert(vars.begin() + outer, 0);
     kernel = reindex(kernel, std::move(extents), kernel.parallel - (outer < kernel.parallel ? 1 : 0), vars);

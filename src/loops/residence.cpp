@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/attributes.h"
 #include "graph/regions.h"
 
 namespace spotweld::loops {
@@ -26,7 +27,7 @@ constexpr int64_t kMaxIndexComplexity = 120;
 // Bytes. A larger tensor made from nothing, such as a mask, is not worth keeping between calls.
 constexpr double kMaxGeneratedConstant = 16 << 20;
 
-double elements(const Type& type) { return static_cast<double>(element_count(type.shape).range().hi); }
+double elements(const Type& type) { return static_cast<double>(estimate(element_count(type.shape))); }
 double bytes(const Type& type) { return elements(type) * static_cast<double>(byte_size(type.dtype)); }
 
 // What is asked of a value.
@@ -50,13 +51,18 @@ bool is_tiled(const Op& op) {
   return op.is<op::Attention>() || (op.is<op::Reduce>() && op.as<op::Reduce>()->tile.has_value());
 }
 
-int64_t row_length(const Graph& graph, const Op& op) {
+Expr row_length(const Graph& graph, const Op& op) {
   const Shape& shape = graph.type(op.operands[0]).shape;
-  if (const auto* scan = op.as<op::Scan>()) return shape[scan->axis].range().hi;
-  if (const auto* sort = op.as<op::Sort>()) return shape[sort->axis].range().hi;
-  int64_t length = 1;
-  for (const int axis : op.as<op::Reduce>()->axes) length *= shape[axis].range().hi;
+  if (const auto* scan = op.as<op::Scan>()) return shape[scan->axis];
+  if (const auto* sort = op.as<op::Sort>()) return shape[sort->axis];
+  Expr length = 1;
+  for (const int axis : op.as<op::Reduce>()->axes) length = length * shape[axis];
   return length;
+}
+
+bool is_sized(const Type& type) {
+  return !std::ranges::all_of(type.shape, &Expr::is_constant) ||
+         (type.layout && !std::ranges::all_of(type.layout->strides, &Expr::is_constant));
 }
 
 bool has_row(const Op& op) { return op.is<op::Reduce>() || op.is<op::Scan>() || op.is<op::Sort>(); }
@@ -72,18 +78,20 @@ void find_constants(const Graph& graph, const std::vector<bool>& inputs, bool co
   std::vector<bool> from_inputs(graph.value_count());
   for (size_t k = 0; k < inputs.size(); ++k) {
     const Value input = graph.inputs()[k].value;
-    residences[input.id].constant = inputs[k];
+    residences[input.id].constant = inputs[k] && !is_sized(graph.type(input));
     from_inputs[input.id] = true;
   }
   for (const Op& op : graph.ops()) {
     const bool constant = !op.is<op::Random>() && !op.is<op::Call>() && !op.is<op::Place>() && !op.is<op::Alias>() &&
                           !op.is<op::Undefined>() && !is_control(op) && !(conditional && may_fail(op)) &&
+                          !op::uses_sizes(op.kind) &&
                           std::ranges::all_of(op.operands, [&](Value v) { return residences[v.id].constant; });
     const bool derived = std::ranges::any_of(op.operands, [&](Value v) { return from_inputs[v.id]; });
     for (const Value result : op.results) {
       from_inputs[result.id] = derived;
-      residences[result.id].constant = constant && (derived || op.is<op::View>() || op.operands.empty() ||
-                                                    bytes(graph.type(result)) <= kMaxGeneratedConstant);
+      residences[result.id].constant =
+          constant && !is_sized(graph.type(result)) &&
+          (derived || op.is<op::View>() || op.operands.empty() || bytes(graph.type(result)) <= kMaxGeneratedConstant);
     }
   }
 }
@@ -95,8 +103,8 @@ std::optional<Coords> invert(const op::View& view, const Shape& shape, const Sha
   const Expr position = linearize(dims_of(source), source);
   Coords inverse;
   for (int dim = 0; dim < std::ssize(shape); ++dim) {
-    const int64_t stride = shape[dim] == 1 ? 1 : coefficient(forward, VarKind::Dim, dim).value_or(0);
-    if (stride <= 0) return std::nullopt;
+    const Expr stride = shape[dim] == 1 ? 1 : slope(forward, VarKind::Dim, dim).value_or(0);
+    if (stride == 0 || stride.range().lo < 0) return std::nullopt;
     inverse.push_back(mod(floor_div(position, stride), shape[dim]));
   }
   return substitute(forward, VarKind::Dim, inverse) == position ? std::optional(inverse) : std::nullopt;
@@ -209,7 +217,7 @@ Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>&
     total.index_complexity += deepest - 1;
   }
   if (has_row(op)) {
-    const auto length = static_cast<double>(row_length(graph, op));
+    const auto length = static_cast<double>(estimate(row_length(graph, op)));
     total.work = (total.work + 2) * length;
     total.size *= length;
   }
@@ -243,7 +251,8 @@ bool worth_storing(const Op& op, const Type& type, const Expense& expense, const
 bool is_unrolled(const Graph& graph, const Op& op) {
   const auto* reduce = op.as<op::Reduce>();
   const bool plain = reduce != nullptr && op.results.size() == 1;
-  return !is_tiled(op) && row_length(graph, op) <= (plain ? kMaxUnrolledRow : 1);
+  const Expr length = row_length(graph, op);
+  return !is_tiled(op) && length.is_constant() && length.value() <= (plain ? kMaxUnrolledRow : 1);
 }
 
 std::vector<Residence> choose_residences(const Graph& graph, const std::vector<bool>& constant, bool conditional) {

@@ -31,27 +31,29 @@ const Instr* sole_reduction(const Kernel& kernel) {
 }
 
 std::optional<Cut> choose_cut(const Kernel& kernel) {
-  if (sole_reduction(kernel) == nullptr || !element_count(kernel.extents).is_constant()) return std::nullopt;
-  const int64_t rows = kernel.parallel_count().value();
-  const int64_t wanted = std::min(element_count(kernel.extents).value() / kPieceElements, kMaxPieces);
+  if (sole_reduction(kernel) == nullptr) return std::nullopt;
+  const int64_t rows = estimate(kernel.parallel_count());
+  const int64_t wanted = std::min(estimate(element_count(kernel.extents)) / kPieceElements, kMaxPieces);
   const bool adjacent = memory_order(kernel).back() < kernel.parallel;
   const bool few = rows < kFewRows || (adjacent && rows < kFewAdjacentRows && wanted >= kMaxPieces / 4);
   if (!few || wanted < 2) return std::nullopt;
   const auto longest = std::max_element(kernel.extents.begin() + kernel.parallel, kernel.extents.end(),
-                                        [](const Expr& a, const Expr& b) { return a.value() < b.value(); });
-  int64_t length = ceil_div(*longest, wanted).value();
-  if (length * kMaxPieces > longest->value() && longest->value() >= 2 * kPieceMultiple) {
+                                        [](const Expr& a, const Expr& b) { return estimate(a) < estimate(b); });
+  const int64_t extent = estimate(*longest);
+  int64_t length = ceil_div(extent, wanted).value();
+  if (length * kMaxPieces > extent && extent >= 2 * kPieceMultiple) {
     length = ceil_div(length, kPieceMultiple).value() * kPieceMultiple;
   }
-  if (length < 2 || length >= longest->value()) return std::nullopt;
+  if (length < 2 || length >= extent) return std::nullopt;
   return Cut{static_cast<int>(longest - kernel.extents.begin()), length};
 }
 
 // Reduces `count` pieces of `length`, the first of which is piece number `first`, into partial[piece][row].
-Kernel partial_kernel(const Kernel& whole, Cut cut, int64_t first, int64_t count, int64_t length, int partial) {
+Kernel partial_kernel(const Kernel& whole, Cut cut, const Expr& first, const Expr& count, const Expr& length,
+                      int partial) {
   Kernel kernel = whole;
   kernel.extents[cut.var] = length;
-  const int shift = count > 1 ? 1 : 0;
+  const int shift = count != 1 ? 1 : 0;
   Coords vars = counters(VarKind::Loop, kernel.extents, shift);
   const Expr piece = Expr::counter(VarKind::Loop, 0, count) + first;
   vars[cut.var] = vars[cut.var] + piece * cut.length;
@@ -68,7 +70,7 @@ Kernel partial_kernel(const Kernel& whole, Cut cut, int64_t first, int64_t count
   return normalize_loops(std::move(kernel));
 }
 
-Kernel combining_kernel(const Kernel& whole, int64_t pieces, int partial) {
+Kernel combining_kernel(const Kernel& whole, const Expr& pieces, int partial) {
   Kernel kernel = whole;
   kernel.extents.resize(whole.parallel);
   const Expr row = linearize(counters(VarKind::Loop, kernel.extents), kernel.extents);
@@ -95,10 +97,9 @@ Program split_reductions(Program program) {
       tasks.push_back(std::move(task));
       continue;
     }
-    const int64_t extent = kernel->extents[cut->var].value();
-    const int64_t full = extent / cut->length;
-    const int64_t rest = extent % cut->length;
-    const int64_t pieces = full + (rest != 0 ? 1 : 0);
+    const Expr full = floor_div(kernel->extents[cut->var], cut->length);
+    const Expr rest = mod(kernel->extents[cut->var], cut->length);
+    const Expr pieces = full + (rest != 0 ? 1 : 0);
     const Expr length = kernel->parallel_count() * pieces;
     const int partial = static_cast<int>(program.buffers.size());
     program.buffers.push_back({Origin::Temporary, {kernel->body.back().dtype, {length}}, length, kernel->prepare});

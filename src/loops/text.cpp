@@ -95,10 +95,11 @@ class BodyPrinter {
             [](const ins::Sort& sort) {
               static constexpr std::array kOrderings = {"stable", "top", "top_unsorted"};
               return fmt::format(" {} {} {}", sort.descending ? "descending" : "ascending",
-                                 kOrderings.at(static_cast<size_t>(sort.ordering)), sort.count);
+                                 kOrderings.at(static_cast<size_t>(sort.ordering)), to_string(sort.count));
             },
             [](const ins::Search& search) {
-              return fmt::format(" {} among {} step {}", search.right ? "right" : "left", search.length, search.stride);
+              return fmt::format(" {} among {} step {}", search.right ? "right" : "left", to_string(search.length),
+                                 to_string(search.stride));
             },
             [](const auto&) { return std::string(); },
         },
@@ -138,6 +139,11 @@ std::string to_string(const Program& program) {
                                                         opaque.name, numbered('b', opaque.operands));
                                    },
                                    [](const ControlStep& control) { return control_text(control); },
+                                   [](const SizeStep& size) {
+                                     return size.buffer < 0
+                                                ? fmt::format("require {} >= 0\n", to_string(size.value))
+                                                : fmt::format("{} = read b{}\n", to_string(size.value), size.buffer);
+                                   },
                                },
                                task);
   }

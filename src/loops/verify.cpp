@@ -9,7 +9,8 @@ namespace {
 
 // The range of a linear index is exact, so only such an index can be proved out of bounds.
 bool is_linear(const Expr& index) {
-  return std::ranges::all_of(index.terms(), [](const Term& term) { return term.factor.kind() == ExprKind::Var; });
+  return !depends_on_sizes(index) &&
+         std::ranges::all_of(index.terms(), [](const Term& term) { return term.factor.kind() == ExprKind::Var; });
 }
 
 void verify_instr(const Program& program, const Kernel& kernel, Id id) {

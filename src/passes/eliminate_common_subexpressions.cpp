@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "graph/attributes.h"
 #include "graph/rewrite.h"
@@ -12,7 +13,7 @@ namespace {
 
 // The host can tell two of its tensors apart even when they hold the same elements: a write to one leaves the other.
 bool has_identity(const Op& op) {
-  return op.is<op::Place>() || op.is<op::Alias>() || op.is<op::Write>() || op.is<op::Call>();
+  return op.is<op::Place>() || op.is<op::Alias>() || op.is<op::Write>() || op.is<op::Call>() || op.is<op::ReadSize>();
 }
 
 uint64_t hash(const op::Kind& kind, const std::vector<Value>& operands, const Type& result) {
@@ -28,9 +29,13 @@ bool same_region(const Graph& a, const Graph& b) { return to_string(a, false) ==
 
 Graph eliminate_common_subexpressions(const Graph& graph) {
   std::unordered_multimap<uint64_t, size_t> seen;  // From a hash to positions in the new graph.
+  std::unordered_set<Expr> required;
   const auto merge = [&](Builder& builder, const Op& op,
                          const std::vector<Value>& operands) -> std::optional<std::vector<Value>> {
     if (has_identity(op)) return std::nullopt;
+    if (const auto* require = op.as<op::Require>()) {
+      return required.insert(require->margin).second ? std::nullopt : std::optional(std::vector<Value>());
+    }
     const Graph& merged = builder.graph();
     const Type& type = graph.type(op.results[0]);  // With the operands, it fixes any other result's.
     const uint64_t key = hash(op.kind, operands, type);

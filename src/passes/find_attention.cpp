@@ -39,6 +39,7 @@ class Match {
     scores_shape_ = graph_.type(second->operands[0]).shape;
     dims_ = dims_of(scores_shape_);
     if (query_count() < kMinQueries || scores_shape_.back() == 1 || shape.back() == 1) return false;
+    if (scores_shape_.back().range().lo < 1) return false;  // A softmax over no keys would give NaN.
     Site weights = resolve(second->operands[0], dims_);
     std::optional<Site> scale;
     if (second != &last) {
@@ -90,7 +91,7 @@ class Match {
 
  private:
   int rank() const { return static_cast<int>(dims_.size()); }
-  int64_t query_count() const { return scores_shape_.end()[-2].range().lo; }
+  int64_t query_count() const { return estimate(scores_shape_.end()[-2]); }
 
   Site resolve(Value value, Coords coords) {
     for (const Op* op = graph_.producer(value); op != nullptr && op->is<op::View>(); op = graph_.producer(value)) {

@@ -150,9 +150,8 @@ Folded fold_elementwise(Builder& builder, Arith arith, const std::vector<Value>&
 std::optional<Expr> position_of(const Builder& builder, Value index, const Expr& extent, bool wrap) {
   const std::optional<Expr> value = index_in(builder, index);
   if (!value) return std::nullopt;
-  const int64_t size = extent.range().lo;
-  if (value->range().within(0, size - 1)) return *value;
-  if (wrap && value->range().within(-size, -1)) return *value + extent;
+  if (always_within(*value, extent)) return *value;
+  if (wrap && value->range().hi < 0 && always_at_most(-extent, *value)) return *value + extent;
   return std::nullopt;
 }
 

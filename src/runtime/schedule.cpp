@@ -71,10 +71,7 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, const Expr
         end_run();
         schedule.stages.emplace_back(read);
       },
-      [&](const step::Require& guard) {
-        end_run();
-        schedule.stages.emplace_back(guard);
-      },
+      [&](const step::Require& guard) { schedule.stages.emplace_back(guard); },
       [&](const step::Jump& jump) {
         end_run();
         schedule.stages.emplace_back(jump);

@@ -16,14 +16,14 @@ Tensor join(const Arguments& args, bool new_axis) {
   return concat(parts, axis);
 }
 
-Tensor roll_axis(const Tensor& x, int axis, int64_t shift) {
+Tensor roll_axis(const Tensor& x, int axis, const Expr& shift) {
   const Expr tail = mod(shift, x.size(axis));
   const Expr head = x.size(axis) - tail;
   return concat({x.slice(axis, head, tail), x.slice(axis, 0, head)}, axis);
 }
 
 Tensor roll(const Arguments& args) {
-  const std::vector<int64_t> shifts = args.integers("shifts");
+  const std::vector<Expr> shifts = args.sizes("shifts");
   const std::vector<int64_t> axes = args.integers("dims");
   if (shifts.size() != std::max<size_t>(axes.size(), 1)) fail(ErrorKind::Runtime, "shifts and dimensions must align");
   if (axes.empty()) return roll_axis(args.self().flatten(), 0, shifts[0]).reshape(args.shape());
@@ -34,14 +34,14 @@ Tensor roll(const Arguments& args) {
 
 Tensor pad_with_constant(const Arguments& args) {
   const Tensor x = args.self();
-  const std::vector<int64_t> amounts = args.integers("pad");
+  const std::vector<Expr> amounts = args.sizes("pad");
   std::vector<Expr> before(x.rank(), 0);
   std::vector<Expr> after(x.rank(), 0);
   for (size_t k = 0; k < amounts.size() / 2; ++k) {
     before[x.rank() - 1 - k] = amounts[2 * k];
     after[x.rank() - 1 - k] = amounts[2 * k + 1];
   }
-  const bool only_crops = std::ranges::all_of(amounts, [](int64_t amount) { return amount <= 0; });
+  const bool only_crops = std::ranges::all_of(amounts, [](const Expr& amount) { return always_at_most(amount, 0); });
   const Tensor fill = only_crops ? literal(x, 0) : args.scalar("value", x.dtype());
   if (const auto known = fill.constant()) return x.pad(before, after, *known);
   const Tensor inside = full(args.builder(), Scalar::of_int(DType::Bool, 1), x.shape()).pad(before, after, {});
@@ -52,11 +52,11 @@ Tensor pad_with_constant(const Arguments& args) {
 Rules::Rule pad_from_inside(Expr (*source)(const Expr& coordinate, const Expr& last)) {
   return [source](const Arguments& args) {
     Tensor x = args.self();
-    const std::vector<int64_t> amounts = args.integers("padding");
+    const std::vector<Expr> amounts = args.sizes("padding");
     for (int k = 0; k < std::ssize(amounts) / 2; ++k) {
       const int axis = x.rank() - 1 - k;
       const Expr last = x.size(axis) - 1;
-      const int64_t before = amounts[2 * static_cast<size_t>(k)];
+      const Expr& before = amounts[2 * static_cast<size_t>(k)];
       x = x.remap(axis, args.shape()[axis], [&](const Expr& i) { return clamp(source(i - before, last), 0, last); });
     }
     return x;
@@ -70,7 +70,7 @@ Expr replicated(const Expr& i, const Expr& /*last*/) { return i; }
 Tensor replace_slices(const Tensor& x, const Tensor& values, int axis, const Expr& start, int64_t step) {
   const Expr length = values.size(axis);
   if (length == 0) return x;
-  const Expr end = start + (length == 1 ? Expr(0) : (length - 1) * step) + 1;
+  const Expr end = start + (length == 1 ? Expr(1) : max((length - 1) * step + 1, 0));
   Tensor middle = values.to(x.dtype());
   if (length != 1 && step != 1) {
     const Tensor old = x.slice(axis, start, end - start);
@@ -81,39 +81,39 @@ Tensor replace_slices(const Tensor& x, const Tensor& values, int axis, const Exp
   return concat({x.slice(axis, 0, start), middle, x.slice(axis, end, x.size(axis) - end)}, axis);
 }
 
-Expr clamped_position(int64_t position, const Expr& size) {
-  const int64_t limit = size.value();
-  return position < 0 ? std::max(position, -limit) + limit : std::min(position, limit);
-}
+Expr clamped_position(const Expr& position, const Expr& size) { return clamp(from_the_start(position, size), 0, size); }
 
-void require_shape(const Tensor& source, const Shape& shape) {
-  if (source.shape() != shape) {
+Tensor with_shape(const Tensor& source, const Shape& shape) {
+  const auto fits = [](const Expr& own, const Expr& size) { return own == size || (own != 1 && may_equal(own, size)); };
+  if (!std::ranges::equal(source.shape(), shape, fits)) {
     fail(ErrorKind::Runtime, "expected src to have a size equal to the slice of self. src size = {}, slice size = {}",
          to_string(source.shape()), to_string(shape));
   }
+  return source.expand(shape);
 }
 
 Tensor slice_scatter(const Arguments& args) {
   const Tensor x = args.self();
+  const Tensor values = args.tensor("src");
   const int axis = args.axis("dim", x.rank());
-  const Expr start = clamped_position(args.integer("start", 0), x.size(axis));
-  const Expr end = args.has("end") ? clamped_position(args.integer("end"), x.size(axis)) : x.size(axis);
-  const int64_t step = std::min(args.integer("step"), x.size(axis).value());
+  const Expr start = clamped_position(args.size("start", 0), x.size(axis));
+  const Expr end = args.has("end") ? clamped_position(args.size("end"), x.size(axis)) : x.size(axis);
+  const int64_t step = std::min(args.integer("step"), x.size(axis).range().hi);
   if (step <= 0) fail(ErrorKind::Runtime, "slice step must be positive");
   Shape shape = x.shape();
   shape[axis] = ceil_div(max(end - start, 0), step);
-  require_shape(args.tensor("src"), shape);
-  return replace_slices(x, args.tensor("src"), axis, start, step);
+  if (!shape[axis].is_constant() && values.rank() == x.rank()) {  // The source says the same more simply.
+    args.builder().require_equal(shape[axis], values.size(axis), {ErrorKind::Runtime, "src does not fit the slice"});
+    shape[axis] = values.size(axis);
+  }
+  return replace_slices(x, with_shape(values, shape), axis, start, step);
 }
 
 Tensor select_scatter(const Arguments& args) {
   const Tensor x = args.self();
   const int axis = args.axis("dim", x.rank());
-  const int64_t index = args.integer("index");
-  const int64_t size = x.size(axis).value();
-  if (index < -size || index >= size) fail(ErrorKind::Index, "index {} is out of range for size {}", index, size);
-  require_shape(args.tensor("src"), x.select(axis, 0).shape());
-  return replace_slices(x, args.tensor("src").unsqueeze(axis), axis, mod(index, size), 1);
+  const Expr index = checked_index(args.builder(), args.size("index"), x.size(axis));
+  return replace_slices(x, with_shape(args.tensor("src"), x.select(axis, 0).shape()).unsqueeze(axis), axis, index, 1);
 }
 
 // `x` with a diagonal replaced by `values`, whose last axis runs along it.
@@ -131,18 +131,15 @@ Tensor replace_diagonal(const Arguments& args, const Tensor& x, const Tensor& va
     shape.push_back(x.size(axis));
   }
   shape.push_back(min(x.size(row) + std::min<int64_t>(offset, 0), x.size(column) - std::max<int64_t>(offset, 0)));
-  require_shape(values, shape);
   map.push_back(min(coords[offset >= 0 ? row : column], shape.back() - 1));
-  return where(eq(positions(x, column) - positions(x, row), offset), values.to(x.dtype()).view(x.shape(), map), x);
+  return where(eq(positions(x, column) - positions(x, row), offset),
+               with_shape(values, shape).to(x.dtype()).view(x.shape(), map), x);
 }
 
 Tensor as_strided_scatter(const Arguments& args) {
   const Strided& self = args.operand("self").own;
-  const std::vector<int64_t> sizes = args.integers("size");
-  const std::vector<int64_t> strides = args.integers("stride");
-  const Expr offset = args.has("storage_offset") ? args.integer("storage_offset") : layout_of(self.type).offset;
-  require_shape(args.tensor("src"), {sizes.begin(), sizes.end()});
-  return write_strided(self, args.tensor("src").to(args.dtype()), Layout{{strides.begin(), strides.end()}, offset});
+  const Layout layout{args.sizes("stride"), args.size("storage_offset", layout_of(self.type).offset)};
+  return write_strided(self, with_shape(args.tensor("src"), args.sizes("size")).to(args.dtype()), layout);
 }
 
 Tensor triangle(const Arguments& args, bool upper) {

@@ -31,6 +31,9 @@ Tensor arithmetic_sequence(const Arguments& args) {
   if (exact == DType::I64 && first && stride) {
     return iota(args.builder(), args.shape(), dims_of(args.shape())[0] * stride->as_int() + first->as_int());
   }
+  if (exact == DType::I64 && stride && args.is_size("start")) {
+    return iota(args.builder(), args.shape(), dims_of(args.shape())[0] * stride->as_int() + args.size("start"));
+  }
   return fma(arange(args.builder(), args.shape()[0]).to(exact), step, start);
 }
 
@@ -47,7 +50,8 @@ Rules::Rule window(const std::function<Tensor(const Tensor& phase, const Argumen
     const Expr length = args.shape()[0];
     const Tensor i = arange(args.builder(), length).to(DType::F64);
     if (length == 1) return literal(i, 1);
-    return formula(i / size_like(i, args.integer("periodic", 1) != 0 ? length : length - 1), args);
+    const Tensor values = formula(i / size_like(i, args.integer("periodic", 1) != 0 ? length : length - 1), args);
+    return may_equal(length, 1) ? where(eq(size_like(i, length), 1), 1, values) : values;
   };
 }
 

@@ -5,12 +5,46 @@
 namespace spotweld::aten {
 namespace {
 
+// The row-major positions of the mask's true elements, of which there are `count`. Each goes to its rank among them,
+// and the false ones to a spare place at the end.
+Tensor true_positions(const Tensor& mask, const Expr& count) {
+  const Tensor chosen = mask.to(DType::Bool).flatten();
+  const Tensor taken = accumulate(op::Reduction::Sum, chosen.to(DType::I64), 0);
+  const Tensor places = where(chosen, taken - 1, size_like(taken, count));
+  const Tensor positions = iota(mask.builder(), {count + 1}, 0);
+  return scatter(positions, slices_along(positions.shape(), 0, places), arange(mask.builder(), chosen.count()))
+      .slice(0, 0, count);
+}
+
+Tensor nonzero(const Arguments& args) {
+  const Shape shape = args.self().shape();
+  const Shape flat = {element_count(shape)};
+  const Selection found = slices_along(flat, 0, true_positions(args.self(), args.shape()[0]));
+  std::vector<Tensor> columns;
+  for (const Expr& coordinate : delinearize(dims_of(flat)[0], shape)) {
+    columns.push_back(gather(iota(args.builder(), flat, coordinate), found).unsqueeze(1));
+  }
+  return concat(columns, 1);
+}
+
+// x[:, ..., mask], where the mask covers the axes from `axis` on and chooses `count` elements.
+Tensor take_where(const Tensor& x, int axis, const Tensor& mask, const Expr& count) {
+  const Tensor merged = x.reshape(masked_shape(x.shape(), axis, mask));
+  return gather(merged, slices_along(merged.shape(), axis, true_positions(mask, count)));
+}
+
+Tensor masked_select(const Arguments& args) {
+  const Tensor mask = args.tensor("mask");
+  if (mask.dtype() != DType::Bool) fail(ErrorKind::Runtime, "masked_select: expected BoolTensor for mask");
+  const Shape shape = broadcast_shapes(args.self().shape(), mask.shape());
+  return take_where(args.self().expand(shape), 0, mask.expand(shape), args.shape()[0]);
+}
+
 Tensor index(const Arguments& args) {
   const Tensor x = args.self();
   const std::vector<std::optional<Tensor>> indices = args.optional_tensors("indices");
-  for (const auto& index : indices) {
-    if (index && !is_signed(index->dtype())) fail(ErrorKind::Unsupported, "the size of its result depends on a mask");
-  }
+  if (const std::optional<int> axis = masked_axis(indices))
+    return take_where(x, *axis, indices[*axis].value(), args.shape()[*axis]);
   return gather(x, subscript(x.shape(), indices, {ErrorKind::Index, true}));
 }
 
@@ -37,7 +71,7 @@ Tensor masked_scatter(const Arguments& args) {
   const Tensor values =
       source.empty() ? literal(source, 0) : gather(source, slices_along(source.shape(), 0, taken - 1));
   const Tensor result = where(mask, values, args.self().expand(args.shape()).flatten());
-  return check(result, taken.slice(0, mask.count() - 1, 1) <= size_like(taken, source.count()), ErrorKind::Runtime,
+  return check(result, sum(mask.to(DType::I64), {0}) <= size_like(taken, source.count()), ErrorKind::Runtime,
                "Number of elements of source < number of ones in mask")
       .reshape(args.shape());
 }
@@ -46,6 +80,9 @@ Tensor masked_scatter(const Arguments& args) {
 
 void add_gather_rules(Rules& rules) {
   rules.add("index.Tensor _unsafe_index.Tensor", index);
+  // The size of these results, and of indexing by a mask, has been read from a count of the mask's true elements.
+  rules.add("nonzero", nonzero);
+  rules.add("masked_select", masked_select);
   rules.add("index_select", index_select);
   rules.add("gather", gather_elements);
   rules.add("masked_scatter", masked_scatter);

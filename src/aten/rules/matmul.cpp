@@ -54,8 +54,11 @@ Results attention(const Arguments& args) {
     return shared.remap(1, query.size(1), [&](const Expr& head) { return floor_div(head, group); });
   };
   Tensor scores = matmul(query, for_each_head("key").transpose(-1, -2));
-  scores = scores * (args.has("scale") ? args.parameter("scale")
-                                       : literal(scores, 1 / std::sqrt(static_cast<double>(query.size(-1).value()))));
+  const Tensor features = iota(args.builder(), {}, query.size(-1)).to(DType::F64);
+  const std::optional<Scalar> known = features.constant();
+  const Tensor usual =
+      known ? literal(scores, 1 / std::sqrt(known->as_float())) : (1 / sqrt(features)).to(scores.dtype());
+  scores = scores * (args.has("scale") ? args.parameter("scale") : usual);
   if (args.flag("is_causal")) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -kInfinity);
   if (args.has("attn_mask")) {
     require_float(args.tensor("attn_mask"));

@@ -65,7 +65,7 @@ Standardized standardize(const Arguments& args, const Tensor& x, const Axes& axe
 }
 
 Axes normalized_axes(const Arguments& args, const Tensor& x) {
-  return axis_range(x.rank() - static_cast<int>(args.integers("normalized_shape").size()), x.rank());
+  return axis_range(x.rank() - static_cast<int>(args.sizes("normalized_shape").size()), x.rank());
 }
 
 Results layer_norm(const Arguments& args) {

@@ -1,6 +1,7 @@
 // Pooling over fixed, adaptive and fractional windows.
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "aten/rules.h"
 #include "aten/selection.h"
@@ -75,13 +76,15 @@ AdaptiveWindows adaptive_windows(const Shape& input, const Shape& output, int sp
   AdaptiveWindows windows{Shape(output.end() - spatial, output.end())};
   const Coords coords = dims_of(windows.shape);
   for (int k = 0; k < spatial; ++k) {
-    const int64_t from = input[input.size() - spatial + k].value();
-    const int64_t to = windows.shape[k].value();
-    int64_t longest = 0;
-    for (int64_t i = 0; i < to; ++i) longest = std::max(longest, ((i + 1) * from + to - 1) / to - i * from / to);
-    windows.shape.emplace_back(longest);
+    const Expr& from = input[input.size() - spatial + k];
+    const Expr to = windows.shape[k];
+    const std::optional<Expr> even = exact_quotient(from, to);
+    // A window reaches into one more element than its share, unless the remainder is the smallest that it can be.
+    const bool tight =
+        from.is_constant() && to.is_constant() && from.value() % to.value() == std::gcd(from.value(), to.value());
+    windows.shape.push_back(even ? *even : min(ceil_div(from, to) + (tight ? 0 : 1), from));
     windows.starts.push_back(floor_div(coords[k] * from, to));
-    windows.lengths.push_back(from % to == 0 ? longest : ceil_div((coords[k] + 1) * from, to) - windows.starts[k]);
+    windows.lengths.push_back(even ? *even : ceil_div((coords[k] + 1) * from, to) - windows.starts[k]);
   }
   return windows;
 }

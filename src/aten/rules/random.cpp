@@ -115,9 +115,9 @@ Tensor multinomial(const Arguments& args) {
     return search(bounds, draws, false);
   }
   // A race of exponential clocks, each running at its weight's rate.
-  const int64_t count = args.integer("num_samples");
-  if (count > given.size(axis).value())
-    fail(ErrorKind::Runtime, "cannot sample more than the categories without replacement");
+  const Expr count = args.size("num_samples");
+  args.builder().require(count, given.size(axis),
+                         {ErrorKind::Runtime, "cannot sample more than the categories without replacement"});
   const Tensor speeds = weights / -log(open_uniform(args, given.shape()));
   if (count == 1) return arg_reduce(op::Reduction::ArgMax, speeds, {axis}).position;
   return argsort(speeds, {axis, true, op::Ordering::Top, count}).slice(axis, 0, count);

@@ -21,10 +21,8 @@ void add_reduction(Rules& rules, std::string_view names, const Formula& formula)
 
 // For reductions that have no identity.
 Tensor occupied(const Tensor& x, const Axes& axes, const Arguments& args) {
-  if (x.count(axes) == 0) {
-    fail(args.integers("dim").empty() ? ErrorKind::Runtime : ErrorKind::Index,
-         "Expected reduction dim to have non-zero size");
-  }
+  const ErrorKind kind = args.integers("dim").empty() ? ErrorKind::Runtime : ErrorKind::Index;
+  args.builder().require(1, x.count(axes), {kind, "Expected reduction dim to have non-zero size"});
   return x.widened();
 }
 

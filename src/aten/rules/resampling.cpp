@@ -1,6 +1,7 @@
 // Resizing images, and sampling them at the points of a grid.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <numbers>
 
@@ -27,14 +28,32 @@ std::array<Tensor, 4> cubic_weights(const Tensor& t) {
 // One axis of a resize.
 struct Resize {
   int axis = 0;
-  int64_t from = 0;
-  int64_t to = 0;
+  Expr from = 0;
+  Expr to = 0;
   bool align_corners = false;
-  bool snaps = false;  // Eager ignores the scale of a nearest resize to the same or to twice the size.
-  double step = 0;     // Source pixels for each pixel of the result.
+  double scale = 0;             // As the caller gave it, if positive.
+  std::function<bool()> snaps;  // Eager may ignore the scale of a nearest resize to the same or to twice the size.
 };
 
 using ResizeAxis = std::function<Tensor(const Tensor&, const Resize&)>;
+
+// Source pixels for each pixel of the result, as a 0-d tensor in the precision that eager finds it in.
+Tensor step_of(const Tensor& x, const Resize& resize) {
+  const DType exact = x.dtype() == DType::F64 ? DType::F64 : DType::F32;
+  const auto known = [&](double step) { return full(x.builder(), Scalar::of_float(exact, step)); };
+  if (!resize.align_corners && resize.scale > 0) return known(1 / resize.scale);
+  const Expr from = resize.align_corners ? (resize.from - 1) * min(resize.to - 1, 1) : resize.from;
+  const Expr to = resize.align_corners ? max(resize.to - 1, 1) : resize.to;
+  if (from.is_constant() && to.is_constant())
+    return known(static_cast<double>(from.value()) / static_cast<double>(to.value()));
+  return size_like(known(0), from) / size_like(known(0), to);
+}
+
+double known_step(const Tensor& x, const Resize& resize) {
+  const std::optional<Scalar> step = step_of(x, resize).constant();
+  if (!step) fail(ErrorKind::Unsupported, "its scale depends on sizes");
+  return step->as_float();
+}
 
 // Eager has a second kernel, for small images and for those with several channels innermost.
 bool uses_channels_last_kernel(const Arguments& args) {
@@ -54,19 +73,11 @@ Rules::Rule resize_with(const ResizeAxis& method, bool interpolates) {
   return [method, interpolates](const Arguments& args) {
     if (interpolates || args.dtype() != DType::U8) require_float(args.self());
     Tensor x = interpolates ? args.promoted("self") : args.self();
-    const DType exact = args.dtype() == DType::F64 ? DType::F64 : DType::F32;
     constexpr std::array kScaleNames = {"scales_w", "scales_h", "scales_d"};
     for (int axis = x.rank() - 1; axis >= 2; --axis) {
-      Resize resize{axis, x.size(axis).value(), args.shape()[axis].value(), args.flag("align_corners"),
-                    uses_channels_last_kernel(args)};
       const double scale = args.real(x.rank() == 3 ? "scales" : kScaleNames.at(x.rank() - 1 - axis), 0);
-      const auto from = static_cast<double>(resize.from);
-      const auto to = static_cast<double>(resize.to);
-      const double step = resize.align_corners ? (to > 1 ? (from - 1) / (to - 1) : 0)
-                          : scale > 0          ? 1 / scale
-                                               : from / to;
-      resize.step = Scalar::of_float(exact, step).as_float();
-      x = method(x, resize);
+      x = method(x, {axis, x.size(axis), args.shape()[axis], args.flag("align_corners"), scale,
+                     [&] { return uses_channels_last_kernel(args); }});
     }
     return x;
   };
@@ -80,42 +91,56 @@ Tensor take_slices(const Tensor& x, int axis, const Tensor& index) {
 ResizeAxis nearest(bool from_centers) {
   return [from_centers](const Tensor& x, const Resize& resize) {
     const DType exact = x.dtype() == DType::F64 ? DType::F64 : DType::F32;
-    if (resize.snaps && !from_centers && (resize.to == resize.from || resize.to == 2 * resize.from)) {
-      return x.remap(resize.axis, resize.to, [&](const Expr& i) { return floor_div(i, resize.to / resize.from); });
+    // A power of two scales without rounding.
+    const Expr factor = exact_quotient(resize.to, resize.from).value_or(0);
+    if (factor.is_constant() && std::has_single_bit(static_cast<uint64_t>(factor.value()))) {
+      const bool as_scaled = resize.scale <= 0 || resize.scale == static_cast<double>(factor.value());
+      if (as_scaled || (factor.value() <= 2 && !from_centers && resize.snaps())) {
+        return x.remap(resize.axis, resize.to, [&](const Expr& i) { return floor_div(i, factor); });
+      }
     }
     const double offset = from_centers ? 0.5 : 0;
     const auto in_integers = [&](const Expr& i) {
       return floor_div((2 * i + (from_centers ? 1 : 0)) * resize.from, 2 * resize.to);
     };
-    bool same = true;
-    for (int64_t i = 0; i < resize.to && same; ++i) {
-      const int64_t source = Scalar::of_float(exact, (static_cast<double>(i) + offset) * resize.step).as_int();
-      same = in_integers(i) == std::min(source, resize.from - 1);
+    bool same = resize.from.is_constant() && resize.to.is_constant();
+    const double step = same ? known_step(x, resize) : 0;
+    for (int64_t i = 0; same && i < resize.to.value(); ++i) {
+      const int64_t source = Scalar::of_float(exact, (static_cast<double>(i) + offset) * step).as_int();
+      same = in_integers(i) == min(source, resize.from - 1);
     }
     if (same) return x.remap(resize.axis, resize.to, in_integers);
-    return take_slices(x, resize.axis,
-                       ((arange(x.builder(), resize.to).to(exact) + offset) * resize.step).to(DType::I32));
+    if (resize.scale > 0 && !(resize.to - resize.from).is_constant() && !from_centers &&
+        (may_equal(resize.to, resize.from) || may_equal(resize.to, 2 * resize.from)) &&
+        resize.scale != std::floor(resize.scale)) {
+      fail(ErrorKind::Unsupported, "sizes decide whether eager ignores its scale");
+    }
+    const Tensor source = (arange(x.builder(), resize.to).to(exact) + offset) * step_of(x, resize);
+    return take_slices(x, resize.axis, source.to(DType::I32));
   };
 }
 
 Tensor source_coordinates(const Tensor& x, const Resize& resize) {
   const Tensor i = arange(x.builder(), resize.to).to(DType::I32).to(x.dtype());
-  return resize.align_corners ? i * resize.step : fma(i + 0.5, resize.step, -0.5);
+  return resize.align_corners ? i * step_of(x, resize) : fma(i + 0.5, step_of(x, resize), -0.5);
 }
 
 Tensor linear(const Tensor& x, const Resize& resize) {
   if (resize.from == resize.to) return x;
   const Tensor coordinate = maximum(source_coordinates(x, resize), 0);
-  const Tensor below = minimum(floor(coordinate), resize.from - 1);
+  const Tensor below = minimum(floor(coordinate), size_like(x, resize.from - 1));
   const Tensor t = minimum(coordinate - below, 1).along(resize.axis, x.rank());
   const Tensor index = below.to(DType::I32);
   const Tensor first = take_slices(x, resize.axis, index) * (1 - t);
-  return fma(take_slices(x, resize.axis, index + 1), t, first);
+  const Tensor blended = fma(take_slices(x, resize.axis, index + 1), t, first);
+  if (!may_equal(resize.from, resize.to)) return blended;
+  const Tensor copied = x.remap(resize.axis, resize.to, [&](const Expr& i) { return min(i, resize.from - 1); });
+  return where(eq(iota(x.builder(), {}, resize.from - resize.to), 0), copied, blended);
 }
 
 Tensor cubic(const Tensor& x, const Resize& resize) {
   const Tensor coordinate = source_coordinates(x, resize);
-  const Tensor below = minimum(floor(coordinate), resize.from - 1);
+  const Tensor below = minimum(floor(coordinate), size_like(x, resize.from - 1));
   const std::array<Tensor, 4> weights = cubic_weights(minimum(coordinate - below, 1));
   Tensor result = literal(x, 0);
   for (int k = 0; k < 4; ++k) {
@@ -129,11 +154,12 @@ Tensor cubic(const Tensor& x, const Resize& resize) {
 ResizeAxis antialiased(int radius, Tensor (*filter)(const Tensor& distance)) {
   return [radius, filter](const Tensor& x, const Resize& resize) {
     if (resize.from == resize.to) return x;
-    const double stretch = std::max(resize.step, 1.0);
+    const double step = known_step(x, resize);
+    const double stretch = std::max(step, 1.0);
     const double support = radius * stretch;
-    const Tensor center = (arange(x.builder(), resize.to).to(x.dtype()).unsqueeze(1) + 0.5) * resize.step;
+    const Tensor center = (arange(x.builder(), resize.to).to(x.dtype()).unsqueeze(1) + 0.5) * step;
     const Tensor first = maximum(floor(center - support + 0.5), 0);
-    const Tensor end = minimum(floor(center + support + 0.5), resize.from);
+    const Tensor end = minimum(floor(center + support + 0.5), resize.from.value());
     const Tensor source = first + arange(x.builder(), 2 * static_cast<int64_t>(std::ceil(support)) + 1).to(x.dtype());
     const Tensor inside = source < end;
     const Tensor weights = where(inside, filter(abs((source - center + 0.5) * (1 / stretch))), 0);

@@ -65,13 +65,7 @@ Tensor index_add(const Arguments& args) {
 // x[:, ..., mask] = values, where the mask covers the axes from `axis` on. The number of chosen elements is not known,
 // but each one's rank among them is a running count.
 Tensor put_where(const Tensor& x, int axis, const Tensor& mask, Tensor values, bool add) {
-  Shape shape = x.shape();
-  const auto covered = shape.begin() + axis;
-  if (axis + mask.rank() > x.rank() || Shape(covered, covered + mask.rank()) != mask.shape()) {
-    fail(ErrorKind::Index, "The shape of the mask {} does not match the shape of the indexed tensor {}",
-         to_string(mask.shape()), to_string(shape));
-  }
-  shape.insert(shape.erase(covered, covered + mask.rank()), mask.count());
+  const Shape shape = masked_shape(x.shape(), axis, mask);
   const int rank = static_cast<int>(shape.size());
   while (values.rank() > rank && values.size(0) == 1) values = values.select(0, 0);
   while (values.rank() < rank) values = values.unsqueeze(0);
@@ -81,7 +75,8 @@ Tensor put_where(const Tensor& x, int axis, const Tensor& mask, Tensor values, b
   Tensor fits = literal(chosen, 1);
   if (given != 1) {
     const Tensor taken = accumulate(Reduction::Sum, chosen.to(DType::I64), 0);
-    fits = eq(taken.select(0, mask.count() - 1), size_like(taken, given));
+    const Tensor count = size_like(taken, given);
+    fits = eq(sum(chosen.to(DType::I64), {0}).select(0, 0), count) | eq(count, 1);
     values = given == 0 ? old : gather(values, slices_along(values.shape(), axis, taken - 1));
   }
   const Tensor updated = add ? (old.widened() + values.widened()).to(x.dtype()) : values;
@@ -97,13 +92,8 @@ Tensor index_put(const Arguments& args) {
   if (values.count() == 1 && !add) values = values.to(x.dtype());
   require_same_dtype(x, values);
   const std::vector<std::optional<Tensor>> indices = args.optional_tensors("indices");
-  const auto given = std::ranges::count_if(indices, [](const auto& index) { return index.has_value(); });
-  for (int axis = 0; axis < std::ssize(indices); ++axis) {
-    const std::optional<Tensor>& index = indices[axis];
-    if (!index || is_signed(index->dtype())) continue;
-    if (given > 1) fail(ErrorKind::Unsupported, "it mixes a mask with other indices");
-    return put_where(x, axis, *index, values, add);
-  }
+  if (const std::optional<int> axis = masked_axis(indices))
+    return put_where(x, *axis, indices[*axis].value(), values, add);
   const Selection selection = subscript(x.shape(), indices, {ErrorKind::Index, true});
   while (values.rank() > std::ssize(selection.shape()) && values.size(0) == 1) values = values.select(0, 0);
   return scatter(x, selection, values, add ? std::optional(Arith::Add) : std::nullopt);

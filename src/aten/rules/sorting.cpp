@@ -20,22 +20,32 @@ void add_ordering(Rules& rules, std::string_view names, const Formula& formula) 
   rules.add(names, [formula](const Arguments& args) -> Results {
     const Tensor x = args.has("dim") ? args.self().at_least_1d() : args.self().flatten();
     const int axis = wrap_axis(args.integer("dim", 0), x.rank());
-    if (x.size(axis) != 0) return formula(x, axis, args);
-    if (args.has("dim")) fail(ErrorKind::Index, "Expected reduction dim {} to have non-zero size.", axis);
-    return literal(x, kNaN);
+    if (!args.has("dim") && x.may_be_empty()) {
+      if (!x.empty()) fail(ErrorKind::Unsupported, "its operand may be empty");
+      return literal(x, kNaN);
+    }
+    if (args.shape().size() != x.shape().size() || args.shape()[axis] == 1) {
+      args.builder().require(1, x.size(axis),
+                             {ErrorKind::Index, fmt::format("Expected reduction dim {} to have non-zero size.", axis)});
+    }
+    return formula(x, axis, args);
   });
 }
 
 Results top(const Tensor& x, int axis, const Arguments& args) {
-  const int64_t count = args.integer("k");
+  const Expr count = args.size("k");
+  for (const Expr& margin : {count, x.size(axis) - count}) {
+    args.builder().require(0, margin, {ErrorKind::Runtime, "selected index k out of range"});
+  }
   const op::Ordering ordering = args.flag("sorted") ? op::Ordering::Top : op::Ordering::TopUnsorted;
   return with_values(x, axis, argsort(x, {axis, args.flag("largest"), ordering, count}).slice(axis, 0, count));
 }
 
 Results kth_smallest(const Tensor& x, int axis, const Arguments& args) {
-  const int64_t k = args.integer("k");
-  if (k < 1 || k > x.size(axis).value())
-    fail(ErrorKind::Runtime, "selected number k out of range for dimension {}", axis);
+  const Expr k = args.size("k");
+  const Fault fault{ErrorKind::Runtime, fmt::format("selected number k out of range for dimension {}", axis)};
+  args.builder().require(1, k, fault);
+  args.builder().require(k, x.size(axis), fault);
   return with_values(x, axis, argsort(x, {axis}).slice(axis, k - 1, 1));
 }
 

@@ -17,18 +17,16 @@ Tensor permute(const Tensor& x, const std::vector<int64_t>& axes) {
 Tensor slice(const Arguments& args) {
   const Tensor x = args.self();
   const int axis = args.axis("dim", x.rank());
-  const int64_t start = args.integer("start", 0);
-  // The result is not empty, so only the start can need clamping. A huge step must not overflow an address.
-  const Expr first = start < 0 ? max(x.size(axis) + std::max(start, -x.size(axis).range().hi), 0) : Expr(start);
+  // Only the start of a result with elements can need clamping. A huge step must not overflow an address.
+  const Expr first = max(from_the_start(args.size("start", 0), x.size(axis)), 0);
   const Expr length = args.shape()[axis];
-  return x.slice(axis, first, length, length == 1 ? 1 : args.integer("step", 1));
+  return x.slice(axis, first, length, length == 1 ? 1 : min(args.size("step", 1), x.size(axis).range().hi));
 }
 
 Tensor select(const Arguments& args) {
   const Tensor x = args.self();
   const int axis = args.axis("dim", x.rank());
-  const int64_t index = args.integer("index");
-  return x.select(axis, index < 0 ? x.size(axis) + index : Expr(index));
+  return x.select(axis, checked_index(args.builder(), args.size("index"), x.size(axis)));
 }
 
 Results split(const Arguments& args) {
@@ -96,10 +94,9 @@ Tensor broadcast_in_dim(const Arguments& args) {
 
 Tensor as_strided(const Arguments& args) {
   const CallOperand& self = args.operand("self");
-  const std::vector<int64_t> strides = args.integers("stride");
-  const Expr offset = args.has("storage_offset") ? args.integer("storage_offset") : layout_of(self.own.type).offset;
+  const Expr offset = args.size("storage_offset", layout_of(self.own.type).offset);
   const Strided& memory = self.root.type.dtype == self.own.type.dtype ? self.root : self.own;
-  return read_strided(memory, args.shape(), Layout{{strides.begin(), strides.end()}, offset});
+  return read_strided(memory, args.shape(), Layout{args.sizes("stride"), offset});
 }
 
 // Reinterprets bytes. Where the sizes differ, the last axis splits into little-endian pieces, or joins them.

@@ -153,6 +153,12 @@ void Variable::set(const Vec& value) const {
   builder_of(slot).CreateStore(broadcast(value, slot.lanes).ir, slot.ir);
 }
 
+Vec Function::at_entry(const std::function<Vec()>& make) {
+  const llvm::IRBuilder<>::InsertPointGuard here(state_->builder);
+  state_->builder.SetInsertPoint(state_->kernel->getEntryBlock().getTerminator());
+  return make();
+}
+
 void Function::loop(const Vec& begin, const Vec& end, const std::function<void(const Vec&)>& body) {
   for (const Vec* bound : {&begin, &end}) {
     ensure(bound->function == this && bound->dtype == DType::I64 && bound->lanes == 1, "loop bounds are scalar I64s");
@@ -223,8 +229,8 @@ Vec Function::call(Routine routine, std::span<const Vec> operands) {
   return load(spilled[0], lanes);
 }
 
-void Function::call_sort(Routine routine, const Pointer& items, int64_t length, int64_t count) {
-  call_routine(*state_, routine, state_->builder.getVoidTy(), {items.ir, index(length).ir, index(count).ir});
+void Function::call_sort(Routine routine, const Pointer& items, const Vec& length, const Vec& count) {
+  call_routine(*state_, routine, state_->builder.getVoidTy(), {items.ir, length.ir, count.ir});
 }
 
 void Function::finish() {
