@@ -48,6 +48,7 @@ Tensor with_slice(const Tensor& xs, const Tensor& position, const Tensor& slice)
 
 // An argument that is no operand, as a 0-d tensor. What is no number gives one that nothing reads.
 Tensor literal_argument(Builder& builder, const op::Argument& argument, DType dtype) {
+  if (const auto* size = std::get_if<Expr>(&argument.value)) return iota(builder, {}, *size).to(dtype);
   const Overloaded scalar{
       [&](bool flag) { return Scalar::of_int(dtype, flag ? 1 : 0); },
       [&](int64_t number) { return Scalar::of_int(dtype, number); },

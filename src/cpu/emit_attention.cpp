@@ -99,7 +99,9 @@ class AttentionEmitter {
     });
     std::vector<Vec> scales;
     for (const Running& running : softmax) {
-      const Vec total = running.total.get();
+      // With no keys at all, nothing is mixed, and the result is zero.
+      const Vec total = keys_.range().lo > 0 ? running.total.get()
+                                             : running.total.get() + cast(emitter_.scalar(max(1 - keys_, 0)), dtype_);
       const bool guarded = kernel_.body[attend_].as<ins::Attend>()->zero_if_masked;
       scales.push_back(1 / (guarded ? select(total == 0, like(total, 1), total) : total));
     }

@@ -133,6 +133,8 @@ class Assembler {
       if (const auto* size = std::get_if<loops::SizeStep>(&task)) declare(size->value);
     }
     for (const auto& [margin, fault] : program_.guards) plan_.guards.push_back({margin, fault});
+    // The others are eager's errors, which mean nothing for sizes that the program is not made for.
+    std::ranges::stable_sort(plan_.guards, {}, [](const Guard& guard) { return guard.fault.kind != ErrorKind::Guard; });
     if (plan_.sizes.empty()) return;
     sizes_buffer_ = static_cast<int>(plan_.buffers.size());
     plan_.buffers.push_back({Storage::Sizes, DType::I64});

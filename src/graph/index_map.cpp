@@ -30,14 +30,20 @@ void check_variables(const Expr& e, const Shape& domain) {
 void check_index(const Expr& e, const Shape& domain, const Expr& extent) {
   check_variables(e, domain);
   if (e.range().within(0, extent.range().lo - 1)) return;
-  // Sizes may obey conditions that their ranges do not show, so no corner proves such an index wrong.
-  if (depends_on_sizes(e) || !extent.is_constant() || element_count(domain).range().lo <= 0) return;
+  if (element_count(domain).range().lo <= 0) return;
+  const auto refuse = [&](const Expr& index) {
+    fail(ErrorKind::Internal, "broken invariant: the index {} reaches {} in a dimension of size {}", to_string(e),
+         to_string(index), to_string(extent));
+  };
+  // Sizes may obey conditions that their ranges do not show, so only an index that is wrong for all of them is.
+  if (depends_on_sizes(e) || !extent.is_constant()) {
+    const auto is_linear = [](const Term& term) { return term.factor.kind() == ExprKind::Var; };
+    if (std::ranges::all_of(e.terms(), is_linear) && always_at_most(extent, greatest(e))) refuse(greatest(e));
+    return;
+  }
   for (const bool largest : {false, true}) {
     const int64_t index = at_corner(e, domain, largest);
-    if (index < 0 || index >= extent.value()) {
-      fail(ErrorKind::Internal, "broken invariant: the index {} reaches {} in a dimension of size {}", to_string(e),
-           index, to_string(extent));
-    }
+    if (index < 0 || index >= extent.value()) refuse(index);
   }
 }
 

@@ -49,6 +49,11 @@ class Fuser {
  private:
   const Kernel* kernel(int id) const { return std::get_if<Kernel>(&graph_->task(id)); }
 
+  // The host sees it, or the next iteration does.
+  bool outlives_its_readers(int buffer) const {
+    return program_.buffers[buffer].origin != Origin::Temporary || program_.buffers[buffer].updated;
+  }
+
   void count_reads(const Task& task, int change) {
     for (const int buffer : buffers_read(task)) readers_[buffer] += change;
   }
@@ -105,9 +110,7 @@ class Fuser {
     const std::vector<int> written = buffers_written(*kernel(first));
     std::vector<int> internal;
     std::ranges::set_intersection(written, buffers_read(*kernel(second)), std::back_inserter(internal));
-    std::erase_if(internal, [&](int buffer) {
-      return readers_[buffer] > 1 || program_.buffers[buffer].origin != Origin::Temporary;
-    });
+    std::erase_if(internal, [&](int buffer) { return readers_[buffer] > 1 || outlives_its_readers(buffer); });
     auto result = merge_kernels(*kernel(first), *kernel(second), program_.buffers, internal);
     if (const auto* refusal = std::get_if<Refusal>(&result)) return *refusal;
     count_reads(graph_->task(first), -1);
@@ -119,7 +122,7 @@ class Fuser {
   // Index arithmetic can show that a stored value is never read, as when a slice takes only padding.
   void remove_unread_stores() {
     const auto needed = [&](const Instr& store) {
-      return readers_[store.buffer] > 0 || program_.buffers[store.buffer].origin != Origin::Temporary;
+      return readers_[store.buffer] > 0 || outlives_its_readers(store.buffer);
     };
     for (auto task = program_.tasks.rbegin(); task != program_.tasks.rend(); ++task) {
       auto* kernel = std::get_if<Kernel>(&*task);

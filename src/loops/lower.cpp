@@ -63,6 +63,18 @@ class Draft : public Inliner {
   Kernel kernel;
 };
 
+// Eager's strides take a size as max(size, 1), which is just the size wherever there is an element to address.
+Expr address_in(const Shape& shape, std::vector<Expr> strides) {
+  for (const Expr& size : shape) {
+    const Expr padded = max(size, 1);
+    if (size.is_constant() || padded == size) continue;
+    for (Expr& stride : strides) {
+      if (const auto rest = exact_quotient(stride, padded)) stride = *rest * size;
+    }
+  }
+  return dot(dims_of(shape), strides);
+}
+
 class Lowering {
  public:
   Lowering(const Graph& graph, Program& program) : graph_(graph), program_(program), homes_(graph.value_count()) {}
@@ -161,7 +173,7 @@ class Lowering {
   // The home of something of the host's.
   const Home& hold(Value value, Origin origin) {
     const Type& type = graph_.type(value);
-    const Expr address = type.layout ? dot(dims_of(type.shape), type.layout->strides) : 0;
+    const Expr address = type.layout ? address_in(type.shape, type.layout->strides) : 0;
     return homes_[value.id] = new_home(origin, type, address, residences_[value.id].constant);
   }
 

@@ -39,7 +39,6 @@ class Match {
     scores_shape_ = graph_.type(second->operands[0]).shape;
     dims_ = dims_of(scores_shape_);
     if (query_count() < kMinQueries || scores_shape_.back() == 1 || shape.back() == 1) return false;
-    if (scores_shape_.back().range().lo < 1) return false;  // A softmax over no keys would give NaN.
     Site weights = resolve(second->operands[0], dims_);
     std::optional<Site> scale;
     if (second != &last) {

@@ -6,6 +6,7 @@
 namespace spotweld {
 
 constexpr std::string_view kEveryOp = R"(size s0 in [2, 512]
+size s1 in [0, 9] like 4
 input %0: f32[4, 6]{1, 4; 3} name="x"
 input %1: bf16[s0, 8]{8, 1} name="w" constant
 input %2: number i64[]
@@ -47,6 +48,9 @@ input %3: object f32[] on cuda:1
   input %0: f32[]
   return %0
 }
+read_size %2 s1 runtime:"bad size"
+require s0 - s1 index:"too long"
+call "aten.check" (size=[(2*s1 + 1), 3])
 write %0, %17
 return %27, %29
 )";

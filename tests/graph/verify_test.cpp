@@ -29,7 +29,7 @@ TEST(Verify, RefusesEachBrokenContract) {
       {"%y: f32[-1] = constant 0.0", "negative"},
       {"%y: f32[6] = view %row [d0 + 1]", "reaches 6"},
       {"%y: f32[2, 3] = view %row [d0 - d1 + 1]", "reaches -1"},
-      {"%y: f32[s0] = view %long [d0 + 1]", "reaches 2 in a dimension of size s0"},
+      {"%y: f32[s0] = view %long [d0 + 1]", "reaches s0 in a dimension of size s0"},
       {"%y: f32[6] = view %x [d0]", "one entry for each dimension"},
       {"%y: f32[7] = pad %row [2] 0.0", "does not fit"},
       {"%y: f32[10, 6] = concat %x, %row", "ranks differ"},
