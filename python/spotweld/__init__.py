@@ -6,6 +6,7 @@ from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from spotweld._program import Program
+from spotweld._schema import Schema
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "GuardError",
     "InternalError",
     "Program",
+    "Schema",
     "UnsupportedError",
     "capture",
     "load",

@@ -7,6 +7,7 @@ import torch
 
 from spotweld import _host, _sharing, _torch
 from spotweld._fallback import Reporter
+from spotweld._higher_order import check_nesting
 from spotweld._options import parse_options, read_environment
 from spotweld._specializer import dispatcher, find_writes
 
@@ -36,7 +37,7 @@ def compile_graph(
     reporter = Reporter(chosen)
     if _torch.needs_gradients(module):
         return reporter.in_eager(module.forward, _GRADIENTS)
-    _torch.inline_regions(module)
+    check_nesting(module)
     try:
         compiled, graph = _functionalize(module, examples, lambda graph: dispatcher(graph, chosen, reporter))
     except _torch.NeedsGradients:

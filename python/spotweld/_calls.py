@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -123,7 +123,7 @@ class Site:
     def spell(self, results: list[_core.Type], aliases: list[int], opaque: bool = False) -> _core.Call:
         """An opaque call runs from its Site, so its arguments are only there to be read."""
         positions = {operand: position for position, operand in enumerate(self.operands)}
-        arguments = {name: _spell(value, positions, opaque) for name, value in self.arguments.items()}
+        arguments = {name: spell_argument(value, positions, opaque) for name, value in self.arguments.items()}
         if arguments.get("pin_memory") and not opaque:
             raise Inexpressible("it pins memory")
         if torch.get_default_dtype() != torch.float32 and not opaque:  # Python's floats promote to it.
@@ -134,7 +134,16 @@ class Site:
         )
 
 
-def _spell(argument: Any, positions: dict[Value, int], lenient: bool) -> Any:
+class Refusal(NamedTuple):
+    site: Site
+    reason: str
+
+
+class NotFunctional(Exception):
+    """The graph changes a tensor in a way that has no place in the compiler's graph."""
+
+
+def spell_argument(argument: Any, positions: dict[Value, int], lenient: bool) -> Any:
     if argument is None or isinstance(argument, bool | float | str):
         return argument
     if isinstance(argument, Value):
@@ -142,7 +151,7 @@ def _spell(argument: Any, positions: dict[Value, int], lenient: bool) -> Any:
     if isinstance(argument, int) and fits_int64(argument):
         return argument
     if isinstance(argument, list | tuple):
-        return [_spell(item, positions, lenient) for item in argument]
+        return [spell_argument(item, positions, lenient) for item in argument]
     if isinstance(argument, torch.dtype) and argument in _host.DTYPES:
         return _host.DTYPES[argument]
     if isinstance(argument, torch.memory_format | torch.layout):

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from spotweld import FallbackWarning, UnsupportedError, _torch
-from spotweld._calls import locate
-from spotweld._importer import Refusal
+from spotweld._calls import Refusal, locate
 from spotweld._options import Options
 
 listeners: list[list[str]] = []  # Each receives the name of every operator that is left to eager.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spotweld import _core, _host, _torch
-from spotweld._calls import SIZE_QUERIES, Inexpressible, Site, addresses_storage, makes_view
+from spotweld import _core, _higher_order, _host, _positions, _torch
+from spotweld._calls import SIZE_QUERIES, Inexpressible, NotFunctional, Refusal, Site, addresses_storage, makes_view
 from spotweld._propagation import Propagator, Results
 from spotweld._values import Number, NumberValue, TensorValue, Value, fits_int64, leaves, map_leaves, type_of
 
@@ -22,15 +22,6 @@ class Region(NamedTuple):
     constants: list[Any]
 
 
-class Refusal(NamedTuple):
-    site: Site
-    reason: str
-
-
-class NotFunctional(Exception):
-    """The graph changes a tensor in a way that has no place in the compiler's graph."""
-
-
 class Importer:
     def __init__(self, fakes: _torch.Fakes, decompose: Callable[[Site, Results], Region | None]) -> None:
         self.graph = _core.Graph()
@@ -42,10 +33,30 @@ class Importer:
         self.has_opaque_call = False
         self.has_opaque_view = False
         self.values: dict[torch.fx.Node, Any] = {}  # Values and Python constants, or lists of them.
-        self._propagator = Propagator(fakes)
+        self.propagator = Propagator(fakes)
         self._decompose = decompose
+        self._enclosed = False  # Whether the graph is a region of a higher-order call.
         self._arguments: dict[Value, tuple[int, Any]] = {}
         self._constant_values: dict[int, Value] = {}
+
+    def enclosure(self) -> "Importer":
+        """An importer for a region of a higher-order call in this graph."""
+        inner = Importer(self.propagator.fakes, self._decompose)
+        inner.propagator, inner.sites, inner.baked, inner._enclosed = self.propagator, self.sites, self.baked, True
+        return inner
+
+    def add_parameter(self, node: torch.fx.Node, like: Any) -> None:
+        """An input of a region, for a Python constant or for something like a value of the graph around it."""
+        traced = node.meta.get("val")
+        if isinstance(like, TensorValue):
+            like = dataclasses.replace(like, fake=self.propagator.fake_for(like.fake, traced))
+            known = like.fake
+        elif isinstance(like, NumberValue):
+            known = like.traced if like.example is None else like.example
+        else:
+            known = like if isinstance(like, Number) else None
+        id = self.graph.add_input(node.name, type_of(known), False)
+        self.values[node] = dataclasses.replace(like, id=id, traced=traced) if isinstance(like, Value) else like
 
     def add_argument(
         self, node: torch.fx.Node, position: int, given: Any, constant: bool = False, name: str | None = None
@@ -53,7 +64,7 @@ class Importer:
         value = self._add_input(node.name if name is None else name, node.meta.get("val"), given, constant)
         if isinstance(value, NumberValue):
             value = dataclasses.replace(value, sources=frozenset([position]))
-        self._propagator.bind(value.traced, given)
+        self.propagator.bind(value.traced, given)
         self._arguments[value] = position, given
         self.values[node] = given if isinstance(value, NumberValue) and position in self.baked else value
         return value
@@ -69,7 +80,7 @@ class Importer:
 
     def _add_input(self, name: str, traced: Any, given: Any, constant: bool) -> Value:
         if _host.is_native(given):
-            fake = self._propagator.fake_for(given, traced)
+            fake = self.propagator.fake_for(given, traced)
             return TensorValue(self.graph.add_input(name, type_of(fake), constant), traced, fake)
         if isinstance(given, float) or (isinstance(given, int) and fits_int64(given)):
             return NumberValue(self.graph.add_input(name, type_of(given), False), traced, given)
@@ -89,21 +100,12 @@ class Importer:
             raise NotFunctional(str(node.target))
         else:
             site, traced = self.site_of(node, self.values), node.meta.get("val")
-            gathers = _selects_by_data(site) and not _shows_its_memory(node)
-            self.values[node] = self._gather(site, traced) if gathers else self.evaluate(site, traced)
-
-    def _gather(self, site: Site, traced: object) -> Value:
-        """`x[i]` with a 0-d tensor `i` is a view at an offset that only the data knows, so it is read as a copy."""
-        source, dim, index = site.args
-        scalar = self._propagator.fakes.make(torch.int64, (), (), 0)
-        to_tensor = Site(aten.scalar_tensor.default, (index,), {"dtype": torch.int64}, site.stack)
-        (position,) = self._define(to_tensor, Results([scalar], [scalar], [-1]))
-        axis = dim % source.fake.dim()
-        shape = [size for k, size in enumerate(source.fake.shape) if k != axis]
-        strides = [stride for k, stride in enumerate(source.fake.stride()) if k != axis]
-        fake = self._propagator.fakes.make(source.fake.dtype, shape, strides, 0)
-        gather = Site(aten.index.Tensor, (source, [None] * axis + [position]), {}, site.stack)
-        return self._define(gather, Results([traced], [fake], [-1]))[0]
+            # A copy may stand for a view that nothing could tell from one.
+            may_copy = self._enclosed or not makes_view(node.target)
+            if _positions.is_placed_by_data(site, traced) and (may_copy or not _shows_its_memory(node)):
+                self.values[node] = _positions.gather_or_scatter(self, site, traced)
+            else:
+                self.values[node] = self.evaluate(site, traced)
 
     def evaluate(self, site: Site, traced: Any) -> Any:
         """The site's results, nested as `traced` is: Python constants where the signature settles them."""
@@ -112,14 +114,18 @@ class Importer:
             return site.run()
         if target is aten._assert_tensor_metadata.default:  # The trace has checked it.
             return None
+        if _higher_order.takes_graphs(site):
+            return _higher_order.evaluate(self, site, traced)
         if site.is_bookkeeping and not site.operands:
             return site.run()
+        if target is aten._assert_scalar.default and self._enclosed:
+            site = Site(aten._assert_async.msg, site.args, {}, site.stack)
         if target in SIZE_QUERIES:
             if isinstance(site.args[0], TensorValue):
                 return site.replace(lambda _: site.args[0].fake).run()
             if (
                 target is not aten.sym_storage_offset.default
-                and (size := self._propagator.substitute(traced)) is not None
+                and (size := self.propagator.substitute(traced)) is not None
             ):
                 return size
         if (
@@ -130,45 +136,40 @@ class Importer:
             return self._unwrap_number(site, traced)
 
         flat = [] if traced is None else leaves(traced)
-        results = self._propagator.results(site, flat)
+        results = self.propagator.results(site, flat)
         if _torch.is_higher_order(target) and target.name() == "with_effects":
             results.known[0] = None  # The token, which is None when the graph runs.
-        values = iter(self._define(site, results))
+        values = iter(self.define(site, results))
         return None if traced is None else map_leaves(lambda _: next(values), traced)
 
     def _unwrap_number(self, site: Site, traced: Any) -> Any:
         """Dynamo passes a float that has changed as a 0-d tensor."""
         position, tensor = self._arguments[site.args[0]]
         number = tensor.item()
-        self._propagator.bind(traced, number)
+        self.propagator.bind(traced, number)
         if position in self.baked:
             return number
         (id,) = self._add(site, Results([traced], [number], [-1]))
         return NumberValue(id, traced, number, frozenset([position]))
 
-    def _define(self, site: Site, results: Results) -> list[Value]:
+    def define(self, site: Site, results: Results) -> list[Value]:
         example, sources = None, frozenset[int]()
         if site.is_bookkeeping and (numbers := _known_numbers(site)) == site.operands:
-            example = site.replace(self._propagator.example).run()
+            example = site.replace(self.propagator.example).run()
             sources = sources.union(*(number.sources for number in numbers))
             if isinstance(example, Number):
                 results.known = [example]
-        values: list[Value] = []
-        for id, was, known in zip(self._add(site, results), results.traced, results.known, strict=True):
-            if isinstance(known, torch.Tensor):
-                values.append(TensorValue(id, was, known))
-            else:
-                values.append(Value(id, was) if known is None else NumberValue(id, was, example, sources))
-        return values
+        return _values(self._add(site, results), results, example, sources)
+
+    def add_spelled(self, site: Site, results: Results, call: _core.Call, opaque: bool) -> list[Value]:
+        return _values(self._append(site, results, call, opaque), results)
 
     def _add(self, site: Site, results: Results) -> list[int]:
         outcome = self.add_native(site, results)
         if not isinstance(outcome, str):
             return outcome
-        if not site.is_bookkeeping:
+        if self._enclosed or not site.is_bookkeeping:
             self.refusals.append(Refusal(site, outcome))
-        self.has_opaque_call = True
-        self.has_opaque_view |= any(alias >= 0 for alias in results.aliases)
         call = site.spell([type_of(x) for x in results.known], results.aliases, opaque=True)
         return self._append(site, results, call, opaque=True)
 
@@ -177,11 +178,14 @@ class Importer:
     ) -> list[int]:
         self.sites.append((site, len(results.known)))
         self.has_native_work |= not opaque and not site.is_bookkeeping
+        self.has_opaque_call |= opaque
+        self.has_opaque_view |= opaque and any(alias >= 0 for alias in results.aliases)
         return self.graph.add_call(call, len(self.sites) - 1, opaque, region)
 
     def add_native(self, site: Site, results: Results) -> list[int] | str:
         """Adds the call by its own rule, else with its numbers baked in, else decomposed; or says why it cannot."""
-        if (reason := _obstacle(site, results)) is not None:
+        # A region cannot turn to Python, so its arithmetic on numbers is the kernels'.
+        if not (self._enclosed and site.is_bookkeeping) and (reason := _obstacle(site, results)) is not None:
             return reason
         types = [type_of(x) for x in results.known]
         numbers = [] if site.is_bookkeeping else _known_numbers(site)
@@ -213,11 +217,16 @@ class Importer:
         self.graph.set_outputs([(x if isinstance(x, Value) else self.add_constant(x)).id for x in outputs])
 
 
-def _selects_by_data(site: Site) -> bool:
-    if site.target is not aten.select.int:
-        return False
-    source, _, index = site.args
-    return isinstance(source, TensorValue) and isinstance(index, NumberValue) and index.example is None
+def _values(
+    ids: list[int], results: Results, example: Number | None = None, sources: frozenset[int] = frozenset()
+) -> list[Value]:
+    values: list[Value] = []
+    for id, was, known in zip(ids, results.traced, results.known, strict=True):
+        if isinstance(known, torch.Tensor):
+            values.append(TensorValue(id, was, known))
+        else:
+            values.append(Value(id, was) if known is None else NumberValue(id, was, example, sources))
+    return values
 
 
 def _shows_its_memory(node: torch.fx.Node) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from spotweld import InternalError, _decompositions, _torch
-from spotweld._calls import Site
-from spotweld._importer import Importer, NotFunctional, Region
+from spotweld._calls import NotFunctional, Site
+from spotweld._importer import Importer, Region
 from spotweld._propagation import Propagator, Results
 from spotweld._values import TensorValue, Value, leaves
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from spotweld import UnsupportedError, _core, _freezing, _host, _programs, _torch
-from spotweld._calls import addresses_storage, as_number, in_eager, makes_view
+from spotweld._calls import NotFunctional, Refusal, addresses_storage, as_number, in_eager, makes_view
 from spotweld._fallback import Reporter
-from spotweld._importer import Importer, NotFunctional, Refusal
+from spotweld._importer import Importer
 from spotweld._layout import may_overlap_itself
 from spotweld._options import Options, read_environment
 from spotweld._propagation import Results

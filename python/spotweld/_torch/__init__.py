@@ -6,12 +6,18 @@ from spotweld._torch.aot import (
     NeedsGradients,
     functionalize,
     functionalize_again,
-    inline_regions,
     is_autocast_enabled,
     needs_gradients,
     uncompiled,
 )
 from spotweld._torch.fakes import DataDependent, Fakes, compiling
+from spotweld._torch.higher_order import (
+    WrittenView,
+    clone_with_strides,
+    is_graph_or_operator,
+    tree_structure,
+    unwrap_higher_order,
+)
 from spotweld._torch.inference import trace_inference
 from spotweld._torch.numbers import Symbolic, as_symbol, has_example, substitute, symbols
 from spotweld._torch.operators import (
@@ -55,7 +61,9 @@ __all__ = [
     "Tracer",
     "Untraceable",
     "WatchedStorage",
+    "WrittenView",
     "as_symbol",
+    "clone_with_strides",
     "compiling",
     "composite_kernel",
     "decomposition_tables",
@@ -65,10 +73,10 @@ __all__ = [
     "functionalize",
     "functionalize_again",
     "has_example",
-    "inline_regions",
     "is_autocast_enabled",
     "is_dense_cpu",
     "is_fake",
+    "is_graph_or_operator",
     "is_higher_order",
     "is_operator",
     "is_traced",
@@ -84,8 +92,10 @@ __all__ = [
     "suggests_channels_last",
     "symbols",
     "trace_inference",
+    "tree_structure",
     "uncompiled",
     "unflatten",
+    "unwrap_higher_order",
     "version",
     "view_base",
 ]

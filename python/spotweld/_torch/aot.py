@@ -1,6 +1,5 @@
 """From Dynamo's graph to a functional one, with AOTAutograd."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -81,16 +80,6 @@ def _describe(module: torch.fx.GraphModule, argument_count: int) -> FunctionalGr
 def _has_subclass(module: torch.fx.GraphModule) -> bool:
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     return any(isinstance(value, torch.Tensor) and not is_fake(value) for value in values)
-
-
-def inline_regions(module: torch.fx.GraphModule) -> None:
-    """Flattens what `nested_compile_region` marked. Identical kernels compile once without its help."""
-    if not module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
-        return
-    with contextlib.suppress(ImportError):  # Older versions leave them to eager.
-        from torch._higher_order_ops.passes.inline_invoke_subgraph import inline_invoke_subgraph
-
-        inline_invoke_subgraph(module).recompile()
 
 
 def functionalize(
