@@ -48,6 +48,26 @@ input %3: object f32[] on cuda:1
   input %0: f32[]
   return %0
 }
+%33: f32[4, 6] = undefined
+%34: i64[] = constant 1
+%35: f32[4, 6] = branch %34, %33 {
+  input %0: f32[4, 6]
+  return %0
+} {
+  input %0: f32[4, 6]
+  %1: f32[4, 6] = neg %0
+  return %1
+}
+%36: bool[] = constant false
+%37: f32[4, 6] = loop %36, %35 {
+  input %0: f32[4, 6]
+  %1: bool[] = constant false
+  return %1, %0
+}
+%38: f32[4, 6]{6, 1} = call %0 "higher_order.invoke_subgraph" ("*args"=[^0, "block", $0]) {
+  input %0: f32[4, 6]
+  return %0
+}
 read_size %2 s1 runtime:"bad size"
 require s0 - s1 index:"too long"
 call "aten.check" (size=[(2*s1 + 1), 3])

@@ -136,7 +136,7 @@ def write_complex(x, z):
 
 
 def branch(x):
-    return torch.cond(x.sum() > 0, lambda v: v.sin(), lambda v: v.cos(), (x * 2,)) + 1
+    return torch.cond(x.sum() > 0, lambda v: torch.fft.fft(v).abs(), lambda v: v.cos(), (x * 2,)) + 1
 
 
 def size_from_data(x):
