@@ -147,7 +147,7 @@ void bind_callable(nb::module_& module) {
       .def(nb::init<nb::handle>())
       .def("gather", gather)
       .def("run", &Route::run);
-  nb::class_<Callable>(module, "Callable", nb::type_slots(callable_slots.data()))
+  nb::class_<Callable>(module, "Function", nb::type_slots(callable_slots.data()))
       .def("__init__", [](Callable* self, nb::handle signature) { new (self) Callable{Parameters(signature)}; })
       .def("_set_routes", set_routes)
       .def("__call__", call);

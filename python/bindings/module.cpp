@@ -10,6 +10,7 @@
 #include "callable.h"
 #include "compiler.h"
 #include "dispatcher.h"
+#include "editor.h"
 #include "saved.h"
 #include "tree.h"
 
@@ -134,4 +135,5 @@ NB_MODULE(_core, module) {
   python::bind_compiler(module);
   python::bind_saved(module);
   python::bind_callable(module);
+  python::bind_editor(module);
 }

@@ -5,6 +5,8 @@ from collections.abc import Mapping as _Mapping
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
+from spotweld._dumping import dump_graphs
+from spotweld._graph import Graph, Node, Value
 from spotweld._program import Program
 from spotweld._schema import Schema
 
@@ -12,12 +14,16 @@ __version__ = "0.1.0"
 __all__ = [
     "CaptureError",
     "FallbackWarning",
+    "Graph",
     "GuardError",
     "InternalError",
+    "Node",
     "Program",
     "Schema",
     "UnsupportedError",
+    "Value",
     "capture",
+    "dump_graphs",
     "load",
 ]
 

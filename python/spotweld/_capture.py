@@ -1,5 +1,6 @@
 """The front end that records a whole function at the dispatcher."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -7,10 +8,12 @@ from typing import Any
 
 import torch
 
-from spotweld import CaptureError, GuardError, _arguments, _saving, _torch
+from spotweld import CaptureError, GuardError, UnsupportedError, _arguments, _saving, _torch
 from spotweld._export import export
 from spotweld._fallback import Reporter
+from spotweld._graph import Graph
 from spotweld._options import Options, parse_options, read_environment
+from spotweld._passes import open_graph
 from spotweld._program import Program
 from spotweld._recording import Call
 from spotweld._trace import Trace
@@ -36,6 +39,13 @@ class CapturedProgram(Program):
         self._traces = [*self._traces[:1], *self._traces[1:][2 - MAX_TRACES :], trace]
         self._set_routes(tuple(known.route for known in self._traces))
         return trace
+
+    @functools.cached_property
+    def graph(self) -> Graph:  # type: ignore[override]
+        importer = self._traces[0].specializer.first_import
+        if importer is None:
+            raise UnsupportedError("the program runs in eager, and has no graph")
+        return open_graph(importer)
 
     def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None = None) -> None:
         _saving.save(export(self._traces), path, targets, self._options)

@@ -36,7 +36,7 @@ class Importer:
         self.propagator = Propagator(fakes)
         self._decompose = decompose
         self._enclosed = False  # Whether the graph is a region of a higher-order call.
-        self._arguments: dict[Value, tuple[int, Any]] = {}
+        self._arguments: dict[Value, tuple[int, Any]] = {}  # The 0-d ones, which may stand for numbers.
         self._constant_values: dict[int, Value] = {}
 
     def enclosure(self) -> "Importer":
@@ -65,7 +65,8 @@ class Importer:
         if isinstance(value, NumberValue):
             value = dataclasses.replace(value, sources=frozenset([position]))
         self.propagator.bind(value.traced, given)
-        self._arguments[value] = position, given
+        if isinstance(given, torch.Tensor) and given.dim() == 0:
+            self._arguments[value] = position, given
         self.values[node] = given if isinstance(value, NumberValue) and position in self.baked else value
         return value
 

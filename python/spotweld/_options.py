@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from spotweld import _core
 
@@ -22,6 +23,7 @@ class Options:
     cache: bool = True
     fallback: bool = True
     freeze: bool = False
+    passes: tuple[Callable[[Any], object], ...] = ()
     single_op_fusion: bool = True
 
 
@@ -29,11 +31,15 @@ def parse_options(given: Mapping[str, object] | None, mode: str | None = None) -
     if mode is not None and mode not in _MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
     known = [field.name for field in dataclasses.fields(Options)]
-    checked = {}
+    checked: dict[str, Any] = {}
     for name, value in (given or {}).items():
         if name not in known:
             raise ValueError(f"unknown option {name!r}; Spotweld's options are {', '.join(known)}")
-        if not isinstance(value, bool):
+        if name == "passes":
+            if not isinstance(value, list | tuple | None) or not all(map(callable, value or ())):
+                raise ValueError(f"option 'passes' must be a list of functions that take a graph, not {value!r}")
+            value = tuple(value or ())
+        elif not isinstance(value, bool):
             raise ValueError(f"option {name!r} must be True or False, not {value!r}")
         checked[name] = value
     return Options(**checked)

@@ -12,6 +12,7 @@ from spotweld._fallback import Reporter
 from spotweld._importer import Importer
 from spotweld._layout import may_overlap_itself
 from spotweld._options import Options, read_environment
+from spotweld._passes import run_passes
 from spotweld._propagation import Results
 from spotweld._regions import Decomposer
 from spotweld._values import NumberValue, TensorValue, leaves
@@ -85,6 +86,7 @@ class Specializer:
         self._writes = find_writes(graph.module)
         self._written = set(self._writes.values())
         self._check_overlap = check_overlap
+        self.first_import: Importer | None = None  # Kept for a graph whose inputs the user has named.
         self._baked = _numbers_in_sizes(graph.module)
         self.uses_offsets = any(map(addresses_storage, {node.target for node in graph.module.graph.nodes}))
 
@@ -117,20 +119,23 @@ class Specializer:
 
     def _specialize(self, arguments: Sequence[Any]) -> _core.Variant | None:
         try:
-            with _torch.compiling():
-                importer, epilogue = self._import(arguments, self._frozen(arguments))
+            importer, epilogue = self._import_and_edit(arguments, self._frozen(arguments))
         except NotFunctional as operator_name:
             self._reporter.graph(f"{operator_name} changes a tensor in place")
             return None
+        if self._graph.names is not None and self.first_import is None:
+            self.first_import = importer
         if importer.refusals and {refusal.site.name for refusal in importer.refusals} <= set(_core.operator_names()):
             self._reporter.raise_as_eager(self._graph.module, arguments)  # Rules also decline what eager refuses.
-        whole_graph = bool(importer.refusals) and not importer.has_native_work
+        whole_graph = bool(importer.refusals) and not importer.has_native_work and not self._options.passes
         self._reporter.operators(importer.refusals, whole_graph)
         if whole_graph:
             return None
         try:
             program = _programs.cache.program_for(importer.graph, self._options, self._environment)
         except UnsupportedError as error:
+            if self._options.passes:  # Eager would run the graph as it was before them.
+                raise
             self._reporter.graph(str(error))
             return None
         self._baked |= importer.baked
@@ -154,15 +159,21 @@ class Specializer:
         """The graph as it was traced. Its last inputs are `weights`, and they are constant unless it writes them."""
         count = len(self._inputs) - len(weights)
         arguments = [numbers.get(k, node.meta["val"]) for k, node in enumerate(self._inputs[:count])]
+        return self._import_and_edit([*arguments, *weights], set(range(count, len(self._inputs))))[0]
+
+    def _import_and_edit(self, arguments: Sequence[Any], constant: set[int]) -> tuple[Importer, _Epilogue]:
         with _torch.compiling():
-            return self._import([*arguments, *weights], set(range(count, len(self._inputs))))[0]
+            importer, epilogue = self._import(arguments, constant)
+        if self._options.passes:
+            run_passes(importer, self._options.passes)
+        return importer, epilogue
 
     def _import(self, arguments: Sequence[Any], constant: set[int]) -> tuple[Importer, _Epilogue]:
         fakes = _torch.Fakes()
         importer = Importer(fakes, Decomposer(fakes))
         importer.baked |= self._baked
         for position, (node, given) in enumerate(zip(self._inputs, arguments, strict=True)):
-            name = self._graph.names[position] if self._graph.names else None
+            name = self._graph.names[position] if self._graph.names is not None else None
             importer.add_argument(node, position, given, position in constant and position not in self._written, name)
         for node in self._graph.module.graph.nodes:
             if node in self._writes:

@@ -43,7 +43,7 @@ class FunctionalGraph:
     rearranges_inputs: bool = False  # AOTAutograd has merged inputs that share memory, or has split subclasses.
     writes_outside: bool = False  # AOTAutograd's wrapper changes inputs after the graph has run.
     needs_wrapper: bool = False
-    names: tuple[str, ...] = ()  # Of the inputs, if the user has names for them.
+    names: tuple[str, ...] | None = None  # Of the inputs, if the user has names for them.
 
 
 class NeedsGradients(Exception):

@@ -188,6 +188,10 @@ class Tracer:
                 raise Untraceable(f"it uses a {type(real).__name__}, which has a __torch_dispatch__ of its own")
             return self.fake_mode.from_tensor(real.detach(), static_shapes=True)
 
+    def fake_with(self, dtype: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> torch.Tensor:
+        with _disable_current_modes():
+            return make_fake(self.fake_mode, dtype, shape, strides, offset)
+
     def lift(self, real: torch.Tensor) -> Any:
         """What stands for a tensor that the function did not get as an argument."""
         if id(real) not in self.lifted:

@@ -1,0 +1,32 @@
+"""Runs the user's passes over an imported graph."""
+
+from collections.abc import Callable, Sequence
+
+from spotweld import _core
+from spotweld._graph import Graph
+from spotweld._importer import Importer
+from spotweld._insertion import Inserter
+
+
+def open_graph(importer: Importer) -> Graph:
+    """An editable copy of its graph."""
+    editor = _core.Editor(importer.graph)
+    return Graph(editor, Inserter(importer, editor))
+
+
+def run_passes(importer: Importer, passes: Sequence[Callable[[Graph], object]]) -> None:
+    graph = open_graph(importer)
+    for function in passes:
+        name = getattr(function, "__name__", type(function).__name__)
+        returned = function(graph)
+        if isinstance(returned, Graph) and returned != graph:
+            raise ValueError(f"the pass {name!r} returned another graph; a pass edits the one that it is given")
+        try:
+            graph.verify()
+        except ValueError as error:
+            raise ValueError(f"after the pass {name!r}, {error}") from None
+        if not graph.keep_dead_code:
+            graph.remove_dead_code()
+    importer.graph = graph._editor.finish()
+    left = {id(importer.sites[node._facts.opaque_id][0]) for node in graph if node.falls_back}
+    importer.refusals = [refusal for refusal in importer.refusals if id(refusal.site) in left]
