@@ -41,7 +41,7 @@ class CapturedProgram(Program):
         return trace
 
     @functools.cached_property
-    def graph(self) -> Graph:  # type: ignore[override]
+    def graph(self) -> Graph:
         importer = self._traces[0].specializer.first_import
         if importer is None:
             raise UnsupportedError("the program runs in eager, and has no graph")

@@ -17,7 +17,7 @@ from spotweld._trees import Kind, Style, Tree
 
 _NUMBERS = {cls.__name__: cls for cls in (bool, int, float)}
 _SEQUENCES = {cls.__name__: cls for cls in (tuple, list)}
-_KINDS = {kind.name.lower(): kind for kind in type(Parameter.KEYWORD_ONLY)}
+_KINDS = {kind.name.lower(): kind for kind in inspect._ParameterKind}
 _OMITTED = object()  # Stands for a default that has no form in JSON.
 
 
@@ -138,7 +138,7 @@ def _stand_in(written: dict[str, Any], keys: tuple[Any, ...], children: tuple[Tr
 
     make: Any = tuple if style is Style.POSITIONS else lambda items: Record(zip(keys, items, strict=True))
     if written["family"] == "named tuple":
-        make = collections.namedtuple(written["class"][1].rpartition(".")[2], keys, rename=True)._make  # type: ignore[misc]
+        make = collections.namedtuple(written["class"][1].rpartition(".")[2], keys, rename=True)._make  # type: ignore[attr-defined]
     return Tree(Kind.OTHER, (), children, style, keys, split=split, make=make)
 
 

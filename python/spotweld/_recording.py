@@ -114,7 +114,7 @@ class Recording:
     def _invoke(self, values: Sequence[Any]) -> Any:
         """Passes each argument as the user did, because decorators may look at that."""
         call = self._call
-        args, kwargs = [], {}
+        args, kwargs = list[Any](), dict[str, Any]()
         for position, (parameter, value) in enumerate(zip(call.signature.parameters.values(), values, strict=True)):
             if parameter.kind is Parameter.VAR_POSITIONAL:
                 args += value
@@ -172,7 +172,7 @@ class Recording:
                 return Tree(Kind.NUMBER, (plain,))
         if not self.state.holds_traced(item):
             return _trees.constant(item)
-        if type(item).__new__ is not object.__new__ or not hasattr(item, "__dict__"):
+        if type(item).__new__ is not object.__new__ or not hasattr(item, "__dict__"):  # type: ignore[comparison-overlap]
             raise CaptureError(
                 f"the result holds tensors in a {type(item).__name__}, which Spotweld cannot build again; "
                 "return a tuple, a dict or a dataclass, or register the class with PyTorch's pytree"

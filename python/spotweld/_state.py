@@ -238,7 +238,7 @@ class State:
 
     def holds_traced(self, value: Any) -> bool:
         """Whether it is traced, or a new object that leads to something traced."""
-        seen, stack = set(), [value]
+        seen, stack = set[int](), [value]
         while stack and len(seen) < MAX_OBJECTS:
             item = stack.pop()
             if _torch.is_traced(item):

@@ -91,7 +91,7 @@ class _Runner:
         if self.differentiable:
             given = set(map(id, inputs))
             made = {id(outputs[k]): outputs[k] for k in self.differentiable if id(outputs[k]) not in given}
-            marked = _WithoutBackward.apply(list(made.values()), torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call]
+            marked = _WithoutBackward.apply(list(made.values()), torch.empty(0, requires_grad=True))
             replacements = dict(zip(made, marked, strict=True))
             outputs = [replacements.get(id(output), output) for output in outputs]
         for path, has_output in reversed(self.stores):

@@ -82,7 +82,7 @@ def constant(value: object) -> Tree:
 
 
 def sequence(cls: type, children: Sequence[Tree], make: Callable[[list[Any]], Any] | None = None) -> Tree:
-    kind = {tuple: Kind.TUPLE, list: Kind.LIST}.get(cls, Kind.OTHER)
+    kind = Kind.TUPLE if cls is tuple else Kind.LIST if cls is list else Kind.OTHER
     return Tree(kind, (cls,), tuple(children), split=tuple, make=make or cls, family="sequence")
 
 

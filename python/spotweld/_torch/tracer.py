@@ -71,7 +71,7 @@ class _Lifting(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tracer: "Tracer") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tracer = tracer
 
     @classmethod
@@ -88,7 +88,7 @@ class _Lifting(TorchDispatchMode):
         if is_higher_order(op):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._lift, (args, kwargs or {}))
         elif op is torch.ops.prim.device.default:
-            return torch._from_functional_tensor(self._lift(args[0]).elem).fake_device
+            return torch._from_functional_tensor(self._lift(args[0]).elem).fake_device  # type: ignore[attr-defined]
         elif op is not aten.lift_fresh.default:  # Its operand is a literal, and no input.
             if torch.Tag.inplace_view in op.tags and type(args[0]) is not FunctionalTensor:
                 raise Untraceable(f"{op} changes the sizes or strides of a tensor that outlives the call")
@@ -186,7 +186,7 @@ class Tracer:
                 return make_fake(self.fake_mode, real.dtype, *geometry)
             if type(real).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl:
                 raise Untraceable(f"it uses a {type(real).__name__}, which has a __torch_dispatch__ of its own")
-            return self.fake_mode.from_tensor(real.detach(), static_shapes=True)
+            return self.fake_mode.from_tensor(real.detach(), static_shapes=True)  # type: ignore[no-any-return]
 
     def fake_with(self, dtype: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> torch.Tensor:
         with _disable_current_modes():
@@ -241,7 +241,7 @@ class Tracer:
         inner = input.traced.elem
         if torch._functionalize_has_metadata_mutation(inner) or torch._functionalize_was_storage_changed(inner):  # type: ignore[attr-defined]
             raise Untraceable("it changes the sizes, strides or storage of an argument")
-        if torch._functionalize_has_data_mutation(inner):  # type: ignore[attr-defined]
+        if torch._functionalize_has_data_mutation(inner):
             aten.copy_.default(input.fake, input.traced.from_functional())
             self.locate_new_nodes()
 
