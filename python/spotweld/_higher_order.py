@@ -42,7 +42,7 @@ _NATIVE = {
 
 
 class _Malformed(ValueError):
-    """A call breaks its schema's rules, which is an error even in a region that never runs."""
+    """A call breaks a rule or a limit, which is an error even in a region that never runs."""
 
 
 def _is_graph(value: object) -> bool:
@@ -53,13 +53,13 @@ def takes_graphs(site: Site) -> bool:
     return _torch.is_higher_order(site.target) and any(map(_is_graph, leaves((site.args, site.kwargs))))
 
 
-def check_nesting(module: torch.fx.GraphModule) -> None:
+def check_nesting(module: torch.fx.GraphModule, depth: int = 0) -> None:
     """Quick, so that it can come before tracing, whose time grows steeply with the depth."""
     level = {module}
-    for _ in range(_core.MAX_CONTROL_NESTING + 1):
+    for _ in range(_core.MAX_CONTROL_NESTING + 1 - depth):
         level = {child for graph in level for child in graph.children() if isinstance(child, torch.fx.GraphModule)}
     if level:
-        raise ValueError(f"higher-order operators are nested more than {_core.MAX_CONTROL_NESTING} deep, the limit")
+        raise _Malformed(f"higher-order operators are nested more than {_core.MAX_CONTROL_NESTING} deep, the limit")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -212,6 +212,7 @@ class _Call:
         arguments = [*map(self._state, carried), *map(self._slice, sliced), *passed]
         regions: list[_Region] = []
         for module in filter(_is_graph, leaves((self._site.args, self._site.kwargs))):
+            check_nesting(module, depth=1)
             constants = regions[-1].importer.constants if regions else []
             regions.append(_import_region(self._importer.enclosure(), module, arguments, constants))
         for region in regions:

@@ -6,7 +6,7 @@ namespace spotweld::aten {
 namespace {
 
 std::string full_name(std::string_view name) {
-  if (name.starts_with("operator.")) return std::string(name);
+  if (name.starts_with("operator.") || name.starts_with("torch.")) return std::string(name);
   const std::string qualified = name.starts_with("prims.") ? std::string(name) : "aten." + std::string(name);
   return std::ranges::count(qualified, '.') == 1 ? qualified + ".default" : qualified;
 }

@@ -45,6 +45,7 @@ Plan compile(Graph graph, const cpu::Target& target, const Options& options) {
   graph = pass("partition", [&] { return partition(graph, options.single_op_fusion); });
   graph = pass("lower_aten", [&] { return aten::lower(graph); });
   graph = pass("fold_constants", [&] { return everywhere(graph, fold_constants); });
+  graph = pass("find_updates", [&] { return everywhere(graph, find_updates); });
   graph = pass("find_attention",
                [&] { return eliminate_dead_code(everywhere(eliminate_dead_code(graph), find_attention)); });
   graph = pass("plan_contractions", [&] {

@@ -66,7 +66,7 @@ bool any_op(const Graph& graph, const std::function<bool(const Op&)>& accept) {
 bool may_fail(const Op& op) {
   if (const auto* gather = op.as<op::Gather>()) return gather->from.fault.has_value();
   if (const auto* scatter = op.as<op::Scatter>()) return scatter->to.fault.has_value();
-  return op.is<op::Check>() || is_control(op);
+  return op.is<op::Check>() || op.is<op::Require>() || is_control(op);
 }
 
 }  // namespace spotweld

@@ -19,6 +19,10 @@ Graph find_attention(const Graph& graph);
 
 Graph eliminate_common_subexpressions(const Graph& graph);
 
+// Turns a concatenation that puts new slices into a region's state into Scatters, which can work in place. It leaves
+// dead code.
+Graph find_updates(const Graph& graph);
+
 // Moves a Loop's costly work that is the same in every iteration, such as packing a weight, in front of it. It leaves
 // dead code.
 Graph hoist_invariants(const Graph& graph);

@@ -16,11 +16,32 @@ BINARY = {
     "mod": lambda a, _: a % 3,
     "pow": lambda a, _: a**2,
 }
+ON_INTEGERS = {
+    "and_": lambda a, b: (a > 0) & (b > 0),
+    "or_": lambda a, b: (a > 3) | (b > 3),
+    "sym_max": torch.sym_max,
+    "sym_min": torch.sym_min,
+    "sym_not": lambda a, b: torch.sym_not(a > b),
+    "sym_ite": lambda a, b: torch.sym_ite(a > 0, a, b),
+    "sym_sum": lambda a, b: torch.sym_sum([a, b, 2]),
+}
 
 
 def test_every_operator_on_numbers_is_listed():
-    names = {name.removeprefix("operator.") for name in _testing.operator_names() if name.startswith("operator.")}
-    assert names == {*UNARY, *BINARY}
+    names = {name.partition(".")[2] for name in _testing.operator_names() if name.startswith(("operator.", "torch."))}
+    assert names == {*UNARY, *BINARY, *ON_INTEGERS}
+
+
+def test_integers_in_a_loop_agree_with_python():
+    def f(x):
+        def body(a, b, total):
+            return a + 3, b - 2, total * 2 + torch.stack([x + g(a, b) for g in ON_INTEGERS.values()])
+
+        return torch.while_loop(lambda a, *_: a < 9, body, (-4, 5, torch.zeros(len(ON_INTEGERS))))[2]
+
+    with torch.compiler.set_stance("force_eager"):
+        expected = f(torch.tensor(0.5))
+    torch.testing.assert_close(native(f)(torch.tensor(0.5)), expected)
 
 
 @pytest.mark.parametrize(

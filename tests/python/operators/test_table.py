@@ -51,6 +51,8 @@ def test_every_row_runs_and_every_rule_has_a_row_and_the_manual_lists_them():
     covered = set(ELSEWHERE).union(*(names for _, names in surveys.values()))
     covered |= {f"aten.{name}" if "." in name else f"aten.{name}.default" for name in DRAWS}
     assert [
-        name for name in _testing.operator_names() if name not in covered and not name.startswith("operator.")
+        name
+        for name in _testing.operator_names()
+        if name not in covered and not name.startswith(("operator.", "torch."))
     ] == []
     assert manual.page() == manual.PATH.read_text(), "run ./dev operators"
