@@ -21,7 +21,10 @@ class Sampler(torch.nn.Module):
         self.calls += 1
         batch["seen"].add_(1)
         y = (x @ self.weight).tanh()[:, batch["columns"]] * scale
+        first = torch.cond(self.calls == 1, lambda: x + 1, lambda: x * 3, ())
+        _, doubled = torch.while_loop(lambda n, v: n > 0, lambda n, v: (n - 1, v * 2), (self.calls + 1, first))
         return {
+            "doubled": doubled,
             "y": y.t(),
             "sorted": x.sort().values.asin() if floor < 0 else x,
             "rest": (x[1:], scale * 2, self.calls + 0, torch.rand(3) < 1, mode, None),
