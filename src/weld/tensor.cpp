@@ -1,6 +1,7 @@
 #include "weld/tensor.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <new>
 
