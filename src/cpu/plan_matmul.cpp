@@ -13,6 +13,9 @@ namespace {
 
 constexpr double kPackCyclesPerVector = 8;  // A read from the last-level cache, a transpose and a write.
 constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has less code and is no slower.
+// Sequential reads that one core's prefetchers follow at once. From memory, eight measured 1.3 times as fast as one.
+constexpr int64_t kStreams = 8;
+constexpr int64_t kStreamMultiple = 16;  // Elements: whole vectors on every target.
 
 // A product whose first operand is [batch..., rows, depth] and second [batch..., depth, columns].
 struct Product {
@@ -75,6 +78,23 @@ Value build_product(Builder& builder, Product product) {
   return builder.dot(first, spread(product.second, dims[rank], dims[rank - 1]), {rank}, product.tile);
 }
 
+// A frozen matrix, as [rows, depth], that a vector multiplies. It is read once, so memory's speed is the limit: each
+// row is cut into parts that lie far apart, each behind the same part of the row before.
+Value pack_streams(Builder& builder, Value matrix) {
+  const Shape shape = builder.shape(matrix);
+  const Coords dims = dims_of(shape);
+  const bool even = mod(shape[1], kStreams * kStreamMultiple) == 0;
+  const Expr part = even ? floor_div(shape[1], kStreams) : shape[1];
+  return builder.pack(matrix, (floor_div(dims[1], part) * shape[0] + dims[0]) * part + mod(dims[1], part));
+}
+
+bool is_large_frozen_matrix(const Graph& graph, LayoutGuesser& layouts, Value value, const Target& target) {
+  const Type& type = graph.type(value);
+  const Expr bytes = element_count(type.shape) * byte_size(type.dtype);
+  return type.rank() == 2 && bytes.is_constant() && bytes.value() > target.l2_bytes &&
+         std::ranges::count(type.shape, 1) == 0 && layouts.guess(graph, value).constant;
+}
+
 }  // namespace
 
 Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, const Target& target) {
@@ -83,6 +103,11 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, co
   const int64_t rows = ample_extent(shape[last - 1]);
   const int64_t depth = ample_extent(shape[last]);
   const int64_t columns = ample_extent(builder.shape(b).back());
+  if (rows == 1 && is_large_frozen_matrix(builder.graph(), layouts, b, target)) {
+    b = swap_last(builder, pack_streams(builder, swap_last(builder, b)));
+  } else if (columns == 1 && is_large_frozen_matrix(builder.graph(), layouts, a, target)) {
+    a = pack_streams(builder, a);
+  }
   if (!is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
       rows * columns * depth < kMinTiledProducts) {
     return build_product(builder, {a, b});

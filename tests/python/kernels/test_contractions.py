@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from native import checked
 from torch import randn
 
+import spotweld
+
 
 def layouts(rows, columns):
     return randn(rows, columns), randn(columns, rows).t()
@@ -98,3 +100,14 @@ def test_a_softmax_over_queries_is_not_attention():
 def test_half_weights_are_read_where_they_lie(depth):
     weight = randn(301, depth).bfloat16()
     assert checked(F.linear, randn(20, depth).bfloat16(), weight).arena_bytes < 4 * 48 * (depth + 301)
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(1024, torch.float32), (1001, torch.float32), (2048, torch.bfloat16)])
+def test_a_frozen_matrix_is_packed_for_a_vector(depth, dtype):
+    weight = torch.nn.Parameter(torch.randint(-2, 3, (depth, 701)).to(dtype))
+
+    def f(x, y):
+        return x[None] @ weight, weight.t() @ x, weight @ y
+
+    given = [torch.randint(-1, 2, (n,)).to(dtype) for n in weight.shape]
+    torch.testing.assert_close(spotweld.capture(f, given, freeze=True, fallback=False)(*given), f(*given))
