@@ -1,8 +1,9 @@
 """A program that is being written. Each step runs in eager at once, so later ones can be chosen to fit."""
 
+import contextlib
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +50,7 @@ class Draft(random.Random):
         self.steps: list[Step] = []
         self.values: list[Value] = []
         self.may_raise = self.chance(0.04)
+        self.depth = 0  # Of the bodies of branches and loops.
         self._tensors: dict[str, torch.Tensor] = {}
         self._outputs: list[str] = []
         self._inexact: set[int] = set()  # Storages that hold an inexact step's result.
@@ -83,7 +85,7 @@ class Draft(random.Random):
 
     def add_input(self, code: str, writable: bool = True) -> Value:
         step = Step(f"x{len(self.inputs)}", code)
-        value = self._define(step, evaluate(code, self._tensors), writable)
+        value = self._define(step, evaluate(code, self._tensors), writable and not self.depth)
         self.inputs.append(step)
         return value
 
@@ -135,11 +137,12 @@ class Draft(random.Random):
 
     def emit(self, code: str, rule: str = "exact", writable: bool = True) -> Value:
         step = Step(f"v{len(self.steps)}", code, rule)
+        self._admit(step)
         try:
             slack = slack_of(step, self._tensors)
             tensor = evaluate(code, self._tensors)
         except (RuntimeError, IndexError) as error:
-            if not (self.may_raise and must_raise_too(step, self._tensors, error)):
+            if self.depth or not (self.may_raise and must_raise_too(step, self._tensors, error)):
                 raise
             self.steps.append(step)
             self._outputs.append(str(step.name))
@@ -158,6 +161,7 @@ class Draft(random.Random):
 
     def write(self, code: str, rule: str = "exact") -> None:
         step = Step(None, code, rule)
+        self._admit(step)
         unsettled = any(storage(self._tensors[name]) in self._downstream for name in step.operands)
         if unsettled and rule not in ALWAYS_EXACT:
             raise Undefined("a write may be inexact")
@@ -167,6 +171,40 @@ class Draft(random.Random):
         if unsettled:
             self._downstream.add(storage(self._tensors[step.operands[0]]))
         self.steps.append(step)
+
+    @contextlib.contextmanager
+    def region(self) -> Iterator[tuple[list[Step], Callable[[], list[Value]]]]:
+        """Takes the steps within it out of the program, into a list. The function gives their values so far."""
+        steps: list[Step] = []
+        start, outer = len(self.steps), {x: x.writable for x in self.values}
+        for x in outer:
+            x.writable = False
+
+        def made() -> list[Value]:
+            return [x for x in self.values if x not in outer and x.name.startswith("v")]
+
+        self.depth += 1
+        try:
+            yield steps, made
+        finally:
+            self.depth -= 1
+            steps += self.steps[start:]
+            del self.steps[start:]
+            local = made()
+            self.values = [x for x in self.values if x not in local]
+            for x, writable in outer.items():
+                x.writable = writable
+
+    def _admit(self, step: Step) -> None:
+        """A body runs on other data than it is written for, so each step must be exact whatever the data."""
+        if not self.depth:
+            return
+        operands = [x for x in self.values if x.name in step.operands]
+        require(" = " not in step.code and all(map(self.is_settled, operands)), "it has no place in a body")
+        if step.rule != "exact":
+            on_integers = step.name and step.rule != "division" and not any(x.is_float for x in operands)
+            require(on_integers and step.rule != "no_ties", "it may be inexact")
+            require(not evaluate(step.code, self._tensors).is_floating_point(), "it may be inexact")
 
     def _define(self, step: Step, tensor: torch.Tensor, writable: bool) -> Value:
         self._tensors[str(step.name)] = tensor

@@ -18,6 +18,7 @@ _NAMESPACE = {
     "F": torch.nn.functional,
     "aten": torch.ops.aten,
     "prims": torch.ops.prims,
+    "hop": torch.ops.higher_order,
     **{maker.__name__: maker for maker in _MAKERS},
 }
 
@@ -87,7 +88,7 @@ class Program:
         """A stand-alone comparison with eager."""
         made = "".join(f"    {given}\n" for given in self.inputs)
         parts = [
-            "import torch\nimport torch.nn.functional as F\n",
+            "import torch\nimport torch.nn.functional as F\n\nhop = torch.ops.higher_order\n",
             *(inspect.getsource(maker) for maker in _MAKERS if f"{maker.__name__}(" in made),
             self.source(),
             f"def run(f):\n{made}    args = [{', '.join(str(given.name) for given in self.inputs)}]\n"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -78,5 +79,5 @@ def compile_by(tracer: str, f: Function) -> Function:
 
 def compile_program(tracer: str, program: Program) -> Function:
     """Only the back end's own tracing functionalises writes, and keeps an interpolation whole."""
-    beyond_make_fx = any(step.name is None or "sample" in step.code or "interp" in step.code for step in program.steps)
+    beyond_make_fx = any(step.name is None or re.search(r"sample|interp|hop\.", step.code) for step in program.steps)
     return compile_by("aot" if tracer == "aten" and beyond_make_fx else tracer, program.function())
