@@ -101,5 +101,16 @@ TEST(VerifyPlan, KeepsTheHostsAndTheKernelsBuffersApart) {
   EXPECT_THAT(complaint([](Plan& p) { p.written = {4}; }), HasSubstr("no input tensor"));
 }
 
+TEST(VerifyPlan, KeepsJumpsAmongLaunches) {
+  const auto with_jump = [](const step::Jump& jump) {
+    return complaint([&](Plan& plan) { plan.steps.insert(plan.steps.begin(), jump); });
+  };
+  EXPECT_EQ(with_jump({-1, {0, 2}}), "none");
+  EXPECT_THAT(with_jump({-1, {3}}), HasSubstr("past a step of the host's"));
+  EXPECT_THAT(with_jump({-1, {99}}), HasSubstr("jumps nowhere"));
+  EXPECT_THAT(with_jump({-1, {}}), HasSubstr("jumps nowhere"));
+  EXPECT_THAT(with_jump({3, {1}}), HasSubstr("b3 is no selector"));
+}
+
 }  // namespace
 }  // namespace spotweld
