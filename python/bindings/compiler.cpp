@@ -17,7 +17,6 @@ namespace spotweld::python {
 namespace {
 
 namespace nb = nanobind;
-using Sizes = std::vector<int64_t>;
 
 // A Call with all that a graph needs to add it.
 struct CallSite {
@@ -49,6 +48,42 @@ std::vector<int> add_call(Graph& graph, const CallSite& site, int64_t id, bool o
   return results;
 }
 
+Expr to_size(nb::handle size) { return nb::isinstance<Expr>(size) ? nb::cast<Expr>(size) : nb::cast<int64_t>(size); }
+
+std::vector<Expr> to_sizes(const nb::list& list) {
+  std::vector<Expr> sizes;
+  for (const nb::handle size : list) sizes.push_back(to_size(size));
+  return sizes;
+}
+
+void bind_sizes(nb::module_& module) {
+  using Size = const Expr&;
+  nb::class_<Expr>(module, "Size")
+      .def(nb::init_implicit<int64_t>())
+      .def_static("variable", [](int id, int64_t lo, int64_t hi,
+                                 int64_t example) { return Expr(Var{VarKind::Size, id, {lo, hi}, example}); })
+      .def_prop_ro("bounds", [](Size size) { return std::pair(size.range().lo, size.range().hi); })
+      .def("__neg__", [](Size a) { return -a; })
+      .def("__add__", [](Size a, Size b) { return a + b; })
+      .def("__sub__", [](Size a, Size b) { return a - b; })
+      .def("__mul__", [](Size a, Size b) { return a * b; })
+      .def("__floordiv__", [](Size a, Size b) { return floor_div(a, b); })
+      .def("__mod__", [](Size a, Size b) { return mod(a, b); })
+      .def("min", [](Size a, Size b) { return min(a, b); })
+      .def("max", [](Size a, Size b) { return max(a, b); });
+}
+
+void read_size(Graph& graph, int value, const Expr& size, std::string file, int line) {
+  const Fault fault{ErrorKind::Runtime, "a size or an index that depends on data is out of its range"};
+  graph.add_op(op::ReadSize{size, fault}, {{value}}, {}, {std::move(file), line});
+}
+
+void require(Graph& graph, const Expr& margin, std::string message, bool is_guard, std::string file, int line) {
+  if (always_at_most(0, margin)) return;
+  const Fault fault{is_guard ? ErrorKind::Guard : ErrorKind::Runtime, std::move(message)};
+  graph.add_op(op::Require{margin, fault}, {}, {}, {std::move(file), line});
+}
+
 void bind_types(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("bool", DType::Bool)
@@ -63,8 +98,8 @@ void bind_types(nb::module_& module) {
       .value("float64", DType::F64);
   nb::class_<Type>(module, "Type")
       .def_static("tensor",
-                  [](DType dtype, const Sizes& shape, const Sizes& strides, int64_t offset) {
-                    return Type{dtype, {shape.begin(), shape.end()}, Layout{{strides.begin(), strides.end()}, offset}};
+                  [](DType dtype, const nb::list& shape, const nb::list& strides, nb::handle offset) {
+                    return Type{dtype, to_sizes(shape), Layout{to_sizes(strides), to_size(offset)}};
                   })
       .def_static("number", [](DType dtype) { return Type{.dtype = dtype, .form = Form::Number}; })
       .def_static("object", [] { return Type{.form = Form::Object}; });
@@ -97,6 +132,8 @@ void bind_graph(nb::module_& module) {
              return aten::why_unsupported(graph, site.call, site.operands, site.results);
            })
       .def("add_call", add_call, nb::arg("call"), nb::arg("id"), nb::arg("opaque"), nb::arg("region").none())
+      .def("read_size", read_size)
+      .def("require", require)
       .def("set_outputs", [](Graph& graph, const std::vector<int>& outputs) { graph.set_outputs(to_values(outputs)); })
       .def("text", [](const Graph& graph, bool with_locations) { return to_string(graph, with_locations); });
 }
@@ -121,6 +158,10 @@ op::Argument to_argument(nb::handle value) {
   if (nb::isinstance<nb::str>(value)) return {nb::cast<std::string>(value)};
   if (nb::isinstance<op::Argument::Operand>(value)) return {nb::cast<op::Argument::Operand>(value)};
   if (nb::isinstance<op::Argument::Region>(value)) return {nb::cast<op::Argument::Region>(value)};
+  if (nb::isinstance<Expr>(value)) {
+    const Expr size = nb::cast<Expr>(value);
+    return size.is_constant() ? op::Argument{size.value()} : op::Argument{size};
+  }
   if (!nb::isinstance<nb::list>(value)) return {nb::cast<DType>(value)};
   std::vector<op::Argument> items;
   for (const nb::handle item : value) items.push_back(to_argument(item));
@@ -128,6 +169,7 @@ op::Argument to_argument(nb::handle value) {
 }
 
 void bind_compiler(nb::module_& module) {
+  bind_sizes(module);
   bind_types(module);
   bind_graph(module);
   bind_schemas(module);

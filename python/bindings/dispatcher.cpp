@@ -11,6 +11,8 @@
 namespace spotweld::python {
 namespace {
 
+constexpr size_t kMaxSizedVariants = 32;  // Each new signature may be offered to all of them.
+
 // The first word of an argument's part of a signature. A tensor's is its rank.
 enum Tag : int8_t { kBool = -1, kInt = -2, kFloat = -3, kOther = -4 };
 
@@ -47,7 +49,7 @@ Dispatcher::Dispatcher(std::shared_ptr<Framework> framework, nb::object speciali
       traits_(std::move(traits)),
       capacity_(capacity) {}
 
-Dispatcher::Signature Dispatcher::read(const nb::args& objects, std::vector<Argument>& arguments) const {
+Dispatcher::Signature Dispatcher::read(const nb::args& objects, std::vector<Argument>& arguments, bool sizes) const {
   if (objects.size() != traits_.size()) {
     fail(ErrorKind::Value, "the graph takes {} arguments, but {} were given", traits_.size(), objects.size());
   }
@@ -67,7 +69,7 @@ Dispatcher::Signature Dispatcher::read(const nb::args& objects, std::vector<Argu
       }
       signature.push_back(std::ssize(view.shape));
       signature.push_back(view.kind);
-      for (size_t d = 0; d < view.shape.size(); ++d) {
+      for (size_t d = 0; sizes && d < view.shape.size(); ++d) {
         signature.push_back(view.shape[d]);
         signature.push_back(view.strides[d]);
       }
@@ -109,12 +111,37 @@ const Dispatcher::Entry* Dispatcher::find(const Signature& signature) {
   return &entries_.front();
 }
 
+const Dispatcher::Entry* Dispatcher::find_sized(Signature signature, const nb::args& objects,
+                                                std::vector<Argument>& arguments) {
+  if (sized_.empty()) return nullptr;
+  const Signature kinds = read(objects, arguments, false);
+  for (size_t k = 0; k < sized_.size(); ++k) {
+    Entry entry = sized_[k];  // A copy, since reading a tensor may run Python, and other threads with it.
+    if (entry.signature != kinds || !entry.variant->accepts(arguments)) continue;
+    entry.signature = std::move(signature);
+    return &add(std::move(entry));
+  }
+  return nullptr;
+}
+
+const Dispatcher::Entry& Dispatcher::add(Entry entry) {
+  const Signature signature = entry.signature;
+  if (entries_.size() >= capacity_) {
+    std::list<Entry> dropped;  // Destroying it runs Python, so the lists must be whole by then.
+    index_.erase(entries_.back().signature);
+    dropped.splice(dropped.begin(), entries_, std::prev(entries_.end()));
+  }
+  if (!index_.contains(signature)) index_.emplace(signature, entries_.insert(entries_.begin(), std::move(entry)));
+  return *find(signature);
+}
+
 // Null also for arguments that cannot be read or that overlap. Admitting them then raises the error.
 const Dispatcher::Entry* Dispatcher::find_quietly(const nb::args& objects, std::vector<Argument>& arguments) {
   try {
-    const Signature signature = read(objects, arguments);
+    Signature signature = read(objects, arguments);
     check_overlap(arguments);
-    return find(signature);
+    const Entry* known = find(signature);
+    return known != nullptr ? known : find_sized(std::move(signature), objects, arguments);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     return nullptr;
@@ -127,29 +154,30 @@ const Dispatcher::Entry& Dispatcher::find_or_specialize(const nb::args& objects,
   Signature signature = read(objects, arguments);
   check_overlap(arguments);
   if (const Entry* known = find(signature)) return *known;
+  if (const Entry* sized = find_sized(std::move(signature), objects, arguments)) return *sized;
 
   // Python code runs here, and other threads with it, so no iterator is held across it.
   const nb::object answer = specialize_(*objects);
   Entry entry{.callable = answer[0]};
-  std::list<Entry> dropped;
   if (auto traits = nb::cast<std::vector<uint8_t>>(answer[1]); traits != traits_) {
     ensure(traits.size() == traits_.size(), "the number of a graph's arguments changed");
     std::ranges::copy(traits, traits_.begin());
-    dropped.swap(entries_);
+    const auto dropped = std::pair(std::exchange(entries_, {}), std::exchange(sized_, {}));
     index_.clear();
   }
-  entry.signature = signature = read(objects, arguments);
+  entry.signature = read(objects, arguments);
   if (nb::isinstance<Variant>(entry.callable)) {
     entry.variant = nb::cast<const Variant*>(entry.callable);
     entry.variant->check(arguments);
+    if (entry.variant->is_sized()) {
+      sized_.push_front({read(objects, arguments, false), entry.callable, entry.variant});
+      if (sized_.size() > kMaxSizedVariants) {
+        const Entry dropped = std::move(sized_.back());
+        sized_.pop_back();
+      }
+    }
   }
-  if (entries_.size() >= capacity_) {
-    index_.erase(entries_.back().signature);
-    dropped.splice(dropped.begin(), entries_, std::prev(entries_.end()));
-  }
-  dropped.clear();
-  if (!index_.contains(signature)) index_.emplace(signature, entries_.insert(entries_.begin(), std::move(entry)));
-  return *find(signature);
+  return add(std::move(entry));
 }
 
 nb::object Dispatcher::run(const Entry& entry, const nb::args& objects, const std::vector<Argument>& arguments) {

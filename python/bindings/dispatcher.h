@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <memory>
 #include <stdexcept>
@@ -36,6 +37,7 @@ class Overlap : public std::runtime_error {
 class Dispatcher {
  public:
   // For a new signature, `specialize(*arguments)` returns a Variant or any callable, and the traits from then on.
+  // A variant with symbolic sizes is first offered the signatures that differ from its own only in sizes.
   // The `capacity` most recently used are kept.
   Dispatcher(std::shared_ptr<Framework> framework, nb::object specialize, std::vector<uint8_t> traits, size_t capacity);
 
@@ -57,10 +59,13 @@ class Dispatcher {
     size_t operator()(const Signature& signature) const;
   };
 
-  Signature read(const nb::args& objects, std::vector<Argument>& arguments) const;
+  // Without `sizes`, it leaves out those of tensors that kernels can read, and their strides.
+  Signature read(const nb::args& objects, std::vector<Argument>& arguments, bool sizes = true) const;
   void check_overlap(const std::vector<Argument>& arguments) const;
   static nb::object run(const Entry& entry, const nb::args& objects, const std::vector<Argument>& arguments);
   const Entry* find(const Signature& signature);
+  const Entry* find_sized(Signature signature, const nb::args& objects, std::vector<Argument>& arguments);
+  const Entry& add(Entry entry);
   const Entry* find_quietly(const nb::args& objects, std::vector<Argument>& arguments);
   const Entry& find_or_specialize(const nb::args& objects, std::vector<Argument>& arguments);
 
@@ -69,6 +74,7 @@ class Dispatcher {
   std::vector<uint8_t> traits_;
   size_t capacity_;
   std::list<Entry> entries_;  // The most recently used first.
+  std::deque<Entry> sized_;   // The variants that serve many sizes, with signatures that leave those out.
   std::unordered_map<Signature, std::list<Entry>::iterator, Hash> index_;
 };
 

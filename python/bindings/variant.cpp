@@ -150,8 +150,9 @@ Variant::Variant(std::shared_ptr<Framework> framework, std::shared_ptr<Program> 
   const auto describe = [&](int buffer) {
     const Storage storage = plan.buffers[buffer].storage;
     if ((storage == Storage::Tensor || storage == Storage::Number) && !layouts_[buffer].is_valid()) {
-      layouts_[buffer] =
-          is_sized(plan.buffers[buffer]) ? nb::none() : nb::object(framework_->layout_of(plan.buffers[buffer], {}));
+      layouts_[buffer] = spotweld::is_sized(plan.buffers[buffer])
+                             ? nb::none()
+                             : nb::object(framework_->layout_of(plan.buffers[buffer], {}));
     }
   };
   const Overloaded describe_step{
@@ -173,7 +174,7 @@ nb::handle Variant::input(std::span<const Argument> arguments, size_t position) 
 
 runtime::Sizes Variant::bind_sizes(std::span<const Argument> arguments) const {
   const Plan& plan = program_->executable.plan();
-  if (plan.sizes.empty()) return {};
+  if (plan.sizes.empty() && plan.guards.empty()) return {};
   std::vector<int64_t> spill;
   return program_->executable.binder().bind(plan, [&](size_t position) -> runtime::Given {
     const nb::handle object = input(arguments, position);
@@ -197,6 +198,16 @@ void Variant::check(std::span<const Argument> arguments) const {
     ensure(given.element_bytes == byte_size(expected.dtype), "a program takes another dtype than its caller has");
     program_->executable.binder().check(plan, position, {given.shape, given.strides}, sizes);
   }
+}
+
+bool Variant::accepts(std::span<const Argument> arguments) const {
+  try {
+    check(arguments);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::Internal) throw;
+    return error.kind() != ErrorKind::Guard;  // Any other is eager's, and the run raises it again.
+  }
+  return true;
 }
 
 nb::object Variant::run(std::span<const Argument> arguments) const {

@@ -28,6 +28,10 @@ class Variant {
 
   // Throws unless the arguments have the plan's types. Those of the same signature then need no check.
   void check(std::span<const Argument> arguments) const;
+  // Whether it may serve other sizes than those that it was made for.
+  bool is_sized() const { return !program_->executable.plan().sizes.empty(); }
+  // For arguments of the right kinds: false if their sizes fail a guard.
+  bool accepts(std::span<const Argument> arguments) const;
   nb::object run(std::span<const Argument> arguments) const;
 
  private:

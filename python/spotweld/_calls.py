@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 _ARITHMETIC = ("operator.", "math.", "builtins.round", "torch.sym_", "torch._sym_")
-_NUMBER_CHECKS = (
+NUMBER_CHECKS = (
     aten._assert_scalar.default,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
@@ -57,6 +57,18 @@ class Site:
         args, kwargs = map_leaves(lambda x: function(x) if isinstance(x, Value) else x, (self.args, self.kwargs))
         return Site(self.target, args, kwargs, self.stack)
 
+    @functools.cached_property
+    def symbolic(self) -> list[_torch.Symbolic]:
+        """Its arguments that are constants but for the sizes in them."""
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, _torch.Symbolic)]
+
+    def replace_symbolic(self, function: Callable[[Any], Any]) -> "Site":
+        if not self.symbolic:
+            return self
+        nest = self.args, self.kwargs
+        args, kwargs = map_leaves(lambda x: function(x) if isinstance(x, _torch.Symbolic) else x, nest)
+        return dataclasses.replace(self, args=args, kwargs=kwargs)
+
     def run(self) -> Any:
         return self.target(*self.args, **self.kwargs)
 
@@ -76,7 +88,7 @@ class Site:
     def is_bookkeeping(self) -> bool:
         """Whether it is Python's work on numbers and sizes, which is no loss to leave to Python."""
         if _torch.is_operator(self.target):
-            return self.target in _NUMBER_CHECKS or self.target in SIZE_QUERIES
+            return self.target in NUMBER_CHECKS or self.target in SIZE_QUERIES
         is_arithmetic = self.name.startswith(_ARITHMETIC)
         return is_arithmetic and not any(isinstance(operand.traced, torch.Tensor) for operand in self.operands)
 
@@ -112,11 +124,12 @@ class Site:
 
     def takes_number_as_index(self) -> bool:
         """Whether a run-time number is a size, a dimension or a flag, and not a term of arithmetic."""
-        if not _torch.is_operator(self.target) or not any(isinstance(x, NumberValue) for x in self.operands):
-            return False
-        return any(
+        return any(self.takes_as_index(operand) for operand in self.operands if isinstance(operand, NumberValue))
+
+    def takes_as_index(self, number: object) -> bool:
+        return _torch.is_operator(self.target) and any(
             parameter.type not in ("Tensor", "number", "float")
-            and any(isinstance(leaf, NumberValue) for leaf in leaves(self.arguments[parameter.name]))
+            and any(leaf is number for leaf in leaves(self.arguments[parameter.name]))
             for parameter in _torch.parameters(self.target)
         )
 
@@ -144,7 +157,7 @@ class NotFunctional(Exception):
 
 
 def spell_argument(argument: Any, positions: dict[Value, int], lenient: bool) -> Any:
-    if argument is None or isinstance(argument, bool | float | str):
+    if argument is None or isinstance(argument, bool | float | str | _core.Size):
         return argument
     if isinstance(argument, Value):
         return _core.Operand(positions[argument])

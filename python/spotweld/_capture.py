@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spotweld import CaptureError, GuardError, UnsupportedError, _arguments, _saving, _torch
+from spotweld._dynamic_shapes import DynamicShapes, by_name
 from spotweld._export import export
 from spotweld._fallback import Reporter
 from spotweld._graph import Graph
@@ -18,7 +19,8 @@ from spotweld._program import Program
 from spotweld._recording import Call
 from spotweld._trace import Trace
 
-MAX_TRACES = 16  # For other strides or other Python state. The first is kept, and the most recent.
+MAX_TRACES = 16  # For other strides, other Python state or sizes that take other branches.
+# The first is kept, and the most recent.
 
 
 class CapturedProgram(Program):
@@ -39,6 +41,16 @@ class CapturedProgram(Program):
         self._traces = [*self._traces[:1], *self._traces[1:][2 - MAX_TRACES :], trace]
         self._set_routes(tuple(known.route for known in self._traces))
         return trace
+
+    def _trace_again(self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Any]) -> Trace:
+        first = self._traces[0]
+        try:
+            return self._add_trace(Call(self.__wrapped__, self.__signature__, args, kwargs, first.shapes, False))
+        except (RuntimeError, ValueError, AssertionError) as error:
+            broken = first.sizes.broken(dict(by_name(self.__signature__, arguments)))
+            if broken is None or isinstance(error, CaptureError | GuardError):
+                raise
+            raise GuardError(f"the function needs {broken}, and for these arguments it raises: {error}") from error
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -61,7 +73,7 @@ class CapturedProgram(Program):
                     trace.admit(inputs)
                     break
             else:
-                trace = self._add_trace(Call(self.__wrapped__, self.__signature__, args, kwargs))
+                trace = self._trace_again(args, kwargs, arguments)
                 if (inputs := trace.inputs_for(arguments)) is None:
                     raise CaptureError("the function changes the modules or containers that hold its tensors")
         return trace.route.run(*inputs)
@@ -87,4 +99,5 @@ def capture(
     signature = _arguments.signature_of(
         function.forward if isinstance(function, torch.nn.Module) else function, args, kwargs
     )
-    return CapturedProgram(Call(function, signature, args, kwargs), chosen)
+    shapes = DynamicShapes(dynamic_shapes, function, signature, args, kwargs)
+    return CapturedProgram(Call(function, signature, args, kwargs, shapes), chosen)

@@ -14,7 +14,7 @@ from spotweld import InternalError, _core, _torch
 from spotweld._calls import NotFunctional, Refusal, Site, locate, spell_argument
 from spotweld._layout import may_overlap_itself
 from spotweld._propagation import Results
-from spotweld._values import Number, NumberValue, TensorValue, Value, leaves, map_leaves, type_of
+from spotweld._values import Number, NumberValue, TensorValue, Value, leaves, map_leaves
 
 if TYPE_CHECKING:
     from spotweld._importer import Importer
@@ -145,6 +145,7 @@ def _import_region(importer: "Importer", module: Any, arguments: Sequence[Any], 
 
 
 def _as_value(importer: "Importer", output: Any) -> Value:
+    output = importer.as_value(output)
     if not isinstance(output, Number):
         return output if isinstance(output, Value) else importer.add_constant(output)
     same = Site(operator.eq, (output, True), {}) if isinstance(output, bool) else Site(operator.mul, (output, 1), {})
@@ -187,7 +188,9 @@ class _Call:
         for argument in self._written:
             known = self._importer.propagator.fake_for(argument.fake) if isinstance(argument, TensorValue) else None
             results = Results([*results.traced, argument.traced], [*results.known, known], [*results.aliases, -1])
-        call = self._site.spell([type_of(x) for x in results.known], results.aliases, opaque=obstacle is not None)
+        if obstacle is not None:
+            self._site = self._importer.with_numbers(self._site)
+        call = self._importer.spell(self._site, results, opaque=obstacle is not None)
         for constant in regions[-1].importer.constants:
             call.add_operand(self._importer.add_constant(constant).id)
         for region in regions:
@@ -228,7 +231,7 @@ class _Call:
         """Of a loop's state, only the type is known."""
         if isinstance(first, TensorValue):
             return dataclasses.replace(first, fake=self._fresh(first.fake))
-        return NumberValue(-1, 0, None) if isinstance(first, Number | NumberValue) else first
+        return NumberValue(-1, 0, None) if isinstance(first, Number | NumberValue | torch.SymInt) else first
 
     def _slice(self, xs: Any) -> Any:
         if not isinstance(xs, TensorValue):

@@ -1,4 +1,4 @@
-"""Turns a functional fx graph of ATen operators into the compiler's graph, for one signature."""
+"""Turns a functional fx graph of ATen operators into the compiler's graph, for one signature or for symbolic sizes."""
 
 import dataclasses
 import operator
@@ -8,9 +8,20 @@ from typing import Any, NamedTuple
 import torch
 
 from spotweld import _core, _higher_order, _host, _positions, _torch
-from spotweld._calls import SIZE_QUERIES, Inexpressible, NotFunctional, Refusal, Site, addresses_storage, makes_view
+from spotweld._calls import (
+    NUMBER_CHECKS,
+    SIZE_QUERIES,
+    Inexpressible,
+    NotFunctional,
+    Refusal,
+    Site,
+    addresses_storage,
+    makes_view,
+)
+from spotweld._data_sizes import DataSizes, is_used_as_size
 from spotweld._propagation import Propagator, Results
-from spotweld._values import Number, NumberValue, TensorValue, Value, fits_int64, leaves, map_leaves, type_of
+from spotweld._sizes import Sizes
+from spotweld._values import Number, NumberValue, TensorValue, Value, fits_int64, leaves, map_leaves
 
 aten = torch.ops.aten
 
@@ -23,17 +34,30 @@ class Region(NamedTuple):
 
 
 class Importer:
-    def __init__(self, fakes: _torch.Fakes, decompose: Callable[[Site, Results], Region | None]) -> None:
+    def __init__(
+        self,
+        fakes: _torch.Fakes,
+        decompose: Callable[[Site, Results], Region | None],
+        sizes: Sizes | None = None,
+        outermost: bool = True,
+    ) -> None:
+        """Only the `outermost` graph can read a size from data."""
         self.graph = _core.Graph()
         self.constants: list[Any] = []  # The inputs that follow the arguments.
         self.sites: list[tuple[Site, int]] = []  # By the id of each call, with its number of results.
         self.refusals: list[Refusal] = []
         self.baked: set[int] = set()  # The arguments whose values the graph is specialised for.
+        self.number_outputs: list[int] = []  # The positions of those that are Python numbers.
+        self.eager_writes: list[int] = []  # The arguments that eager is to overwrite, with the last outputs.
+        self.without_python = False  # Whether kernels do all arithmetic on numbers, as in a region or a saved file.
         self.has_native_work = False
         self.has_opaque_call = False
         self.has_opaque_view = False
         self.values: dict[torch.fx.Node, Any] = {}  # Values and Python constants, or lists of them.
-        self.propagator = Propagator(fakes)
+        self.propagator = Propagator(fakes, sizes)
+        self._sizes = sizes
+        self._data = sizes and DataSizes(self, sizes)
+        self._outermost = outermost
         self._decompose = decompose
         self._enclosed = False  # Whether the graph is a region of a higher-order call.
         self._arguments: dict[Value, tuple[int, Any]] = {}  # The 0-d ones, which may stand for numbers.
@@ -41,8 +65,9 @@ class Importer:
 
     def enclosure(self) -> "Importer":
         """An importer for a region of a higher-order call in this graph."""
-        inner = Importer(self.propagator.fakes, self._decompose)
+        inner = Importer(self.propagator.fakes, self._decompose, self._sizes, outermost=False)
         inner.propagator, inner.sites, inner.baked, inner._enclosed = self.propagator, self.sites, self.baked, True
+        inner.without_python = True
         return inner
 
     def add_parameter(self, node: torch.fx.Node, like: Any) -> None:
@@ -54,8 +79,8 @@ class Importer:
         elif isinstance(like, NumberValue):
             known = like.traced if like.example is None else like.example
         else:
-            known = like if isinstance(like, Number) else None
-        id = self.graph.add_input(node.name, type_of(known), False)
+            known = like if isinstance(like, Number | _torch.Symbolic) else None
+        id = self.graph.add_input(node.name, self.propagator.type_of(known), False)
         self.values[node] = dataclasses.replace(like, id=id, traced=traced) if isinstance(like, Value) else like
 
     def add_argument(
@@ -67,8 +92,21 @@ class Importer:
         self.propagator.bind(value.traced, given)
         if isinstance(given, torch.Tensor) and given.dim() == 0:
             self._arguments[value] = position, given
-        self.values[node] = given if isinstance(value, NumberValue) and position in self.baked else value
+        self.values[node] = value
+        if isinstance(value, NumberValue) and position in self.baked:
+            self.values[node] = self._bake(value.traced, given)
         return value
+
+    def add_size(self, node: torch.fx.Node, given: int, name: str) -> None:
+        """An integer argument that is a size."""
+        self.values[node] = traced = node.meta["val"]
+        id = self.graph.add_input(name, self.propagator.type_of(given), False)
+        self.graph.read_size(id, self.propagator.spell(traced), "", 0)
+
+    def _bake(self, traced: Any, number: Number) -> Number:
+        if self._sizes is not None:
+            self._sizes.fix(traced, number)
+        return number
 
     def add_constant(self, constant: Any, traced: Any = None) -> Value:
         if id(constant) not in self._constant_values:
@@ -80,8 +118,10 @@ class Importer:
         return self._constant_values[id(constant)]
 
     def _add_input(self, name: str, traced: Any, given: Any, constant: bool) -> Value:
+        type_of = self.propagator.type_of
         if _host.is_native(given):
-            fake = self.propagator.fake_for(given, traced)
+            general = self._sizes is not None and self._outermost and _host.is_native(traced)
+            fake = traced if general else self.propagator.fake_for(given, traced)
             return TensorValue(self.graph.add_input(name, type_of(fake), constant), traced, fake)
         if isinstance(given, float) or (isinstance(given, int) and fits_int64(given)):
             return NumberValue(self.graph.add_input(name, type_of(given), False), traced, given)
@@ -107,6 +147,31 @@ class Importer:
                 self.values[node] = _positions.gather_or_scatter(self, site, traced)
             else:
                 self.values[node] = self.evaluate(site, traced)
+            self._read_if_size(node, site)
+
+    def _read_if_size(self, node: torch.fx.Node, site: Site) -> None:
+        value = self.values[node]
+        from_data = isinstance(value, NumberValue) and value.example is None and isinstance(value.traced, torch.SymInt)
+        if from_data and self._data and self._outermost and is_used_as_size(node):
+            self._data.read(value, value.traced, site)
+            if self.propagator.substitute(value.traced) is not None:
+                self.values[node] = value.traced
+
+    def as_value(self, number: Any) -> Any:
+        """Has a kernel compute a constant that depends on sizes. Anything else stays as it is."""
+        if self._sizes is None or not isinstance(number, torch.SymInt | torch.SymBool):
+            return number
+        site = Site(operator.add if isinstance(number, torch.SymInt) else operator.ge, (self._sizes.of(number), 0), {})
+        results = Results([number], [number], [-1])
+        return self.add_spelled(site, results, self.spell(site, results), opaque=False)[0]
+
+    def with_numbers(self, site: Site) -> Site:
+        """For eager, which knows no symbols."""
+        return site.replace_symbolic(self.as_value)
+
+    def spell(self, site: Site, results: Results, opaque: bool = False) -> _core.Call:
+        types = [*map(self.propagator.type_of, results.known)]
+        return site.replace_symbolic(self.propagator.spell).spell(types, results.aliases, opaque)
 
     def evaluate(self, site: Site, traced: Any) -> Any:
         """The site's results, nested as `traced` is: Python constants where the signature settles them."""
@@ -115,11 +180,16 @@ class Importer:
             return site.run()
         if target is aten._assert_tensor_metadata.default:  # The trace has checked it.
             return None
+        if self._data and target in NUMBER_CHECKS and self._data.check(site):
+            return None
+        if site.is_bookkeeping and not site.operands:
+            result = site.run()
+            if self._sizes is None or not site.symbolic or (result := self._sizes.resolve(result)) is not None:
+                return result
+        site = site.replace_symbolic(lambda x: self.as_value(x) if isinstance(x, torch.SymBool) else x)
         if _higher_order.takes_graphs(site):
             return _higher_order.evaluate(self, site, traced)
-        if site.is_bookkeeping and not site.operands:
-            return site.run()
-        if target is aten._assert_scalar.default and self._enclosed:
+        if target is aten._assert_scalar.default and self.without_python:
             site = Site(aten._assert_async.msg, site.args, {}, site.stack)
         if target in SIZE_QUERIES:
             if isinstance(site.args[0], TensorValue):
@@ -133,14 +203,21 @@ class Importer:
             target is aten._local_scalar_dense.default
             and site.args[0] in self._arguments
             and _torch.has_example(traced)
+            and not (self._sizes and isinstance(traced, torch.SymInt))
         ):
             return self._unwrap_number(site, traced)
 
+        if self._data:
+            self._data.prepare(site, traced, may_read=self._outermost)
         flat = [] if traced is None else leaves(traced)
         results = self.propagator.results(site, flat)
         if _torch.is_higher_order(target) and target.name() == "with_effects":
             results.known[0] = None  # The token, which is None when the graph runs.
-        values = iter(self.define(site, results))
+        defined = self.define(site, results)
+        if self._data and self._outermost:
+            pairs = zip(defined, results.aliases, strict=True)
+            defined = [self._data.adopt(value, site) if alias < 0 else value for value, alias in pairs]
+        values = iter(defined)
         return None if traced is None else map_leaves(lambda _: next(values), traced)
 
     def _unwrap_number(self, site: Site, traced: Any) -> Any:
@@ -149,7 +226,7 @@ class Importer:
         number = tensor.item()
         self.propagator.bind(traced, number)
         if position in self.baked:
-            return number
+            return self._bake(traced, number)
         (id,) = self._add(site, Results([traced], [number], [-1]))
         return NumberValue(id, traced, number, frozenset([position]))
 
@@ -157,6 +234,7 @@ class Importer:
         example, sources = None, frozenset[int]()
         if site.is_bookkeeping and (numbers := _known_numbers(site)) == site.operands:
             example = site.replace(self.propagator.example).run()
+            example = example if self._sizes is None else self._sizes.resolve(example)
             sources = sources.union(*(number.sources for number in numbers))
             if isinstance(example, Number):
                 results.known = [example]
@@ -169,10 +247,15 @@ class Importer:
         outcome = self.add_native(site, results)
         if not isinstance(outcome, str):
             return outcome
-        if self._enclosed or not site.is_bookkeeping:
+        if self.without_python or not site.is_bookkeeping:
             self.refusals.append(Refusal(site, outcome))
-        call = site.spell([type_of(x) for x in results.known], results.aliases, opaque=True)
-        return self._append(site, results, call, opaque=True)
+        return [value.id for value in self.define_opaque(site, results)]
+
+    def define_opaque(self, site: Site, results: Results) -> list[Value]:
+        eager = self.with_numbers(site)
+        aliases = [-1 if alias < 0 else eager.operands.index(site.operands[alias]) for alias in results.aliases]
+        results = dataclasses.replace(results, aliases=aliases)
+        return self.add_spelled(eager, results, self.spell(eager, results, opaque=True), opaque=True)
 
     def _append(
         self, site: Site, results: Results, call: _core.Call, opaque: bool = False, region: _core.Graph | None = None
@@ -185,10 +268,9 @@ class Importer:
 
     def add_native(self, site: Site, results: Results) -> list[int] | str:
         """Adds the call by its own rule, else with its numbers baked in, else decomposed; or says why it cannot."""
-        # A region cannot turn to Python, so its arithmetic on numbers is the kernels'.
-        if not (self._enclosed and site.is_bookkeeping) and (reason := _obstacle(site, results)) is not None:
+        in_kernels = site.is_bookkeeping and (self.without_python or self._is_root_of_size(site))
+        if not in_kernels and (reason := _obstacle(site, results)) is not None:
             return reason
-        types = [type_of(x) for x in results.known]
         numbers = [] if site.is_bookkeeping else _known_numbers(site)
         attempts = [] if site.takes_number_as_index() else [site]
         if numbers:
@@ -199,7 +281,7 @@ class Importer:
                 break
             aliases = [-1 if alias < 0 else attempt.operands.index(site.operands[alias]) for alias in results.aliases]
             try:
-                call = attempt.spell(types, aliases)
+                call = self.spell(attempt, dataclasses.replace(results, aliases=aliases))
             except Inexpressible as error:
                 return str(error)
             region = None
@@ -214,12 +296,18 @@ class Importer:
             return self._append(attempt, results, call, region=region and region.graph)
         return reason
 
+    def _is_root_of_size(self, site: Site) -> bool:
+        """As in `features ** -0.5`, which cannot overflow."""
+        if self._sizes is None or site.target is not operator.pow or not isinstance(site.args[1], float):
+            return False
+        return abs(site.args[1]) <= 1 and self._sizes.is_size(getattr(site.args[0], "traced", site.args[0]))
+
     def set_outputs(self, outputs: Sequence[Any]) -> None:
         self.graph.set_outputs([(x if isinstance(x, Value) else self.add_constant(x)).id for x in outputs])
 
 
 def _values(
-    ids: list[int], results: Results, example: Number | None = None, sources: frozenset[int] = frozenset()
+    ids: list[int], results: Results, example: Any = None, sources: frozenset[int] = frozenset()
 ) -> list[Value]:
     values: list[Value] = []
     for id, was, known in zip(ids, results.traced, results.known, strict=True):

@@ -1,18 +1,20 @@
-"""Finds the sizes and strides of each result for one signature.
+"""Finds the sizes and strides of each result.
 
-PyTorch's trace is used as it is while it describes this signature. Past a symbolic size or a corrected stride,
-operators run again on fake tensors.
+PyTorch's trace is used as it is while it describes the arguments. Past a corrected stride, or a symbolic size that is
+not to stay one, operators run again on fake tensors.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from spotweld import _host, _strides, _torch
+from spotweld import _core, _host, _strides, _torch
 from spotweld._calls import Site
-from spotweld._values import Number, NumberValue, TensorValue, Value, leaves, map_leaves
+from spotweld._sizes import Sizes
+from spotweld._values import Number, NumberValue, TensorValue, Value, leaves, map_leaves, type_of
 
 aten = torch.ops.aten
 
@@ -34,8 +36,9 @@ def _is_concrete(traced: object) -> bool:
 
 
 def _is_as_traced(tensor: Any, traced: Any) -> bool:
-    concrete = _host.is_native(tensor) and _host.is_native(traced) and _is_concrete(traced)
-    return concrete and traced.dtype == tensor.dtype and _geometry(traced) == _geometry(tensor)
+    if not _host.is_native(tensor) or not _host.is_native(traced) or traced.dtype != tensor.dtype:
+        return False
+    return [*map(_torch.expression, _geometry(traced))] == [*map(_torch.expression, _geometry(tensor))]
 
 
 def _aliases(results: Sequence[object], operands: Sequence[object]) -> list[int]:
@@ -44,18 +47,19 @@ def _aliases(results: Sequence[object], operands: Sequence[object]) -> list[int]
     return [storages.index(storage) if storage is not None and storage in storages else -1 for storage in shared]
 
 
-def _usable(result: object) -> Any:
-    return result if isinstance(result, Number | _torch.Symbolic) or _host.is_native(result) else None
-
-
 class Propagator:
-    def __init__(self, fakes: _torch.Fakes) -> None:
+    """With `sizes`, the trace's symbolic sizes stay symbolic. Without, they take the arguments' values."""
+
+    def __init__(self, fakes: _torch.Fakes, sizes: Sizes | None) -> None:
         self.fakes = fakes
+        self.sizes = sizes
         self._symbols: dict[Any, int | float] = {}
         self._substituted: dict[Any, int | None] = {}
 
     def bind(self, traced: object, given: Any) -> None:
         """Learns the symbols' values from an argument."""
+        if self.sizes is not None:
+            return
         pairs: Any = [(traced, given)]
         if isinstance(traced, torch.Tensor) and isinstance(given, torch.Tensor) and not given.is_nested:
             strided = given.layout == torch.strided
@@ -64,15 +68,29 @@ class Propagator:
             if (symbol := _torch.as_symbol(number)) is not None:
                 self._symbols[symbol] = value
 
-    def substitute(self, number: int | torch.SymInt) -> int | None:
+    def substitute(self, number: int | torch.SymInt) -> int | torch.SymInt | None:
+        """None if it depends on data that no size holds."""
+        if self.sizes is not None:
+            return number if self.sizes.of(number) is not None else None
         return _torch.substitute(number, self._symbols, self._substituted)
+
+    def spell(self, number: Any) -> Any:
+        return number if self.sizes is None or not isinstance(number, torch.SymInt) else self.sizes[number]
+
+    def type_of(self, known: object) -> _core.Type:
+        return type_of(known, self.spell)
+
+    def _usable(self, result: Any) -> Any:
+        if not _host.is_native(result):
+            return result if isinstance(result, Number | _torch.Symbolic) else None
+        return result if self.sizes is None or self.sizes.describes(_geometry(result)) else None
 
     def fake_for(self, given: torch.Tensor, traced: Any = None) -> torch.Tensor:
         """A fake tensor like `given`: `traced` itself, if it is like it."""
         if _is_as_traced(given, traced):
             return traced  # type: ignore[no-any-return]
         room = given.untyped_storage().nbytes()
-        offset = int(given.storage_offset())
+        offset = given.storage_offset()
         return self.fakes.make(given.dtype, given.shape, given.stride(), offset, room if type(room) is int else 0)
 
     def example(self, value: Value) -> Any:
@@ -83,12 +101,21 @@ class Propagator:
 
     def results(self, site: Site, traced: list[Any]) -> Results:
         as_traced = all(x.fake is x.traced for x in site.operands if isinstance(x, TensorValue))
-        if as_traced and all(map(_is_concrete, traced)):
-            results = Results(traced, [_usable(x) for x in traced], _aliases(traced, [x.traced for x in site.operands]))
+        if (as_traced and (self.sizes is not None or all(map(_is_concrete, traced)))) or self._sizes_from_data(site):
+            results = Results(
+                traced, [self._usable(x) for x in traced], _aliases(traced, [x.traced for x in site.operands])
+            )
         else:
             results = self._run_again(site, traced)
         self._correct_strides(site, results)
         return results
+
+    def _sizes_from_data(self, site: Site) -> bool:
+        """Running such an operator again would give its result other symbols."""
+        if self.sizes is None or torch.Tag.dynamic_output_shape not in getattr(site.target, "tags", ()):
+            return False
+        indices = [x for x in site.operands[1:] if isinstance(x, TensorValue)]
+        return site.target is not aten.index.Tensor or any(x.fake.dtype in (torch.bool, torch.uint8) for x in indices)
 
     def _run_again(self, site: Site, traced: list[Any]) -> Results:
         examples = {operand: self.example(operand) for operand in site.operands}
@@ -105,7 +132,7 @@ class Propagator:
                 aliases = _aliases(results, list(examples.values()))
                 if max(aliases) < 0 and len(results) == len(traced) and all(map(_is_as_traced, results, traced)):
                     results = traced  # The trace holds again, so what follows need not run again.
-                return Results(traced, [_usable(x) for x in results], aliases)
+                return Results(traced, [self._usable(x) for x in results], aliases)
             except _torch.DataDependent:
                 pass
             except Exception as raised:
@@ -118,8 +145,8 @@ class Propagator:
         )
 
     def _substitute_sizes(self, traced: Any) -> Any:
-        if not _host.is_native(traced):
-            return _usable(traced)
+        if not _host.is_native(traced) or self.sizes is not None:
+            return self._usable(traced)
         sizes = [size for size in map(self.substitute, _geometry(traced)) if size is not None]
         rank = traced.dim()
         return self.fakes.make(traced.dtype, sizes[:rank], sizes[rank:-1], sizes[-1]) if len(sizes) > 2 * rank else None
@@ -131,11 +158,38 @@ class Propagator:
 
         def describe(leaf: object) -> object:
             if isinstance(leaf, NumberValue):
-                return leaf.traced if leaf.example is None else leaf.example
-            return leaf.fake if isinstance(leaf, TensorValue) else leaf
+                leaf = leaf.traced if leaf.example is None else leaf.example
+            return self._sample(leaf.fake if isinstance(leaf, TensorValue) else leaf)
 
         fakes = [x if isinstance(x, torch.Tensor) else None for x in results.known]
-        for position, strides in enumerate(rule(map_leaves(describe, site.arguments), fakes)):
-            fake = fakes[position]
-            if fake is not None and strides is not None and tuple(strides) != fake.stride():
-                results.known[position] = self.fakes.make(fake.dtype, fake.shape, strides, int(fake.storage_offset()))
+        samples = [*map(self._sample, fakes)]
+        for position, strides in enumerate(rule(map_leaves(describe, site.arguments), samples)):
+            fake, sample = fakes[position], samples[position]
+            if fake is not None and strides is not None and tuple(strides) != sample.stride():
+                strides = strides if sample is fake else _generalize(strides, sample, fake)
+                results.known[position] = self.fakes.make(fake.dtype, fake.shape, strides, fake.storage_offset())
+
+    def _sample(self, value: Any) -> Any:
+        """With typical values for symbolic sizes, on which the rules for strides can branch freely."""
+        if self.sizes is None:
+            return value
+        if isinstance(value, torch.Tensor) and not _is_concrete(value):
+            shape, strides = ([*map(self.sizes.sample, numbers)] for numbers in (value.shape, value.stride()))
+            return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+        return self.sizes.sample(value) if isinstance(value, torch.SymInt) else value
+
+
+def _generalize(strides: Sequence[int], sample: torch.Tensor, fake: torch.Tensor) -> list[Any]:
+    """Strides for `fake` that are laid out as `strides` are for its sample."""
+    general: list[Any] = list(fake.stride())
+    steps: dict[int, Any] = {0: 0, 1: 1}
+    moving = sorted((dim for dim in range(fake.dim()) if sample.shape[dim] > 1), key=strides.__getitem__)
+    dense = all(strides[dim] == math.prod(sample.shape[k] for k in moving[:n]) for n, dim in enumerate(moving))
+    for dim in moving:
+        general[dim] = steps[strides[dim]] if dense else general[dim]
+        steps |= {strides[dim]: general[dim], strides[dim] * sample.shape[dim]: general[dim] * fake.shape[dim]}
+    # A dimension of size 1 only hints at a memory format.
+    units = (dim for dim in range(fake.dim()) if type(fake.shape[dim]) is int and fake.shape[dim] == 1)
+    for dim in units:
+        general[dim] = steps.get(strides[dim], strides[dim])
+    return general

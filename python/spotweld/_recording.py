@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from spotweld import CaptureError, _arguments, _containers, _locations, _torch, _trees
+from spotweld._dynamic_shapes import DynamicShapes, by_name
 from spotweld._routes import Access
+from spotweld._sized_inputs import SizedInputs
 from spotweld._state import Change, Place, State
 from spotweld._trees import Kind, Tree
 
@@ -38,6 +40,8 @@ class Call:
     signature: inspect.Signature
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    shapes: DynamicShapes
+    is_example: bool = True  # It is the one given to `capture`, and no later call that needs a trace of its own.
 
 
 class Recording:
@@ -54,13 +58,12 @@ class Recording:
         self._bakes_floats = bakes_floats
         self._roots: list[tuple[str, Any]] = [("", call.function)]
         self.leaves: list[Any] = []
+        arguments = _arguments.bind(call.signature, call.args, call.kwargs)
+        named = by_name(call.signature, arguments)
+        self._marked = (name in call.shapes.marks for name, _ in named)
         self.parameters = [
             self._describe_parameter(parameter, value)
-            for parameter, value in zip(
-                call.signature.parameters.values(),
-                _arguments.bind(call.signature, call.args, call.kwargs),
-                strict=True,
-            )
+            for parameter, value in zip(call.signature.parameters.values(), arguments, strict=True)
         ]
         self.names = [
             name
@@ -70,19 +73,25 @@ class Recording:
         self.state = State(self._roots)
         self._tracer = _torch.Tracer(_locations.current_stack)
         self.values = _torch.PythonValues(self._tracer)
+        self.sizes = SizedInputs(call.shapes, dict(named), self._tracer, call.is_example)
         self.gradients: list[Place] = []  # Of the arguments that need one.
 
     def trace(self) -> "Recording":
         try:
-            self.graph = self._tracer.trace(self._run)
+            with self.sizes.tracing():
+                self.graph = self._tracer.trace(self._run)
         except _torch.NeedsData as error:
             raise CaptureError(_NEEDS_DATA.format(_locations.where_raised(error))) from None
         except _torch.Untraceable as error:
             raise CaptureError(f"Spotweld cannot capture this: {error}.{_locations.where_raised(error)}") from None
+        self.sizes.finish(self.graph.module)
         return self
 
     def _describe_parameter(self, parameter: Parameter, value: Any) -> Tree:
         def leaf(item: Any) -> Tree:
+            if next(self._marked) and type(item) is int:
+                self.leaves.append(item)
+                return Tree(Kind.NUMBER, (int,))
             if isinstance(item, torch.Tensor):
                 if _torch.is_wrapped(item):
                     raise CaptureError(f"argument {parameter.name!r} is a {type(item).__name__}; pass a plain tensor")
@@ -102,8 +111,10 @@ class Recording:
     def _add_argument(self, position: int, leaf: Any) -> _torch.Input:
         if isinstance(leaf, float):
             return self.values.add_float(leaf, position)
-        input = self._tracer.add_input(self._tracer.fake_of(leaf))
-        if leaf.requires_grad and torch.is_grad_enabled():
+        with _torch.unrecorded():
+            sized = self.sizes.traced(position, self.names[position], leaf)
+        input = self._tracer.add_input(self._tracer.fake_of(leaf) if sized is None else sized)
+        if isinstance(leaf, torch.Tensor) and leaf.requires_grad and torch.is_grad_enabled():
             input.traced.requires_grad_()
             if leaf.is_leaf:
                 owner = Place(leaf, self.names[position], access=Access.INPUT, key=position)

@@ -9,6 +9,7 @@ from spotweld import InternalError, _decompositions, _torch
 from spotweld._calls import NotFunctional, Site
 from spotweld._importer import Importer, Region
 from spotweld._propagation import Propagator, Results
+from spotweld._sizes import MustBeFixed, Sizes
 from spotweld._values import TensorValue, Value, leaves
 
 _MAX_DEPTH = 12  # Decompositions within decompositions. PyTorch's own go about half as deep.
@@ -27,8 +28,9 @@ def _signature(site: Site) -> str:
 class Decomposer:
     """Traces once for each operator and signature, so the layers of a model share the work."""
 
-    def __init__(self, fakes: _torch.Fakes) -> None:
+    def __init__(self, fakes: _torch.Fakes, sizes: Sizes | None = None) -> None:
         self._fakes = fakes
+        self._sizes = sizes
         self._regions: dict[str, Region | None] = {}
         self._depth = 0
 
@@ -51,23 +53,34 @@ class Decomposer:
         return self._regions[signature]
 
     def _attempt(self, decomposition: Callable[..., Any], site: Site, results: Results) -> Region | None:
-        def function(*operands: torch.Tensor) -> list[Any]:
-            call = site.replace(lambda value: operands[site.operands.index(value)])
+        conditions = [] if self._sizes is None else self._sizes.conditions
+        count = len(conditions)
+        if (region := self._trace(decomposition, site, results)) is None:
+            del conditions[count:]  # Nothing rests on them.
+        return region
+
+    def _trace(self, decomposition: Callable[..., Any], site: Site, results: Results) -> Region | None:
+        def function(*operands: Any) -> list[Any]:
+            numbers = iter(operands[len(site.operands) :])
+            call = site.replace_symbolic(lambda _: next(numbers))
+            call = call.replace(lambda value: operands[site.operands.index(value)])
             result = decomposition(*call.args, **call.kwargs)
             if result is NotImplemented:
                 raise NotImplementedError
             return leaves(result)
 
-        propagator = Propagator(self._fakes)
+        propagator = Propagator(self._fakes, self._sizes)
         examples = [propagator.fake_for(operand.fake) for operand in site.operands if isinstance(operand, TensorValue)]
         try:
-            module = self._fakes.trace(function, examples)
+            module = self._fakes.trace(function, [*examples, *site.symbolic])
         except Exception:  # It declines, or it branches on data. Either way eager can run the operator.
             return None
 
-        importer = Importer(self._fakes, self)
-        for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-            importer.add_argument(node, position, examples[position])
+        importer = Importer(self._fakes, self, self._sizes, outermost=False)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        for position, (node, example) in enumerate(zip(placeholders, examples, strict=False)):
+            importer.add_argument(node, position, example)
+        importer.values.update(zip(placeholders[len(examples) :], site.symbolic, strict=True))
         try:
             for node in module.graph.nodes:
                 if node.op not in ("placeholder", "output"):
@@ -76,7 +89,7 @@ class Decomposer:
                     return None
         except InternalError:
             raise
-        except (NotFunctional, IndexError, RuntimeError, ValueError):  # Eager knows whether the operator raises too.
+        except (NotFunctional, MustBeFixed, IndexError, RuntimeError, ValueError):  # Eager knows if it raises too.
             return None
         outputs = leaves(importer.site_of(module.graph.output_node(), importer.values).args)
         if len(outputs) != len(results.known) or not all(map(_stands_for, outputs, results.known)):
@@ -90,4 +103,5 @@ class Decomposer:
 def _stands_for(output: object, expected: object) -> bool:
     if not isinstance(output, TensorValue) or not isinstance(expected, torch.Tensor):
         return False
-    return output.fake.dtype == expected.dtype and output.fake.shape == expected.shape
+    own, wanted = ([*map(_torch.expression, x.shape)] for x in (output.fake, expected))
+    return output.fake.dtype == expected.dtype and own == wanted

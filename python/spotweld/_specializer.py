@@ -1,6 +1,7 @@
-"""Compiles a functional graph for each signature that it is called with."""
+"""Compiles a functional graph: once if its sizes can stay symbolic, and else for each signature that it meets."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from spotweld._options import Options, read_environment
 from spotweld._passes import run_passes
 from spotweld._propagation import Results
 from spotweld._regions import Decomposer
+from spotweld._sizes import MustBeFixed, Sizes
+from spotweld._sizing import Sizing
 from spotweld._values import NumberValue, TensorValue, leaves
 
 aten = torch.ops.aten
@@ -23,7 +26,7 @@ aten = torch.ops.aten
 def dispatcher(
     graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool = True
 ) -> _core.Dispatcher:
-    """A callable that stands for the graph. It compiles at its first call, and for each new signature."""
+    """A callable that stands for the graph. It compiles at its first call, and for any that no program fits."""
     return Specializer(graph, options, reporter, check_overlap).dispatcher()
 
 
@@ -37,13 +40,13 @@ def find_writes(module: torch.fx.GraphModule) -> dict[torch.fx.Node, int]:
     }
 
 
-def _numbers_in_sizes(module: torch.fx.GraphModule) -> set[int]:
-    """The arguments that are numbers, bare or in a 0-d tensor, on which some tensor's size depends."""
+def _numbers_in_sizes(module: torch.fx.GraphModule, kind: type = object) -> set[int]:
+    """The arguments that are numbers of this kind, bare or in a 0-d tensor, on which some tensor's size depends."""
     symbols = {}
     for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
         items = [user for user in node.users if user.target is aten._local_scalar_dense.default]
         for number in (x.meta.get("val") for x in (node, *items)):
-            if _torch.has_example(number):
+            if _torch.has_example(number) and isinstance(number, kind):
                 symbols[position] = _torch.symbols(number)
     if not symbols:
         return set()
@@ -75,8 +78,14 @@ class _Epilogue:
 
 class Specializer:
     def __init__(
-        self, graph: _torch.FunctionalGraph, options: Options, reporter: Reporter, check_overlap: bool = True
+        self,
+        graph: _torch.FunctionalGraph,
+        options: Options,
+        reporter: Reporter,
+        check_overlap: bool = True,
+        conditions: Sequence[Any] = (),
     ) -> None:
+        """The graph holds only where the `conditions` on its symbols do, and is never asked to compile elsewhere."""
         self._graph = graph
         self._options = options
         self._reporter = reporter
@@ -87,7 +96,9 @@ class Specializer:
         self._written = set(self._writes.values())
         self._check_overlap = check_overlap
         self.first_import: Importer | None = None  # Kept for a graph whose inputs the user has named.
-        self._baked = _numbers_in_sizes(graph.module)
+        self._sizing = Sizing.of(graph.module, conditions)
+        self._sized_numbers = self._sizing.numbers if self._sizing else set()
+        self._baked = _numbers_in_sizes(graph.module, torch.SymFloat)
         self.uses_offsets = any(map(addresses_storage, {node.target for node in graph.module.graph.nodes}))
 
     def dispatcher(self) -> _core.Dispatcher:
@@ -117,12 +128,14 @@ class Specializer:
     def _run_in_eager(self, *arguments: Any) -> list[Any]:
         return leaves(self._graph.module(*arguments))
 
-    def _specialize(self, arguments: Sequence[Any]) -> _core.Variant | None:
+    def _specialize(self, arguments: Sequence[Any], symbolic: bool = True) -> _core.Variant | None:
         try:
-            importer, epilogue = self._import_and_edit(arguments, self._frozen(arguments))
+            with _torch.compiling():
+                importer = self._import_best(arguments, symbolic)
         except NotFunctional as operator_name:
             self._reporter.graph(f"{operator_name} changes a tensor in place")
             return None
+        self._edit(importer)
         if self._graph.names is not None and self.first_import is None:
             self.first_import = importer
         if importer.refusals and {refusal.site.name for refusal in importer.refusals} <= set(_core.operator_names()):
@@ -134,11 +147,14 @@ class Specializer:
         try:
             program = _programs.cache.program_for(importer.graph, self._options, self._environment)
         except UnsupportedError as error:
+            if importer.propagator.sizes is not None:
+                return self._specialize(arguments, symbolic=False)
             if self._options.passes:  # Eager would run the graph as it was before them.
                 raise
             self._reporter.graph(str(error))
             return None
         self._baked |= importer.baked
+        epilogue = _Epilogue(importer.number_outputs, importer.eager_writes, self._written)
         if self._options.freeze:
             _freezing.watch_optimizers()
         return _core.Variant(
@@ -159,22 +175,45 @@ class Specializer:
         """The graph as it was traced. Its last inputs are `weights`, and they are constant unless it writes them."""
         count = len(self._inputs) - len(weights)
         arguments = [numbers.get(k, node.meta["val"]) for k, node in enumerate(self._inputs[:count])]
-        return self._import_and_edit([*arguments, *weights], set(range(count, len(self._inputs))))[0]
+        arguments = [0 if k in self._sized_numbers else x for k, x in enumerate(arguments)]
+        run = functools.partial(self._import, [*arguments, *weights], set(range(count, len(self._inputs))), saving=True)
+        try:
+            with _torch.compiling():
+                importer = self._sizing.attempt(self._sizing.examples(), set(), run) if self._sizing else run(None)
+        except MustBeFixed as error:
+            raise UnsupportedError(f"cannot save the program for dynamic shapes, because {error}") from None
+        self._edit(importer)
+        return importer
 
-    def _import_and_edit(self, arguments: Sequence[Any], constant: set[int]) -> tuple[Importer, _Epilogue]:
-        with _torch.compiling():
-            importer, epilogue = self._import(arguments, constant)
+    def _edit(self, importer: Importer) -> None:
         if self._options.passes:
             run_passes(importer, self._options.passes)
-        return importer, epilogue
 
-    def _import(self, arguments: Sequence[Any], constant: set[int]) -> tuple[Importer, _Epilogue]:
-        fakes = _torch.Fakes()
-        importer = Importer(fakes, Decomposer(fakes))
+    def _import_best(self, arguments: Sequence[Any], symbolic: bool) -> Importer:
+        run = functools.partial(self._import, arguments, self._frozen(arguments))
+        if symbolic and self._sizing and (values := self._sizing.values(arguments, self.uses_offsets)) is not None:
+            return self._sizing.best(values, run) or run(None)
+        return run(None)
+
+    def _import(
+        self, arguments: Sequence[Any], constant: set[int], sizes: Sizes | None, saving: bool = False
+    ) -> Importer:
+        fakes = _torch.Fakes(sizes and sizes.symbols.mode)
+        importer = Importer(fakes, Decomposer(fakes, sizes), sizes)
+        importer.without_python = saving
         importer.baked |= self._baked
+        if sizes is None:
+            importer.baked |= self._sized_numbers | _numbers_in_sizes(self._graph.module)
         for position, (node, given) in enumerate(zip(self._inputs, arguments, strict=True)):
-            name = self._graph.names[position] if self._graph.names is not None else None
-            importer.add_argument(node, position, given, position in constant and position not in self._written, name)
+            name = self._graph.names[position] if self._graph.names is not None else node.name
+            if sizes:
+                sizes.name(node.meta.get("val"), name)
+            if sizes and position in self._sized_numbers:
+                importer.add_size(node, given, name)
+            else:
+                importer.add_argument(
+                    node, position, given, position in constant and position not in self._written, name
+                )
         for node in self._graph.module.graph.nodes:
             if node in self._writes:
                 importer.values[node] = importer.values[self._inputs[self._writes[node]]]
@@ -184,10 +223,9 @@ class Specializer:
         outputs = []
         for position, output in enumerate(leaves(self._graph.module.graph.output_node().args)):
             view = self._as_view_of_input(importer, output) if position in self._graph.input_views else None
-            outputs.append(view or (importer.values[output] if isinstance(output, torch.fx.Node) else output))
-        epilogue = _Epilogue(
-            [i for i, output in enumerate(outputs) if isinstance(output, NumberValue)], [], self._written
-        )
+            output = view or (importer.values[output] if isinstance(output, torch.fx.Node) else output)
+            outputs.append(importer.as_value(output))
+        importer.number_outputs = [k for k, output in enumerate(outputs) if isinstance(output, NumberValue)]
         for node, position in self._writes.items():
             site = importer.site_of(node, importer.values)
             target, source = site.args[:2]
@@ -199,9 +237,9 @@ class Specializer:
                     continue
                 importer.refusals.append(Refusal(site, outcome))
             outputs.append(source)
-            epilogue.writes.append(position)
+            importer.eager_writes.append(position)
         importer.set_outputs(outputs)
-        return importer, epilogue
+        return importer
 
     def _as_view_of_input(self, importer: Importer, node: torch.fx.Node) -> Any:
         """The trace has a view of a written input's new value. Made of the input itself, it needs no second copy."""

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,14 +37,16 @@ class _Geometry(NamedTuple):
         memory = (tensor.stride(), int(tensor.storage_offset())) if strided else ((), 0)
         return _Geometry(tensor.dtype, tensor.device, tensor.layout, list(tensor.shape), *memory)
 
-    def check(self, value: object, what: str) -> None:
-        """For all that no other trace would mend."""
+    def check(self, value: object, what: str, dynamic: Container[int | None] = ()) -> None:
+        """For all that no other trace would mend, but the sizes of the `dynamic` dimensions."""
         if not isinstance(value, torch.Tensor) or value.is_nested or _torch.is_wrapped(value):
             kind = "no plain tensor" if isinstance(value, torch.Tensor) else f"of type {type(value).__name__}"
             raise GuardError(f"{what} is {kind}, but the program was captured for a tensor.{_AGAIN}")
         given = _Geometry.of(value)
         for field in ("dtype", "device", "layout", "shape"):
             own, other = getattr(self, field), getattr(given, field)
+            if field == "shape" and len(own) == len(other):
+                own = [other[dim] if dim in dynamic else size for dim, size in enumerate(own)]
             if own != other:
                 remedy = _AGAIN
                 if field == "shape" and len(own) == len(other) and what.startswith("argument"):
@@ -121,6 +124,8 @@ class Trace:
         self.parameters = bake(recording.parameters, self.numbers, recording.values.floats_used_by_python())
         self.result = recording.result
         self.argument_names = recording.names
+        self.shapes = call.shapes
+        self.sizes = recording.sizes
         self.lifted = [(place.name, Path.to(place)) for place in recording.lifted]
         self.stored = [change.place.name for change in recording.stored]
         inputs = recording.leaves + [place.value for place in recording.lifted]
@@ -135,7 +140,7 @@ class Trace:
         ]
         names = self.argument_names + [name for name, _ in self.lifted]
         graph = dataclasses.replace(recording.graph, weights=frozenset(weights), names=tuple(names))
-        self.specializer = Specializer(graph, options, reporter)
+        self.specializer = Specializer(graph, options, reporter, conditions=self.sizes.conditions)
         self._dispatcher = self.specializer.dispatcher()
         stores = [(Path.to(change.place), change.new is not None) for change in recording.stored]
         meets_autograd = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
@@ -151,7 +156,8 @@ class Trace:
                 recording.values.float_guard(),
             )
         )
-        self.admit(inputs)
+        if self.sizes.fit(inputs):  # The general trace may not hold for an example of size 0 or 1.
+            self.admit(inputs)
 
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises GuardError if the call differs from this trace's in a way that calls for no other trace."""
@@ -165,7 +171,8 @@ class Trace:
         pairs = _arguments.pair_arguments(self.signature, self.parameters, arguments)
         for pair, geometry in zip(pairs, self._geometries, strict=False):
             if geometry is not None:
-                geometry.check(pair.value, f"argument {pair.name!r}")
+                geometry.check(pair.value, f"argument {pair.name!r}", self.shapes.marks.get(pair.name, ()))
+        self.shapes.solve({pair.name: pair.value for pair in pairs})
         for name, path, expected in self._flags:
             if path.get() is (not expected):
                 raise GuardError(
@@ -178,7 +185,8 @@ class Trace:
 
     def inputs_for(self, arguments: Sequence[Any]) -> list[Any] | None:
         """None unless the trace holds for the arguments, and for the Python state as it is now."""
-        return self._if_as_traced(self.route.gather(arguments))
+        inputs = self._if_as_traced(self.route.gather(arguments))
+        return inputs if inputs is not None and self.sizes.fit(inputs) else None
 
     def weights(self) -> list[Any] | None:
         """The lifted tensors as they are now, or None unless the trace holds for them."""
@@ -192,9 +200,13 @@ class Trace:
         """For the graph's last inputs."""
         if inputs is None:
             return None
-        compared = slice(None if self.specializer.uses_offsets else -1)
-        pairs = zip(reversed(inputs), reversed(self._geometries), strict=False)
-        return inputs if all(own is None or _Geometry.of(x)[compared] == own[compared] for x, own in pairs) else None
+        fields = ["dtype", "device", "layout", *["offset"] * self.specializer.uses_offsets]
+        names = [*self.argument_names, *[None] * len(self.lifted)]
+        for value, own, name in zip(reversed(inputs), reversed(self._geometries), reversed(names), strict=False):
+            compared = operator.attrgetter(*fields, *(() if name in self.shapes.marks else ("shape", "strides")))
+            if own is not None and compared(_Geometry.of(value)) != compared(own):
+                return None
+        return inputs
 
     def admit(self, inputs: Sequence[Any]) -> None:
         """Compiles for the inputs, unless that is done."""

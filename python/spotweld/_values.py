@@ -28,7 +28,7 @@ class TensorValue(Value):
 class NumberValue(Value):
     """A Python number that is known only at run time."""
 
-    example: Number | None  # Its value in the call that is being compiled for. None if it depends on a tensor's data.
+    example: Any  # Its value in the call that is being compiled for, perhaps in terms of sizes. None if data decides.
     sources: frozenset[int] = frozenset()  # The arguments from which the example follows.
 
 
@@ -36,11 +36,11 @@ def fits_int64(value: int) -> bool:
     return -(2**63) <= value < 2**63
 
 
-def type_of(known: object) -> _core.Type:
+def type_of(known: object, spell: Callable[[Any], Any] = int) -> _core.Type:
     """For a fake tensor that kernels can read, or a number, possibly symbolic. Anything else is an object."""
     if isinstance(known, torch.Tensor):
-        dtype = _host.DTYPES[known.dtype]
-        return _core.Type.tensor(dtype, known.shape, known.stride(), int(known.storage_offset()))
+        shape, strides = [*map(spell, known.shape)], [*map(spell, known.stride())]
+        return _core.Type.tensor(_host.DTYPES[known.dtype], shape, strides, spell(known.storage_offset()))
     if isinstance(known, bool | torch.SymBool):
         return _core.Type.number(_core.DType.bool)
     if isinstance(known, int | torch.SymInt):

@@ -32,6 +32,15 @@ from spotweld._torch.operators import (
     prim_in_aten,
 )
 from spotweld._torch.python_values import NeedsData, PythonValues
+from spotweld._torch.shapes import (
+    DimHint,
+    Symbols,
+    allowing_zero_and_one,
+    expression,
+    keeping_sizes_symbolic,
+    new_size,
+    unrecorded,
+)
 from spotweld._torch.tensors import (
     WatchedStorage,
     empty_strided,
@@ -48,6 +57,7 @@ from spotweld._torch.trees import flatten, registered_container, unflatten
 
 __all__ = [
     "DataDependent",
+    "DimHint",
     "DynamoSignal",
     "Fakes",
     "FunctionalGraph",
@@ -58,10 +68,12 @@ __all__ = [
     "Parameter",
     "PythonValues",
     "Symbolic",
+    "Symbols",
     "Tracer",
     "Untraceable",
     "WatchedStorage",
     "WrittenView",
+    "allowing_zero_and_one",
     "as_symbol",
     "clone_with_strides",
     "compiling",
@@ -69,6 +81,7 @@ __all__ = [
     "decomposition_tables",
     "dispatch_mode_count",
     "empty_strided",
+    "expression",
     "flatten",
     "functionalize",
     "functionalize_again",
@@ -82,8 +95,10 @@ __all__ = [
     "is_traced",
     "is_tracing",
     "is_wrapped",
+    "keeping_sizes_symbolic",
     "mutates",
     "needs_gradients",
+    "new_size",
     "parameters",
     "prim_in_aten",
     "registered_container",
@@ -95,6 +110,7 @@ __all__ = [
     "tree_structure",
     "uncompiled",
     "unflatten",
+    "unrecorded",
     "unwrap_higher_order",
     "version",
     "view_base",

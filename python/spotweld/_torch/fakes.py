@@ -44,11 +44,18 @@ def compiling() -> Iterator[None]:
 def make_fake(
     mode: fake_tensor.FakeTensorMode,
     dtype: torch.dtype,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
+    shape: Sequence[Any],
+    strides: Sequence[Any],
+    offset: Any,
     storage_bytes: int = 0,
 ) -> torch.Tensor:
+    """Sizes, strides and the offset may be symbolic."""
+    if not all(type(number) is int for number in (*shape, *strides, offset)):
+        assert mode.shape_env is not None
+        with mode.shape_env.suppress_guards():
+            reach = offset + 1 + sum(size * stride for size, stride in zip(shape, strides, strict=True))
+            sized = torch.empty(reach, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+        return fake_tensor.FakeTensor(mode, sized, torch.device("cpu"))
     meta = torch.empty(
         max(offset + extent(shape, strides), storage_bytes // dtype.itemsize), dtype=dtype, device="meta"
     )
@@ -56,16 +63,16 @@ def make_fake(
 
 
 class Fakes:
-    """Makes fake tensors of known sizes, and finds what operators would make of them."""
+    """Makes fake tensors, and finds what operators would make of them. Symbolic sizes need their trace's `mode`."""
 
-    def __init__(self) -> None:
-        self._mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+    def __init__(self, mode: Any = None) -> None:
+        self._mode = mode or fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
 
     def owns(self, fake: torch.Tensor) -> bool:
         return getattr(fake, "fake_mode", None) is self._mode
 
     def make(
-        self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int, storage_bytes: int = 0
+        self, dtype: torch.dtype, shape: Sequence[Any], strides: Sequence[Any], offset: Any, storage_bytes: int = 0
     ) -> torch.Tensor:
         return make_fake(self._mode, dtype, shape, strides, offset, storage_bytes)
 
@@ -73,7 +80,7 @@ class Fakes:
         with self._mode, enable_python_dispatcher():
             return op(*args, **kwargs)
 
-    def trace(self, function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> torch.fx.GraphModule:
+    def trace(self, function: Callable[..., Any], fakes: Sequence[Any]) -> torch.fx.GraphModule:
         """A graph of functional ATen operators. It may not write to its inputs."""
         mode = functional_tensor.FunctionalTensorMode()
         functional = functional_tensor.dispatch_functionalize(function, mode)

@@ -75,6 +75,10 @@ void add_number_rules(Rules& rules) {
   add_operator(rules, "or_", [](Number a, Number b) { return a | b; });
   add_operator(rules, "torch.sym_max", [](Number a, Number b) { return where(b > a, b, a); });
   add_operator(rules, "torch.sym_min", [](Number a, Number b) { return where(b < a, b, a); });
+  rules.add("torch._sym_sqrt", [](const Arguments& args) {
+    const Tensor x = args.promoted("a");
+    return check(sqrt(x), ~(x < 0), ErrorKind::Value, "math domain error");
+  });
   rules.add("torch.sym_not", [](const Arguments& args) { return ~args.promoted("a"); });
   rules.add("torch.sym_ite",
             [](const Arguments& args) { return where(args.tensor("a"), args.promoted("b"), args.promoted("c")); });

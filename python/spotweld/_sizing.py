@@ -1,0 +1,113 @@
+"""Decides which of a trace's symbolic sizes stay symbolic: all that can, so that one program serves the most calls."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from spotweld import _core, _decompositions, _host, _torch
+from spotweld._calls import Site
+from spotweld._importer import Importer
+from spotweld._sizes import MustBeFixed, Sizes, holds, solve, symbols_in
+from spotweld._values import leaves
+
+_HAS_RULE = frozenset(_core.operator_names())
+
+
+def _may_compile(site: Site) -> bool:
+    if _torch.is_operator(site.target):
+        return site.name in _HAS_RULE or bool(_decompositions.candidates(site.target))
+    return False
+
+
+def _suspects(importer: Importer) -> Iterator[set[Any]]:
+    """The symbols that may be why operators were refused: first without the batch sizes, then all."""
+    sites = [refusal.site for refusal in importer.refusals if _may_compile(refusal.site)]
+    traced = [*(x.traced for site in sites for x in site.operands), *(x for site in sites for x in site.symbolic)]
+    every = symbols_in(traced)
+    yield every - symbols_in(x.shape[0] for x in traced if isinstance(x, torch.Tensor) and x.dim() > 1)
+    yield every
+
+
+class Sizing:
+    """For one graph. `conditions` on its symbols are those that its caller does not check."""
+
+    def __init__(self, module: torch.fx.GraphModule, symbols: _torch.Symbols, conditions: Sequence[Any]) -> None:
+        self._symbols = symbols
+        self._conditions = [symbols.simplest(condition) for condition in conditions]
+        self._inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        tensors = [
+            x for node in module.graph.nodes for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)
+        ]
+        used = symbols_in([*tensors, *(x.storage_offset() for x in tensors if x.layout == torch.strided)])
+        # The integer arguments that are sizes. Any other is only a number, which may be of any magnitude.
+        self.numbers = {
+            position
+            for position, number in enumerate(self._inputs)
+            if isinstance(number, torch.SymInt)
+            and (_torch.symbols(number) & used or symbols.bounds(_torch.expression(number))[0] is not None)
+        }
+        native = [x for k, x in enumerate(self._inputs) if _host.is_native(x) or k in self.numbers]
+        self._given = symbols_in(native)
+        self._small = any(
+            (symbols.bounds(symbol)[0] or 0) < 2 for symbol in symbols_in(filter(_host.is_native, native))
+        )
+
+    @staticmethod
+    def of(module: torch.fx.GraphModule, conditions: Sequence[Any]) -> "Sizing | None":
+        """None if the graph has no symbolic integer."""
+        symbols = _torch.Symbols.among([x for node in module.graph.nodes for x in leaves(node.meta.get("val"))])
+        return symbols and Sizing(module, symbols, conditions)
+
+    def examples(self) -> dict[Any, int]:
+        return {symbol: self._symbols.example(symbol) or 0 for symbol in symbols_in(self._inputs) if symbol.is_integer}
+
+    def values(self, arguments: Sequence[Any], uses_offsets: bool) -> dict[Any, int] | None:
+        """Of the symbols, or None if the trace does not describe these arguments."""
+        values = solve(self._inputs, arguments)
+        for traced, given in zip(self._inputs, arguments, strict=True):
+            if _host.is_native(traced) != _host.is_native(given) or values is None:
+                return None
+            if _host.is_native(traced):
+                offset = _torch.expression(traced.storage_offset())
+                if getattr(offset, "is_Symbol", False):
+                    offset = values.setdefault(offset, given.storage_offset())
+                if traced.dtype != given.dtype or (uses_offsets and offset != given.storage_offset()):
+                    return None
+        return values
+
+    def attempt(self, values: dict[Any, int], fixed: set[Any], run: Callable[[Sizes], Importer]) -> Importer:
+        """With guards for all that the graph assumes. Raises MustBeFixed."""
+        offsets = symbols_in(x.storage_offset() for x in self._inputs if _host.is_native(x))
+        others = symbols_in(x for x in self._inputs if isinstance(x, torch.Tensor))
+        constant = fixed | (offsets | others) - self._given  # The compiled program is not told these.
+        sizes = Sizes(
+            self._symbols,
+            {symbol: value for symbol, value in values.items() if symbol in self._given},
+            {symbol: value for symbol, value in values.items() if symbol in constant},
+        )
+        with self._symbols.noting(sizes.conditions), _torch.allowing_zero_and_one(self._small):
+            importer = run(sizes)
+        sizes.guard(importer.graph, [*self._conditions, *sizes.conditions])
+        return importer
+
+    def best(self, values: dict[Any, int], run: Callable[[Sizes], Importer]) -> Importer | None:
+        """None if no import with symbols suits these values."""
+
+        def attempt(fixed: set[Any]) -> Importer | None:
+            try:
+                importer = self.attempt(values, fixed, run)
+            except MustBeFixed as error:
+                more = error.symbols & values.keys() - fixed
+                return attempt(fixed | more) if more else None
+            assert importer.propagator.sizes is not None
+            return importer if all(holds(x, values) for x in importer.propagator.sizes.conditions) else None
+
+        best = attempt(set())
+        tried: list[set[Any]] = [set()]
+        for suspects in (symbols & values.keys() for symbols in _suspects(best)) if best else ():
+            if best is not None and best.refusals and suspects not in tried:
+                tried.append(suspects)
+                other = attempt(suspects)
+                best = other if other is None or len(other.refusals) < len(best.refusals) else best
+        return best

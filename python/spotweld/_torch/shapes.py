@@ -1,0 +1,142 @@
+"""The symbolic sizes of a trace: making them, and working with them after the trace has ended."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_impls import _compute_stride
+from torch.export import dynamic_shapes
+from torch.fx.experimental import _config
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from spotweld._torch.numbers import Symbolic
+
+DimHint = dynamic_shapes._DimHint  # Dim.AUTO, Dim.DYNAMIC and Dim.STATIC.
+unrecorded: Callable[[], contextlib.AbstractContextManager[object]] = _disable_current_modes
+
+
+def expression(number: Any, original: bool = False) -> Any:
+    """A symbolic number's formula, which can be compared and hashed without making PyTorch assume anything.
+
+    The `original` still has the symbols that the trace has since found equal to something else.
+    """
+    if not isinstance(number, Symbolic):
+        return number
+    formula = number.node._expr if original else number.node.expr
+    return int(formula) if formula.is_Integer else formula
+
+
+def allowing_zero_and_one(allowed: bool = True) -> contextlib.AbstractContextManager[object]:
+    """Operators then take the way that suits every size, where they would ask whether one is 0 or 1."""
+    return _config.patch(backed_size_oblivious=True) if allowed else contextlib.nullcontext()  # type: ignore[attr-defined]
+
+
+def _reshape(source: torch.Tensor, shape: Sequence[Any]) -> Any:
+    """PyTorch's own asks which sizes are 0 or 1, where a view may do. A copy is right for those too."""
+    aten = torch.ops.aten
+    shape = torch._prims_common.infer_size(list(shape), source.numel())
+    layouts = source.shape, source.stride(), shape
+    examples = [[x if type(x) is int else x.node.hint for x in numbers] for numbers in layouts]
+    if not any(None in numbers for numbers in examples) and _compute_stride(*examples) is None:
+        return aten._unsafe_view(source.clone(memory_format=torch.contiguous_format), shape)
+    if _compute_stride(*layouts, size_oblivious=True) is not None:
+        return aten.view(source, shape)
+    return aten.reshape.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, source, shape)
+
+
+@contextlib.contextmanager
+def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
+    """While a function is traced: spares it assumptions about sizes that nothing needs."""
+    reshape, sqrt = torch.ops.aten.reshape.default, math.sqrt
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+    def root(x: Any) -> Any:
+        return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else sqrt(x)  # type: ignore[attr-defined]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._dynamo.convert_frame.compile_lock)  # The patches are process-wide.
+        stack.enter_context(mock.patch.object(math, "sqrt", root))
+        if zero_and_one:
+            stack.enter_context(allowing_zero_and_one())
+            stack.callback(reshape._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(reshape.py_kernels, dict.fromkeys(keys, _reshape)))
+            reshape._dispatch_cache.clear()
+        yield
+
+
+def new_size(environment: ShapeEnv, example: int, lowest: int, highest: int | None) -> torch.SymInt:
+    source = ConstantSource(f"size{len(environment.var_to_range)}")
+    symbol = environment.create_symbol(
+        example, source, DimDynamic.DYNAMIC, positive=lowest > 0 or None, do_not_specialize_zero_one=True
+    )
+    upper = environment.var_to_range[symbol].upper if highest is None else highest  # type: ignore[index]
+    environment.var_to_range[symbol] = type(environment.var_to_range[symbol])(lowest, upper)  # type: ignore[index]
+    return environment.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
+
+
+class Symbols:
+    """Of one trace."""
+
+    def __init__(self, mode: Any) -> None:
+        self.mode = mode
+        self._environment = self.mode.shape_env
+
+    @staticmethod
+    def among(values: Sequence[Any]) -> "Symbols | None":
+        """None unless a traced tensor's sizes are symbolic, or a number is."""
+        tensors = [x for x in values if hasattr(x, "fake_mode")]
+        sized = any(x._has_symbolic_sizes_strides for x in tensors) or any(isinstance(x, torch.SymInt) for x in values)
+        return (
+            Symbols(tensors[0].fake_mode) if sized and tensors and tensors[0].fake_mode.shape_env is not None else None
+        )
+
+    def bounds(self, formula: Any) -> tuple[int | None, int | None]:
+        known = self._environment.bound_sympy(formula)
+        lowest, highest = (int(x) if isinstance(x, sympy.Integer) else None for x in (known.lower, known.upper))
+        return lowest, highest
+
+    def example(self, symbol: Any) -> int | None:
+        """None for one that depends on data."""
+        value = self._environment.backed_var_to_val.get(symbol)
+        return int(value) if isinstance(value, sympy.Integer) else None
+
+    def assumptions(self) -> list[Any]:
+        """What the trace took for granted of its integers."""
+        guards = (guard.expr for guard in self._environment.guards)
+        return [x for x in guards if all(symbol.is_integer for symbol in x.free_symbols)]
+
+    def simplest(self, formula: Any) -> Any:
+        """Without the symbols that the trace has found equal to something else."""
+        return self._environment.replace(formula)
+
+    @contextlib.contextmanager
+    def noting(self, conditions: list[Any]) -> Iterator[None]:
+        """Operators may run on the trace's fake tensors. What they assume goes to `conditions`, not to the trace."""
+        environment = self._environment
+        evaluate = environment.evaluate_expr
+
+        def note(formula: Any, *args: Any, **kwargs: Any) -> Any:
+            answer = evaluate(formula, *args, **kwargs)
+            from_examples = formula.free_symbols <= environment.backed_var_to_val.keys()
+            if formula.free_symbols and from_examples and environment._maybe_evaluate_static(formula) is None:
+                is_truth = isinstance(answer, bool | sympy.logic.boolalg.BooleanAtom)
+                conditions.append(
+                    (formula if answer else sympy.Not(formula)) if is_truth else sympy.Eq(formula, answer)
+                )
+            return answer
+
+        with (
+            environment.suppress_guards(),
+            environment.ignore_fresh_unbacked_symbols(),
+            mock.patch.object(environment, "evaluate_expr", note),
+            mock.patch.object(environment, "_check_frozen", lambda *_: None),
+            mock.patch.object(self.mode, "cache_enabled", False),  # A remembered result would skip its conditions.
+            mock.patch.object(self.mode, "allow_fallback_kernels", False),
+        ):
+            yield
