@@ -8,6 +8,7 @@ import torch
 from spotweld import UnsupportedError, _core, _locations, _torch
 from spotweld._graph import Graph, Value
 from spotweld._importer import Importer
+from spotweld._inserted_sizes import InsertedSizes
 from spotweld._regions import Decomposer
 from spotweld._values import leaves, map_leaves, type_of
 
@@ -17,15 +18,18 @@ class Inserter:
         self._importer = importer
         self._root = root
 
-    def _trace(self, function: Callable[..., Any], call: Any, values: list[Value]) -> tuple[Any, list[Any], Any]:
+    def _trace(
+        self, function: Callable[..., Any], call: Any, values: list[Value], sizes: InsertedSizes
+    ) -> tuple[Any, list[Any], Any]:
         """The graph, its inputs, and the function's result with positions among the outputs for its tensors."""
-        tracer = _torch.Tracer(_locations.current_stack)
+        tracer = sizes.tracer
         examples: list[Any] = []
         result = None
 
         def body() -> tuple[list[_torch.Input], list[Any]]:
             nonlocal result
-            inputs = {value: tracer.add_input(_fake(tracer, value)) for value in values}
+            numbers = [tracer.add_input(number) for number in sizes.numbers.values()]
+            inputs = {value: tracer.add_input(_fake(sizes, value)) for value in values}
             args, kwargs = map_leaves(lambda x: inputs[x].traced if isinstance(x, Value) else x, call)
             given = function(*args, **kwargs)
             outputs = [
@@ -34,27 +38,32 @@ class Inserter:
             positions = iter(range(len(outputs)))
             result = map_leaves(lambda x: _Output(next(positions)) if isinstance(x, torch.Tensor) else x, given)
             examples.extend([*(x.fake for x in inputs.values()), *(x.real for x in tracer.lifted.values())])
-            return [*inputs.values(), *(x.input for x in tracer.lifted.values())], outputs
+            return [*inputs.values(), *(x.input for x in tracer.lifted.values()), *numbers], outputs
 
-        with torch.no_grad():
+        with torch.no_grad(), sizes.tracing():
             return tracer.trace(body).module, examples, result
 
     def insert(self, graph: Graph, function: Callable[..., Any], call: Any, before: int) -> Any:
         editor = graph._editable
         values = list(dict.fromkeys(leaf for leaf in leaves(call) if isinstance(leaf, Value)))
-        module, examples, result = self._trace(function, call, values)
+        sizes = InsertedSizes(self._importer.propagator.sizes, _torch.Tracer(_locations.current_stack))
+        module, examples, result = self._trace(function, call, values, sizes)
         if module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
             raise ValueError("what is inserted may not write to its arguments, because a graph's values never change")
-        with _torch.compiling():
-            fakes = _torch.Fakes()
-            part = Importer(fakes, Decomposer(fakes))
+        with _torch.compiling(), sizes.importing() as own:
+            fakes = _torch.Fakes(own and own.symbols.mode)
+            part = Importer(fakes, Decomposer(fakes, own), own, outermost=False)
             part.sites = self._importer.sites  # So that its calls get ids of their own.
             for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-                part.add_argument(node, position, examples[position])
+                if position < len(examples):
+                    part.add_argument(node, position, examples[position])
+                else:
+                    part.values[node] = node.meta["val"]
             for node in module.graph.nodes:
                 if node.op not in ("placeholder", "output"):
                     part.visit(node)
             part.set_outputs(leaves(part.site_of(module.graph.output_node(), part.values).args))
+            sizes.guard(own, part.graph)
 
         constants = [*examples[len(values) :], *part.constants]
         if editor is not self._root and (constants or part.has_opaque_call):
@@ -74,8 +83,10 @@ class _Output(int):
     """A position among the outputs."""
 
 
-def _fake(tracer: _torch.Tracer, value: Value) -> torch.Tensor:
+def _fake(sizes: InsertedSizes, value: Value) -> torch.Tensor:
     facts = value._type
     if facts.form != "tensor":
         raise TypeError(f"{value!r} is no tensor that Spotweld computes with, so it cannot be an argument here")
-    return tracer.fake_with(value.dtype, facts.shape, facts.strides, facts.offset)
+    with _torch.unrecorded():
+        shape, strides = [*map(sizes.read, facts.shape)], [*map(sizes.read, facts.strides)]
+        return sizes.tracer.fake_with(value.dtype, shape, strides, sizes.read(facts.offset))

@@ -31,7 +31,7 @@ class SizedInputs:
     def __init__(self, shapes: DynamicShapes, arguments: Mapping[str, Any], tracer: _torch.Tracer, first: bool) -> None:
         """The `first` trace is the general one. A later one may be there for a size of 0 or 1, and fixes those."""
         self._marks = shapes.marks
-        self._tracer = tracer
+        self._mode = tracer.fake_mode  # Not the tracer, which holds the model's tensors.
         self._first = first
         self._examples = shapes.solve(arguments)
         self._roots: dict[object, Any] = {}
@@ -45,7 +45,7 @@ class SizedInputs:
             return example
         # Tracing follows the example wherever the function asks, and 0 and 1 are the answers that hold least often.
         typical = max(example, 2 if mark.highest is None else min(2, mark.highest))
-        return _torch.new_size(self._tracer.shape_env, typical, mark.lowest, mark.highest)
+        return _torch.new_size(self._mode.shape_env, typical, mark.lowest, mark.highest)
 
     def traced(self, position: int, name: str, example: Any) -> Any:
         """A fake tensor or a symbolic number, or None if the argument has no mark."""
@@ -60,12 +60,12 @@ class SizedInputs:
         if None in sizes:
             self._traced[position] = size = sizes[None]
             if type(size) is int:  # It is an input of the graph all the same.
-                self._traced[position] = symbol = _torch.new_size(self._tracer.shape_env, size, size, size)
+                self._traced[position] = symbol = _torch.new_size(self._mode.shape_env, size, size, size)
                 self.conditions.append(sympy.Eq(_torch.expression(symbol, original=True), size))
         else:
             shape = [sizes.get(dim, size) for dim, size in enumerate(example.shape)]
-            self._traced[position] = self._tracer.fake_with(
-                example.dtype, shape, _strides_like(example, shape), example.storage_offset()
+            self._traced[position] = _torch.make_fake(
+                self._mode, example.dtype, shape, _strides_like(example, shape), example.storage_offset()
             )
         return self._traced[position]
 
@@ -78,7 +78,7 @@ class SizedInputs:
         """Gathers the conditions, once the function has run."""
         if not self._marks:
             return
-        symbols = _torch.Symbols(self._tracer.fake_mode)
+        symbols = _torch.Symbols(self._mode)
         self.conditions += symbols.assumptions()
         for graph in (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
             for node in graph.nodes:

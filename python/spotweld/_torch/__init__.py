@@ -10,7 +10,7 @@ from spotweld._torch.aot import (
     needs_gradients,
     uncompiled,
 )
-from spotweld._torch.fakes import DataDependent, Fakes, compiling
+from spotweld._torch.fakes import DataDependent, Fakes, compiling, make_fake
 from spotweld._torch.higher_order import (
     WrittenView,
     clone_with_strides,
@@ -96,6 +96,7 @@ __all__ = [
     "is_tracing",
     "is_wrapped",
     "keeping_sizes_symbolic",
+    "make_fake",
     "mutates",
     "needs_gradients",
     "new_size",

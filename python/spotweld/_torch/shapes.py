@@ -17,6 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from spotweld._torch.numbers import Symbolic
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
 DimHint = dynamic_shapes._DimHint  # Dim.AUTO, Dim.DYNAMIC and Dim.STATIC.
 unrecorded: Callable[[], contextlib.AbstractContextManager[object]] = _disable_current_modes
 
@@ -47,14 +49,20 @@ def _reshape(source: torch.Tensor, shape: Sequence[Any]) -> Any:
         return aten._unsafe_view(source.clone(memory_format=torch.contiguous_format), shape)
     if _compute_stride(*layouts, size_oblivious=True) is not None:
         return aten.view(source, shape)
-    return aten.reshape.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, source, shape)
+    return aten.reshape.default._op_dk(_COMPOSITE, source, shape)
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """PyTorch's own asks whether sizes of 0 or 1 make the input contiguous after all."""
+    if bias is None or input.dim() <= 2 or torch._prims_common.is_contiguous_or_false(input):
+        return torch.ops.aten.linear.default._op_dk(_COMPOSITE, input, weight, bias)
+    return torch.matmul(input, weight.t()) + bias
 
 
 @contextlib.contextmanager
 def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
     """While a function is traced: spares it assumptions about sizes that nothing needs."""
-    reshape, sqrt = torch.ops.aten.reshape.default, math.sqrt
-    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    sqrt = math.sqrt
 
     def root(x: Any) -> Any:
         return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else sqrt(x)  # type: ignore[attr-defined]
@@ -64,9 +72,11 @@ def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
         stack.enter_context(mock.patch.object(math, "sqrt", root))
         if zero_and_one:
             stack.enter_context(allowing_zero_and_one())
-            stack.callback(reshape._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(reshape.py_kernels, dict.fromkeys(keys, _reshape)))
-            reshape._dispatch_cache.clear()
+            for op, kernel in ((torch.ops.aten.reshape.default, _reshape), (torch.ops.aten.linear.default, _linear)):
+                kernels = dict.fromkeys((torch._C.DispatchKey.Autograd, _COMPOSITE), kernel)
+                stack.callback(op._dispatch_cache.clear)
+                stack.enter_context(mock.patch.dict(op.py_kernels, kernels))
+                op._dispatch_cache.clear()
         yield
 
 

@@ -28,14 +28,12 @@ def test_a_float_attribute_that_changes_is_never_stale():
     assert compilations(lambda x, s: F.softplus(F.leaky_relu(x, s), beta=s), calls) <= 4
 
 
-@pytest.mark.parametrize("f", [lambda x, n: x.roll(n), lambda x, n: x[n] * 2, lambda x, n: torch.arange(n) + x[0]])
-def test_a_number_that_is_an_index_or_a_size_is_specialised(f):
-    assert compilations(f, [(torch.randn(9), n) for n in (2, 3, 4, 3, 2)], dynamic=True) == 3
-
-
-def test_each_size_compiles_once():
-    calls = [(torch.randn(rows, 6),) for rows in (3, 4, 5, 4, 3)]
-    assert compilations(lambda x: x.t().reshape(-1)[1:].softmax(0) * x.shape[0], calls, dynamic=True) == 3
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [(lambda x, n: x.roll(n), 3), (lambda x, n: x[n] * 2, 1), (lambda x, n: torch.arange(n) + x[0], 1)],
+)
+def test_a_number_is_specialised_only_if_it_steers_an_operator_and_is_no_size(f, expected):
+    assert compilations(f, [(torch.randn(9), n) for n in (2, 3, 4, 3, 2)], dynamic=True) == expected
 
 
 def test_strides_and_dtypes_are_part_of_the_key():
@@ -74,5 +72,5 @@ def test_the_least_recently_used_program_goes_first(monkeypatch):
 
 def test_a_graph_keeps_a_bounded_number_of_signatures(monkeypatch):
     monkeypatch.setattr(_programs, "CAPACITY", 2)
-    calls = [(torch.ones(size),) for size in (2, 3, 2, 4, 2, 3)]
-    assert compilations(lambda x: x + 1, calls, dynamic=True, cache=False) == 4
+    calls = [(torch.arange(9), shift) for shift in (2, 3, 2, 4, 2, 3)]
+    assert compilations(lambda x, shift: x.roll(shift), calls, dynamic=True, cache=False) == 4
