@@ -73,8 +73,9 @@ void bind_sizes(nb::module_& module) {
       .def("max", [](Size a, Size b) { return max(a, b); });
 }
 
-void read_size(Graph& graph, int value, const Expr& size, std::string file, int line) {
-  const Fault fault{ErrorKind::Runtime, "a size or an index that depends on data is out of its range"};
+void read_size(Graph& graph, int value, const Expr& size, bool is_index, std::string file, int line) {
+  const Fault fault{is_index ? ErrorKind::Index : ErrorKind::Runtime,
+                    is_index ? "index out of range" : "a size that depends on data is out of range"};
   graph.add_op(op::ReadSize{size, fault}, {{value}}, {}, {std::move(file), line});
 }
 

@@ -81,8 +81,8 @@ class Graph:
     def add_input(self, name: str, type: Type, constant: bool, /) -> int: ...
     def why_unsupported(self, call: Call, /) -> str | None: ...
     def add_call(self, call: Call, id: int, opaque: bool, region: Graph | None) -> list[int]: ...
-    def read_size(self, value: int, size: Size, file: str, line: int, /) -> None:
-        """From here on, `size` is what the integer `value` holds."""
+    def read_size(self, value: int, size: Size, is_index: bool, file: str, line: int, /) -> None:
+        """From here on, `size` is what the integer `value` holds. Out of its range, an index raises IndexError."""
 
     def require(self, margin: Size, message: str, is_guard: bool, file: str, line: int, /) -> None:
         """Where `margin` is negative, the program raises GuardError, or else RuntimeError."""

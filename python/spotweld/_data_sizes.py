@@ -61,10 +61,10 @@ class DataSizes:
                 margin, f"a size that depends on data is not {number}", False, *locate(site.stack)
             )
 
-    def read(self, value: Value, number: int | torch.SymInt, site: Site) -> None:
+    def read(self, value: Value, number: int | torch.SymInt, site: Site, is_index: bool = False) -> None:
         """`value`, an integer that a kernel or eager gives, is what the trace calls `number`."""
         size = self._sizes.new_for(number)
-        self._importer.graph.read_size(value.id, size, *locate(site.stack))
+        self._importer.graph.read_size(value.id, size, is_index, *locate(site.stack))
         self._settle(number, size, site)
 
     def check(self, site: Site) -> bool:

@@ -101,7 +101,7 @@ class Importer:
         """An integer argument that is a size."""
         self.values[node] = traced = node.meta["val"]
         id = self.graph.add_input(name, self.propagator.type_of(given), False)
-        self.graph.read_size(id, self.propagator.spell(traced), "", 0)
+        self.graph.read_size(id, self.propagator.spell(traced), False, "", 0)
 
     def _bake(self, traced: Any, number: Number) -> Number:
         if self._sizes is not None:
@@ -153,7 +153,8 @@ class Importer:
         value = self.values[node]
         from_data = isinstance(value, NumberValue) and value.example is None and isinstance(value.traced, torch.SymInt)
         if from_data and self._data and self._outermost and is_used_as_size(node):
-            self._data.read(value, value.traced, site)
+            is_index = any(user.target in (aten.select.int, aten.select_scatter.default) for user in node.users)
+            self._data.read(value, value.traced, site, is_index)
             if self.propagator.substitute(value.traced) is not None:
                 self.values[node] = value.traced
 

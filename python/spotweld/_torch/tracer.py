@@ -28,6 +28,7 @@ from spotweld._torch import recording
 from spotweld._torch.aot import FunctionalGraph
 from spotweld._torch.corrections import keeping_assertions, keeping_strides, whole_resizes, without_inference_mode
 from spotweld._torch.fakes import make_fake
+from spotweld._torch.nested_writes import seeing_nested_writes
 from spotweld._torch.numbers import Symbolic
 from spotweld._torch.operators import is_higher_order, is_operator
 from spotweld._torch.tensors import is_dense_cpu, storage_id
@@ -140,6 +141,7 @@ def _tracing() -> Iterator[None]:
         without_inference_mode(),
         keeping_strides(),
         keeping_assertions(),
+        seeing_nested_writes(),
         recording.quickly(),
         _without_collecting(),
     ):

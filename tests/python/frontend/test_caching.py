@@ -72,5 +72,5 @@ def test_the_least_recently_used_program_goes_first(monkeypatch):
 
 def test_a_graph_keeps_a_bounded_number_of_signatures(monkeypatch):
     monkeypatch.setattr(_programs, "CAPACITY", 2)
-    calls = [(torch.arange(9), shift) for shift in (2, 3, 2, 4, 2, 3)]
-    assert compilations(lambda x, shift: x.roll(shift), calls, dynamic=True, cache=False) == 4
+    calls = [(shift,) for shift in (2, 3, 2, 4, 2, 3)]
+    assert compilations(lambda shift: torch.arange(9).roll(shift), calls, dynamic=True, cache=False) == 4

@@ -48,7 +48,7 @@ def matrices(sizes=EDGES):
 
 def loops(x):
     turned = x.t().contiguous() + 1
-    return turned, x.softmax(1), x.mean(0), x.sum(), x.cumsum(1), x.cumsum(0), x.sort(1), x.t().reshape(-1)[1:].exp()
+    return turned, x.softmax(1), x.mean(0), x.sum(), x.cumsum(1), x.cumsum(0), x.sort(1), x.t().reshape(-1).exp()
 
 
 def movements(x):
