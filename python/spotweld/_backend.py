@@ -11,7 +11,6 @@ from spotweld._higher_order import check_nesting
 from spotweld._options import parse_options, read_environment
 from spotweld._specializer import dispatcher, find_writes
 
-_GRADIENTS = "it needs gradients (for inference, call it under torch.no_grad())"
 
 
 def _functionalize(
@@ -35,13 +34,9 @@ def compile_graph(
     chosen = parse_options(options, mode)
     read_environment()  # A mistake there is an error, and no reason to fall back.
     reporter = Reporter(chosen)
-    if _torch.needs_gradients(module):
-        return reporter.in_eager(module.forward, _GRADIENTS)
     check_nesting(module)
     try:
         compiled, graph = _functionalize(module, examples, lambda graph: dispatcher(graph, chosen, reporter))
-    except _torch.NeedsGradients:
-        return reporter.in_eager(module.forward, _GRADIENTS)
     except _torch.DynamoSignal:
         raise
     except Exception as error:

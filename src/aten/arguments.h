@@ -41,6 +41,8 @@ class Arguments {
       : builder_(&builder), call_(&call), operands_(operands), results_(results), effects_(&effects) {}
 
   Builder& builder() const { return *builder_; }
+  const op::Call& call() const { return *call_; }
+  std::span<const CallOperand> operands() const { return operands_; }
   std::span<const Type> results() const { return results_; }
   DType dtype() const { return results_[0].dtype; }
   const Shape& shape() const { return results_[0].shape; }

@@ -19,6 +19,7 @@ Rules make_rules() {
   add_convolution_rules(rules);
   add_creation_rules(rules);
   add_gather_rules(rules);
+  add_gradient_rules(rules);
   add_loss_rules(rules);
   add_matmul_rules(rules);
   add_normalization_rules(rules);
@@ -90,7 +91,10 @@ std::vector<Tensor> apply_rule(const std::string& name, const Arguments& argumen
   // Overloads that differ only in trailing results share a rule.
   if (tensors.size() < types.size()) fail(ErrorKind::Unsupported, "it has {} results", types.size());
   tensors.erase(tensors.begin() + std::ssize(types), tensors.end());
-  for (size_t k = 0; k < types.size(); ++k) tensors[k] = conform(tensors[k], types[k]);
+  for (size_t k = 0; k < types.size(); ++k) {
+    // A result that the call does not ask for, such as a gradient, is empty.
+    tensors[k] = types[k].empty() ? zeros(arguments.builder(), types[k]) : conform(tensors[k], types[k]);
+  }
   return tensors;
 }
 

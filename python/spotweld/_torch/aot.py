@@ -1,6 +1,7 @@
 """From Dynamo's graph to a functional one, with AOTAutograd."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -9,7 +10,9 @@ import torch
 import torch._decomp
 import torch._dynamo
 import torch._functorch._aot_autograd.graph_compile as aot_graph_compile
-from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -18,15 +21,6 @@ from spotweld._torch.tensors import is_fake
 
 # Dynamo steers its own work with these, so they must reach it.
 DynamoSignal = (torch._dynamo.exc.TorchDynamoException, *torch._dynamo.exc.exceptions_allowed_to_be_fallback)
-
-
-def needs_gradients(module: torch.fx.GraphModule) -> bool:
-    """Whether autograd follows a tensor that Dynamo's graph makes. AOTAutograd finds the rarer cases, more slowly."""
-    inputs = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    outputs = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
-    given = {id(x) for value in inputs if isinstance(value, torch.Tensor) for x in (value, value._base)}
-    owners = (x._base if x._is_view() else x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad)
-    return any(owner is not None and owner.requires_grad and id(owner) not in given for owner in owners)
 
 
 def is_autocast_enabled() -> bool:
@@ -46,8 +40,13 @@ class FunctionalGraph:
     names: tuple[str, ...] | None = None  # Of the inputs, if the user has names for them.
 
 
-class NeedsGradients(Exception):
-    pass
+def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A draw is saved even inside a checkpoint, because drawing it again would take PyTorch's generator."""
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(node.target):
+            for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):
+                drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _describe(module: torch.fx.GraphModule, argument_count: int) -> FunctionalGraph:
@@ -85,7 +84,7 @@ def _has_subclass(module: torch.fx.GraphModule) -> bool:
 def functionalize(
     module: torch.fx.GraphModule, examples: Sequence[Any], compiler: Callable[[FunctionalGraph], Callable[..., Any]]
 ) -> tuple[Callable[..., Any], FunctionalGraph]:
-    """Lowers Dynamo's graph with AOTAutograd. Returns what stands for the graph, and what the compiler was given."""
+    """Lowers Dynamo's graph with AOTAutograd. Returns what stands for the graph, and its forward part."""
     made: list[tuple[Callable[..., Any], FunctionalGraph]] = []
 
     def for_inference(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
@@ -93,8 +92,14 @@ def functionalize(
         made.append((compiler(graph), graph))
         return made[0][0]
 
-    def for_training(*_args: object, **_kwargs: object) -> Any:
-        raise NeedsGradients
+    def forward(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
+        # Weights that are being trained are not worth freezing.
+        graph = dataclasses.replace(_describe(functional, len(examples)), weights=frozenset(), needs_wrapper=True)
+        made.append((compiler(graph), graph))
+        return make_boxed_func(made[0][0])  # type: ignore[no-any-return]
+
+    def backward(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
+        return make_boxed_func(compiler(FunctionalGraph(functional)))  # type: ignore[no-any-return]
 
     # AOTAutograd would turn floats into 0-d tensors, which promote differently, or else recompile for each value.
     with (
@@ -106,8 +111,9 @@ def functionalize(
         wrapped = aot_module_simplified(
             module,
             examples,
-            fw_compiler=for_training,
-            partition_fn=for_training,
+            fw_compiler=forward,  # type: ignore[arg-type]
+            bw_compiler=backward,  # type: ignore[arg-type]
+            partition_fn=_partition,
             inference_compiler=for_inference,  # type: ignore[arg-type]
             keep_inference_input_mutations=True,
         )

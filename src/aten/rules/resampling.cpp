@@ -55,8 +55,10 @@ double known_step(const Tensor& x, const Resize& resize) {
   return step->as_float();
 }
 
-// Eager has a second kernel, for small images and for those with several channels innermost.
+// Eager has a second kernel, for small images and for those with several channels innermost. Its backward kernels
+// find their pixels in the same way.
 bool uses_channels_last_kernel(const Arguments& args) {
+  if (args.has("grad_output")) return true;
   const Type& type = args.operand("self").own.type;
   const int rank = type.rank();
   if (rank == 4 && (args.shape()[2] + args.shape()[3]).value() <= 128) return true;

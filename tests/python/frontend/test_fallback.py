@@ -182,16 +182,6 @@ def test_another_device_is_left_to_eager():
     assert (a.tolist(), b.device.type, b.shape) == ([2, 2], "meta", (3,))
 
 
-def test_gradients_come_from_eager():
-    x = torch.randn(5, requires_grad=True)
-    with torch.enable_grad():
-        with pytest.warns(spotweld.FallbackWarning, match="gradients"):
-            partly_eager(lambda x: x.sin().sum())(x).backward()
-        with pytest.raises(spotweld.UnsupportedError, match="gradients"):
-            native(lambda x: x.cos()[1:])(x)
-    torch.testing.assert_close(x.grad, x.cos())
-
-
 def test_a_result_that_autograd_does_not_follow_is_native():
     x = torch.randn(5, requires_grad=True)
     with torch.enable_grad():

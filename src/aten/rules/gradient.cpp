@@ -1,0 +1,73 @@
+// Backward operators that PyTorch has no decomposition for. Those of convolution and attention are beside their rules.
+#include <utility>
+
+#include "aten/pull_back.h"
+#include "aten/rules.h"
+#include "aten/selection.h"
+
+namespace spotweld::aten {
+namespace {
+
+// Each window's gradient goes to the element that was its largest.
+Tensor max_pool_backward(const Arguments& args, int spatial) {
+  const Tensor x = args.self();
+  const Tensor gradient = args.tensor("grad_output");
+  const Axes axes = axis_range(x.rank() - spatial, x.rank());
+  Shape planes = x.shape();
+  planes.resize(x.rank() - spatial);
+  Shape windows = planes;
+  planes.push_back(x.count(axes));
+  windows.push_back(gradient.count(axes));
+  const Selection largest = elements_along(planes, x.rank() - spatial, args.tensor("indices").reshape(windows));
+  return scatter(literal(x, 0).expand(planes), largest, gradient.reshape(windows), Arith::Add).reshape(x.shape());
+}
+
+// The weight is v * g / |v|, with the norm over all axes but `dim`.
+Results weight_norm_backward(const Arguments& args) {
+  const Tensor gradient = args.tensor("grad_w").widened();
+  const Tensor v = args.tensor("saved_v").widened();
+  Axes others = axis_range(0, v.rank());
+  std::erase(others, args.axis("dim", v.rank()));
+  const Tensor along = sum(gradient * v, others);
+  const Tensor norm = args.tensor("saved_norms").widened().reshape(along.shape());
+  const Tensor scale = args.tensor("saved_g").widened().reshape(along.shape()) / norm;
+  return {scale * (gradient - v * (along / (norm * norm))), along / norm};
+}
+
+Tensor hardshrink_backward(const Arguments& args) {
+  const Tensor x = args.promoted("self");
+  const Tensor limit = args.promoted("lambd");
+  return where((x >= -limit) & (x <= limit), 0, args.promoted("grad_out"));
+}
+
+}  // namespace
+
+void add_gradient_rules(Rules& rules) {
+  using Args = const Arguments&;
+  const auto derive = [&](const std::string& forward, const std::vector<std::string>& inputs = {"self"}) {
+    rules.add(forward + "_backward", [name = "aten." + forward + ".default", inputs](Args args) {
+      require_float(args.tensor("grad_output"));
+      return pull_back(args, name, args.tensor("grad_output"), inputs);
+    });
+  };
+  for (const int n : {1, 2, 3}) {
+    for (const char* family : {"upsample_nearest", "_upsample_nearest_exact", "reflection_pad", "replication_pad"}) {
+      derive(fmt::format("{}{}d", family, n));
+    }
+  }
+  for (const char* method : {"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
+                             "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa", "_upsample_lanczos2d_aa"}) {
+    derive(method);
+  }
+  for (const int n : {2, 3}) {
+    derive(fmt::format("avg_pool{}d", n));
+    derive(fmt::format("_adaptive_avg_pool{}d", n));
+    derive(fmt::format("grid_sampler_{}d", n), {"input", "grid"});
+    rules.add(fmt::format("max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward fractional_max_pool{0}d_backward", n),
+              [n](Args args) { return max_pool_backward(args, n); });
+  }
+  rules.add("_weight_norm_interface_backward", weight_norm_backward);
+  rules.add("hardshrink_backward", hardshrink_backward);
+}
+
+}  // namespace spotweld::aten

@@ -1,0 +1,68 @@
+"""Forward and backward passes through `torch.compile`."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, randn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(autouse=True)
+def with_gradients(fresh_compiler):
+    with torch.enable_grad():
+        yield
+
+
+def native(f):
+    return torch.compile(f, backend="spotweld", fullgraph=True, options={"fallback": False})
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def test_gradients_accumulate_and_statistics_advance():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 5))
+    twin = copy.deepcopy(model)
+    fast = native(model)
+    for _ in range(2):
+        x, labels = randn(4, 3, 8, 8), torch.randint(5, (4,))
+        for f in (fast, twin):
+            loss = nn.functional.cross_entropy(f(x), labels)
+            loss.backward(retain_graph=True)
+            loss.backward()
+    assert_close((gradients(model), model.state_dict()), (gradients(twin), twin.state_dict()), rtol=1e-4, atol=1e-5)
+
+
+def test_a_transformer_under_autocast():
+    model = nn.Sequential(nn.Embedding(20, 16, padding_idx=0), nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True))
+    twin, tokens, seed = copy.deepcopy(model), torch.randint(20, (2, 6)), randn(2, 6, 16)
+    for f in (native(model), twin):
+        with torch.autocast("cpu"):
+            result = f(tokens)
+        result.backward(seed)
+    assert_close(gradients(model), gradients(twin), rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_dropout_has_one_mask_both_ways(checkpointed):
+    def f(x):
+        return nn.functional.dropout(x.exp(), 0.5).sin()
+
+    x = torch.zeros(256, requires_grad=True)
+    result = native((lambda x: checkpoint(f, x, use_reentrant=False)) if checkpointed else f)(x)
+    result.sum().backward()
+    assert 64 < result.count_nonzero() < 192
+    assert_close(x.grad, (result != 0) * 2 * torch.tensor(2.0).cos())
+
+
+def test_gradients_pass_through_control_flow():
+    def f(x, w):
+        return torch.cond(x.sum() > 0, lambda y: (y @ w).tanh(), lambda y: y.sin() * w[0], (x,))
+
+    fast, w = native(f), randn(3, 3, requires_grad=True)
+    for sign in (1, -1):
+        x = (torch.rand(2, 3) * sign).requires_grad_()
+        assert_close(*(torch.autograd.grad(g(x, w).square().sum(), (x, w)) for g in (fast, f)))
