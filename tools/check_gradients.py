@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from fuzz.worker import Died, Worker
 from torch.utils._pytree import tree_leaves
 
 import spotweld
-from fuzz.worker import Died, Worker
 
 Sample = tuple[Callable[..., Any], tuple[Any, ...]]
 _SAMPLES = 2  # For each operator or module, spread over its first 40.

@@ -12,7 +12,6 @@ from spotweld._options import parse_options, read_environment
 from spotweld._specializer import dispatcher, find_writes
 
 
-
 def _functionalize(
     module: torch.fx.GraphModule,
     examples: Sequence[Any],

@@ -15,6 +15,8 @@ def export(traces: Sequence[Trace]) -> Export:
             f"cannot save the program, because it assigns to {', '.join(map(repr, stored))} in Python. "
             "Update the tensor in place, or return it."
         )
+    if traces[0].settings:
+        raise UnsupportedError("cannot save the program, because it steps an optimiser")
     for trace in traces:
         if (weights := trace.weights()) is not None:
             break

@@ -171,7 +171,9 @@ class Importer:
         return site.replace_symbolic(self.as_value)
 
     def spell(self, site: Site, results: Results, opaque: bool = False) -> _core.Call:
-        types = [*map(self.propagator.type_of, results.known)]
+        absent = _core.Type.tensor(_core.DType.float32, [0], [1], 0)  # A result of None, such as an unwanted gradient.
+        pairs = zip(results.known, results.traced, strict=True)
+        types = [absent if traced is None and not opaque else self.propagator.type_of(known) for known, traced in pairs]
         return site.replace_symbolic(self.propagator.spell).spell(types, results.aliases, opaque)
 
     def evaluate(self, site: Site, traced: Any) -> Any:
@@ -310,9 +312,11 @@ class Importer:
 def _values(
     ids: list[int], results: Results, example: Any = None, sources: frozenset[int] = frozenset()
 ) -> list[Value]:
-    values: list[Value] = []
+    values: list[Any] = []
     for id, was, known in zip(ids, results.traced, results.known, strict=True):
-        if isinstance(known, torch.Tensor):
+        if was is None and known is None:
+            values.append(None)
+        elif isinstance(known, torch.Tensor):
             values.append(TensorValue(id, was, known))
         else:
             values.append(Value(id, was) if known is None else NumberValue(id, was, example, sources))

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from spotweld import _trees
+from spotweld._optimizers import is_optimizer_state
 from spotweld._recording import Recording, tensor_tree
 from spotweld._routes import Access, Step
 from spotweld._state import Place
+from spotweld._trees import Kind, Tree
 
 
 class _Steps:
@@ -36,6 +38,10 @@ class _Steps:
         self.positions.setdefault(place, position)
 
 
+def _of_length(length: int) -> Tree:
+    return Tree(Kind.OTHER, split=lambda container: () if len(container) == length else None)
+
+
 def training_flags(recording: Recording) -> Iterator[Place]:
     places = recording.state.places
     for place in list(places.values()):
@@ -45,13 +51,16 @@ def training_flags(recording: Recording) -> Iterator[Place]:
 
 
 def steps_for(recording: Recording) -> list[Step]:
-    """They find the lifted tensors, in order, and check the state that the trace depends on."""
+    """They find the inputs that follow the arguments, in order, and check the state that the trace depends on."""
     steps, state = _Steps(), recording.state
+    for place, tree in recording.settings.entries:
+        steps.require(place, tree=tree)
     for place in recording.lifted:
         steps.require(place, tree=tensor_tree(place.value))
-    for change in recording.stored:
-        assert change.place.parent is not None
-        steps.reach(change.place.parent)
+    for owner in dict.fromkeys(place.parent for place, _ in recording.stored):
+        assert owner is not None
+        # What an optimiser creates in its first step, it must not create again.
+        steps.require(owner, tree=_of_length(len(owner.value)) if is_optimizer_state(owner) else None)
     on_the_way = dict(steps.positions)
     for other in state.other_ways:  # What is tied in the trace must be tied in the call.
         if (position := on_the_way.get(state.places[id(other.value)])) is not None:

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from spotweld import CaptureError, _arguments, _containers, _locations, _torch, _trees
 from spotweld._dynamic_shapes import DynamicShapes, by_name
+from spotweld._optimizers import Settings, is_optimizer_state, refuse_changes
 from spotweld._routes import Access
 from spotweld._sized_inputs import SizedInputs
 from spotweld._state import Change, Place, State
@@ -45,12 +46,13 @@ class Call:
 
 
 class Recording:
-    """The graph's inputs are the arguments' leaves and then `lifted`; its outputs, the result's and then `stored`."""
+    """The graph takes the leaves of the arguments and `settings`, then `lifted`; it gives those of the result and
+    `stored`."""
 
     graph: _torch.FunctionalGraph
     result: Tree
     lifted: list[Place]
-    stored: list[Change]  # Those whose new value is None have no output.
+    stored: list[tuple[Place, Tree]]
     differentiable: list[int]  # The outputs that need a gradient in eager.
 
     def __init__(self, call: Call, bakes_floats: bool) -> None:
@@ -71,6 +73,7 @@ class Recording:
             for name, _ in tree.leaves(own)
         ]
         self.state = State(self._roots)
+        self.settings = Settings(self.state, bakes_floats)
         self._tracer = _torch.Tracer(_locations.current_stack)
         self.values = _torch.PythonValues(self._tracer)
         self.sizes = SizedInputs(call.shapes, dict(named), self._tracer, call.is_example)
@@ -144,21 +147,35 @@ class Recording:
         traced = [input.traced for input in inputs]
         nest = _trees.sequence(tuple, self.parameters).map_leaves(lambda leaf: Tree(leaf.kind))
         values = nest.build(traced)
+        settings = [
+            self.values.add_float(x, len(inputs) + k, branches=True) for k, x in enumerate(self.settings.floats)
+        ]
         outputs: list[Any] = []
+
+        def describe(value: Any) -> Tree:
+            return _containers.describe(value, lambda item: self._describe_result(item, outputs))
+
         try:
+            self.settings.substitute([input.traced for input in settings])
             with self.values:
                 result = self._invoke(values)
-            self.result = _containers.describe(result, lambda item: self._describe_result(item, outputs))
+            self.result = describe(result)
         finally:
-            self.stored = self.state.undo()
+            changed_settings = self.settings.restore()
+            changes = self.state.undo()
 
         after = nest.flatten(values)
         if after is None or any(old is not new for old, new in zip(traced, after, strict=True)):
             raise CaptureError("the function changes a container that it takes as an argument; return the new one")
-        self._collect_gradients(traced)
-        for change in self.stored:
+        refuse_changes(changed_settings)
+        changes += self._gradients_of_arguments(traced)
+        for change in changes:
             _check_storable(change)
-        outputs += [self._traced(change.new) for change in self.stored if change.new is not None]
+        self.stored = [(change.place, describe(change.new)) for change in changes]
+        if any(input.node.users for input in settings) or max(self.values.floats_assumed(), default=-1) >= len(inputs):
+            inputs += settings
+        elif settings:  # The optimisers are within reach, but were not used.
+            self.settings.entries, self.settings.floats = [], []
         self.differentiable = [k for k, output in enumerate(outputs) if getattr(output, "requires_grad", False)]
 
         places = self.state.places | {id(place.value): place for place in self.gradients}
@@ -190,12 +207,12 @@ class Recording:
             )
         return None
 
-    def _collect_gradients(self, traced: Sequence[Any]) -> None:
+    def _gradients_of_arguments(self, traced: Sequence[Any]) -> Iterator[Change]:
         for place in self.gradients:
             assert place.parent is not None
             new = traced[place.parent.key].grad
             if new is not (None if place.value is None else self._tracer.lift(place.value)):
-                self.stored.append(Change(place, new))
+                yield Change(place, new)
         for name, leaf, stand_in in zip(self.names, self.leaves, traced, strict=True):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None and stand_in.grad is not None:
                 raise CaptureError(f"the backward pass would go on through argument {name!r}; detach it")
@@ -206,7 +223,7 @@ def record(call: Call) -> Recording:
     try:
         return recording.trace()
     except Exception:
-        if not any(isinstance(leaf, float) for leaf in recording.leaves):
+        if not any(isinstance(leaf, float) for leaf in (*recording.leaves, *recording.settings.floats)):
             raise
     return Recording(call, bakes_floats=True).trace()  # Some functions take nothing but a real float.
 
@@ -214,7 +231,7 @@ def record(call: Call) -> Recording:
 def _check_storable(change: Change) -> None:
     """A call can store a tensor only where the next call would find one like it."""
     old, new = change.place.value, change.new
-    if change.place.is_gradient:
+    if change.place.is_gradient or is_optimizer_state(change.place):
         return
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and change.place.table != "_parameters":
         if (old.dtype, old.shape) == (new.dtype, new.shape):

@@ -67,7 +67,8 @@ class Decomposer:
             result = decomposition(*call.args, **call.kwargs)
             if result is NotImplemented:
                 raise NotImplementedError
-            return leaves(result)
+            pairs = zip(leaves(result), results.traced, strict=True)
+            return [torch.empty(0, dtype=torch.float32) if traced is None else made for made, traced in pairs]
 
         propagator = Propagator(self._fakes, self._sizes)
         examples = [propagator.fake_for(operand.fake) for operand in site.operands if isinstance(operand, TensorValue)]
@@ -101,6 +102,8 @@ class Decomposer:
 
 
 def _stands_for(output: object, expected: object) -> bool:
+    if expected is None:
+        return isinstance(output, TensorValue) and output.fake.shape == (0,)
     if not isinstance(output, TensorValue) or not isinstance(expected, torch.Tensor):
         return False
     own, wanted = ([*map(_torch.expression, x.shape)] for x in (output.fake, expected))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spotweld import GuardError, _arguments, _core, _paths, _torch
+from spotweld import GuardError, _arguments, _core, _paths, _torch, _trees
 from spotweld._fallback import Reporter
 from spotweld._options import Options
 from spotweld._recording import Call, record
@@ -85,7 +85,9 @@ class _Runner:
     """Runs a graph that stores tensors in Python state, or that meets autograd."""
 
     dispatcher: _core.Dispatcher
-    stores: list[tuple[Path, bool]]  # With whether an output goes there, or None.
+    paths: list[Path]
+    stored: _core.Tree  # A list with an item for each path. Its leaves are the outputs from `first_stored` on.
+    first_stored: int
     differentiable: list[int]
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -97,8 +99,8 @@ class _Runner:
             marked = _WithoutBackward.apply(list(made.values()), torch.empty(0, requires_grad=True))
             replacements = dict(zip(made, marked, strict=True))
             outputs = [replacements.get(id(output), output) for output in outputs]
-        for path, has_output in reversed(self.stores):
-            path.set(inputs, outputs.pop() if has_output else None)
+        for path, value in zip(self.paths, self.stored.build(outputs[self.first_stored :]), strict=True):
+            path.set(inputs, value)
         return outputs
 
 
@@ -127,22 +129,29 @@ class Trace:
         self.shapes = call.shapes
         self.sizes = recording.sizes
         self.lifted = [(place.name, Path.to(place)) for place in recording.lifted]
-        self.stored = [change.place.name for change in recording.stored]
-        inputs = recording.leaves + [place.value for place in recording.lifted]
+        self.stored = [place.name for place, _ in recording.stored]
+        self.settings = recording.settings.names
+        self._names = self.argument_names + self.settings + [name for name, _ in self.lifted]
+        inputs = recording.leaves + recording.settings.floats + [place.value for place in recording.lifted]
         self._geometries = [_Geometry.of(x) if isinstance(x, torch.Tensor) else None for x in inputs]
         self._flags = [(flag.name, Path.to(flag), flag.value) for flag in _paths.training_flags(recording)]
         self._ambient = _ambient()
 
         weights = [
-            len(recording.leaves) + k
+            len(inputs) - len(self.lifted) + k
             for k, place in enumerate(recording.lifted)
             if place.table is not None or isinstance(place.value, torch.nn.Parameter)
         ]
-        names = self.argument_names + [name for name, _ in self.lifted]
-        graph = dataclasses.replace(recording.graph, weights=frozenset(weights), names=tuple(names))
+        graph = dataclasses.replace(recording.graph, weights=frozenset(weights), names=tuple(self._names))
         self.specializer = Specializer(graph, options, reporter, conditions=self.sizes.conditions)
         self._dispatcher = self.specializer.dispatcher()
-        stores = [(Path.to(change.place), change.new is not None) for change in recording.stored]
+        runner = _Runner(
+            self._dispatcher,
+            [Path.to(place) for place, _ in recording.stored],
+            _core.Tree(_trees.sequence(list, [tree for _, tree in recording.stored])),
+            len(list(self.result.leaves(""))),
+            recording.differentiable,
+        )
         meets_autograd = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         self._steps = _paths.steps_for(recording)
         self.route = _core.Route(
@@ -150,7 +159,7 @@ class Trace:
                 self.parameters,
                 self.result,
                 self._dispatcher,
-                _Runner(self._dispatcher, stores, recording.differentiable) if stores or meets_autograd else None,
+                runner if self.stored or meets_autograd else None,
                 self._steps,
                 [*self._ambient.values(), (_torch.dispatch_mode_count, 0)],
                 recording.values.float_guard(),
@@ -179,7 +188,9 @@ class Trace:
                     f"{name!r} is {not expected}, but the program was captured with it {expected}.\n"
                     f"Call {'train' if expected else 'eval'}() on the module, or capture it again."
                 )
-        for (name, path), geometry in zip(self.lifted, self._geometries[len(pairs) :], strict=True):
+        for (name, path), geometry in zip(
+            self.lifted, self._geometries[len(pairs) + len(self.settings) :], strict=True
+        ):
             if geometry is not None and isinstance(value := path.get([pair.value for pair in pairs]), torch.Tensor):
                 geometry.check(value, f"the tensor {name!r}")
 
@@ -201,7 +212,7 @@ class Trace:
         if inputs is None:
             return None
         fields = ["dtype", "device", "layout", *["offset"] * self.specializer.uses_offsets]
-        names = [*self.argument_names, *[None] * len(self.lifted)]
+        names = [*self.argument_names, *[None] * (len(self.settings) + len(self.lifted))]
         for value, own, name in zip(reversed(inputs), reversed(self._geometries), reversed(names), strict=False):
             compared = operator.attrgetter(*fields, *(() if name in self.shapes.marks else ("shape", "strides")))
             if own is not None and compared(_Geometry.of(value)) != compared(own):
@@ -213,7 +224,6 @@ class Trace:
         try:
             self._dispatcher.admit(*inputs)
         except _core.Overlap as overlap:
-            names = self.argument_names + [name for name, _ in self.lifted]
-            written, other = (names[position] for position in overlap.args[1:])
+            written, other = (self._names[position] for position in overlap.args[1:])
             shared = "has elements that share memory" if written == other else f"shares memory with {other!r}"
             raise GuardError(f"the program writes {written!r}, which {shared}.\nPass a clone of it.") from None

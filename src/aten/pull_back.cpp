@@ -24,7 +24,8 @@ Tensor add_at(const Shape& source, const Tensor& gradient, const op::Addressing&
     }
   }
   if (selection.indices.empty()) {
-    selection.indices.push_back(iota(gradient.builder(), gradient.shape(), *std::exchange(selection.addressing.map.back(), std::nullopt)));
+    selection.indices.push_back(
+        iota(gradient.builder(), gradient.shape(), *std::exchange(selection.addressing.map.back(), std::nullopt)));
   }
   return scatter(literal(gradient, 0).expand(source), selection, gradient, Arith::Add);
 }

@@ -10,7 +10,7 @@ LAYOUTS = ("contiguous", "transposed", "gapped", "expanded", "channels_last", "o
 
 def data(seed: int, style: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """'small' values tie and add up exactly, 'spread' ones use every bit, 'holes' and 'edges' add special values."""
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     if style == "small" or dtype == torch.bool:
         return torch.randint(-3 * dtype.is_signed, 2 if dtype == torch.bool else 4, shape).to(dtype)
     if dtype.is_floating_point:
@@ -25,13 +25,13 @@ def data(seed: int, style: str, shape: tuple[int, ...], dtype: torch.dtype) -> t
 
 
 def indices(seed: int, shape: tuple[int, ...], size: int, wrap: bool = False) -> torch.Tensor:
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     return torch.randint(-size if wrap else 0, max(size, 1), shape)
 
 
 def distinct(seed: int, shape: tuple[int, ...], size: int, dim: int) -> torch.Tensor:
     """Indices below `size` that do not repeat along `dim`."""
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     return torch.rand(*shape[:dim], size, *shape[dim + 1 :]).argsort(dim).narrow(dim, 0, shape[dim]).contiguous()
 
 

@@ -3,11 +3,9 @@
 from spotweld._torch.aot import (
     DynamoSignal,
     FunctionalGraph,
-    NeedsGradients,
     functionalize,
     functionalize_again,
     is_autocast_enabled,
-    needs_gradients,
     uncompiled,
 )
 from spotweld._torch.fakes import DataDependent, Fakes, compiling, make_fake
@@ -63,7 +61,6 @@ __all__ = [
     "FunctionalGraph",
     "Input",
     "NeedsData",
-    "NeedsGradients",
     "Operator",
     "Parameter",
     "PythonValues",
@@ -98,7 +95,6 @@ __all__ = [
     "keeping_sizes_symbolic",
     "make_fake",
     "mutates",
-    "needs_gradients",
     "new_size",
     "parameters",
     "prim_in_aten",

@@ -12,11 +12,12 @@ import torch._dynamo
 import torch._functorch._aot_autograd.graph_compile as aot_graph_compile
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.utils.checkpoint import CheckpointPolicy
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils.checkpoint import CheckpointPolicy
 
 from spotweld._torch.corrections import keeping_assertions, keeping_strides, whole_resizes
+from spotweld._torch.nested_writes import seeing_nested_writes
 from spotweld._torch.tensors import is_fake
 
 # Dynamo steers its own work with these, so they must reach it.
@@ -43,7 +44,9 @@ class FunctionalGraph:
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """A draw is saved even inside a checkpoint, because drawing it again would take PyTorch's generator."""
     for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(node.target):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(
+            node.target
+        ):
             for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):
                 drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
@@ -107,6 +110,7 @@ def functionalize(
         whole_resizes(),
         keeping_strides(),
         keeping_assertions(),
+        seeing_nested_writes(),
     ):
         wrapped = aot_module_simplified(
             module,

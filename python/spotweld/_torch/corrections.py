@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -55,7 +56,8 @@ def keeping_strides() -> contextlib.AbstractContextManager[object]:
             return False
         if op.namespace != "aten" or torch.Tag.inplace_view in op.tags or len(op._schema.returns) != 1:
             return False
-        if torch.Tag.pointwise in op.tags and op.overloadpacket is not aten.masked_fill_:
+        pointwise = torch.Tag.pointwise in op.tags and op.overloadpacket is not aten.masked_fill_
+        if pointwise and torch._prims_common.is_non_overlapping_and_dense_or_false(target):
             return False  # Its result is laid out like its first operand anyway.
         return not torch._prims_common.is_contiguous_or_false(target)
 
@@ -83,3 +85,18 @@ def without_inference_mode() -> contextlib.AbstractContextManager[object]:
         return torch.no_grad() if mode and threading.get_ident() == thread else usual(mode)
 
     return mock.patch.object(torch._C, "_InferenceMode", enter)
+
+
+@contextlib.contextmanager
+def counting_steps_exactly() -> Iterator[None]:
+    """Eager's optimisers read their step count into a Python float. When traced they would stay in float32."""
+    usual, thread = sys.modules["torch.optim.optimizer"]._get_value, threading.get_ident()
+
+    def read(count: Any) -> Any:
+        return count.double() if isinstance(count, torch.Tensor) and threading.get_ident() == thread else usual(count)
+
+    with contextlib.ExitStack() as stack:
+        for module in (sys.modules.get(cls.__module__) for cls in torch.optim.Optimizer.__subclasses__()):
+            if getattr(module, "_get_value", None) is usual:
+                stack.enter_context(mock.patch.object(module, "_get_value", read))
+        yield

@@ -79,13 +79,17 @@ class PythonValues(TorchFunctionMode):
         self.uses_gradients = False  # Whether it ran a backward pass or touched a `.grad`.
         self._tracer = tracer
         self._floats: dict[Any, int] = {}  # The position of each float argument among the inputs, by its symbol.
+        self._branching: set[Any] = set()
         self._guards = tracer.shape_env.guards = _Guards()
 
-    def add_float(self, value: float, position: int) -> Input:
+    def add_float(self, value: float, position: int, branches: bool = False) -> Input:
+        """With `branches`, Python may branch on it, and other values that take the same branches will do."""
         environment, source = self._tracer.shape_env, ConstantSource(f"float{position}")
-        symbol = environment.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        symbol = environment.create_unspecified_symbol(float(value), source, DimDynamic.DYNAMIC)
         self._floats[symbol] = position
-        input = self._tracer.add_input(environment.create_symfloatnode(symbol, hint=value, source=source))
+        if branches:
+            self._branching.add(symbol)
+        input = self._tracer.add_input(environment.create_symfloatnode(symbol, hint=float(value), source=source))
         input.traced = _Float(input.fake.node)
         return input
 
@@ -102,7 +106,8 @@ class PythonValues(TorchFunctionMode):
     def float_guard(self) -> Callable[[Sequence[Any]], bool] | None:
         """Whether the inputs' floats meet what PyTorch's operators assumed of them."""
         floats = self._floats
-        guards = (guard for guard in self._guards if guard not in self._guards.from_python)
+        from_python = self._guards.from_python
+        guards = (x for x in self._guards if x not in from_python or x.expr.free_symbols & self._branching)
         conditions = [guard.expr for guard in guards if guard.expr.free_symbols & floats.keys()]
         used = {symbol: floats[symbol] for c in conditions for symbol in c.free_symbols if symbol in floats}
         last: list[Any] = [None]  # Checking takes a hundred microseconds, and most calls repeat their values.

@@ -24,9 +24,15 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_accessor_node
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from spotweld._torch import recording
+from spotweld._torch import foreach, recording
 from spotweld._torch.aot import FunctionalGraph
-from spotweld._torch.corrections import keeping_assertions, keeping_strides, whole_resizes, without_inference_mode
+from spotweld._torch.corrections import (
+    counting_steps_exactly,
+    keeping_assertions,
+    keeping_strides,
+    whole_resizes,
+    without_inference_mode,
+)
 from spotweld._torch.fakes import make_fake
 from spotweld._torch.nested_writes import seeing_nested_writes
 from spotweld._torch.numbers import Symbolic
@@ -68,6 +74,11 @@ def is_traced(value: object) -> bool:
     return isinstance(value, FunctionalTensor | fake_tensor.FakeTensor | Symbolic)
 
 
+def _forget_value(result: FunctionalTensor) -> None:
+    """Fake tensors work out small constants, and take a symbolic float for NaN when they do."""
+    torch._from_functional_tensor(result.elem).constant = None  # type: ignore[attr-defined]
+
+
 class _Lifting(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -88,13 +99,21 @@ class _Lifting(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_higher_order(op):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._lift, (args, kwargs or {}))
+        elif op.namespace == "profiler":  # Its ranges are Python's, and no part of the graph.
+            with _disable_current_modes():
+                return op(*args, **(kwargs or {}))
         elif op is torch.ops.prim.device.default:
             return torch._from_functional_tensor(self._lift(args[0]).elem).fake_device  # type: ignore[attr-defined]
         elif op is not aten.lift_fresh.default:  # Its operand is a literal, and no input.
             if torch.Tag.inplace_view in op.tags and type(args[0]) is not FunctionalTensor:
                 raise Untraceable(f"{op} changes the sizes or strides of a tensor that outlives the call")
             args, kwargs = self._lift(args), kwargs and {name: self._lift(x) for name, x in kwargs.items()}
+            if (unrolled := foreach.unroll(op, args, kwargs or {})) is not NotImplemented:
+                self._tracer.locate_new_nodes()
+                return unrolled
         result = op(*args, **(kwargs or {}))
+        if any(isinstance(x, torch.SymFloat) for x in (*args, *(kwargs or {}).values())):
+            pytree.tree_map_only_(FunctionalTensor, _forget_value, result)
         self._tracer.locate_new_nodes()
         return result
 
@@ -139,6 +158,7 @@ def _tracing() -> Iterator[None]:
         _use_lazy_graph_module(True),
         whole_resizes(),
         without_inference_mode(),
+        counting_steps_exactly(),
         keeping_strides(),
         keeping_assertions(),
         seeing_nested_writes(),
@@ -249,6 +269,8 @@ class Tracer:
 
     def _tidy(self, module: torch.fx.GraphModule, order: Sequence[Input]) -> None:
         graph = module.graph
+        for unlisted in set(graph.find_nodes(op="placeholder")) - {input.node for input in order}:
+            graph.erase_node(unlisted)
         for input in reversed(order):
             first = next(iter(graph.nodes))
             if first is not input.node:

@@ -29,7 +29,7 @@ Tensor spread(const Tensor& x, int axis, int64_t step) {
 // window, each of the `stride` phases of the output meets its own share of the weights, so the phases become channels
 // and are interleaved afterwards. Along other axes the input is spread out with zeros.
 Tensor transposed_at_once(Tensor x, const Tensor& weight, const op::Convolution& given,
-                           const std::vector<int64_t>& padding, const Shape& result) {
+                          const std::vector<int64_t>& padding, const Shape& result) {
   const int spatial = x.rank() - 2;
   Shape phases;
   Shape taps;
@@ -128,7 +128,8 @@ Tensor transposed_in_parts(const Tensor& x, const Tensor& weight, const op::Conv
   if (element_count(filter) == 0) return literal(x.widened(), 0).expand(part);
   const Coords tap = dims_of(filter);
   Coords source = {floor_div(tap[0], weight.size(1)) * inputs + tap[1], mod(tap[0], weight.size(1))};
-  for (int k = 0; k < spatial; ++k) source.push_back(chosen[k].first + (chosen[k].count - 1 - tap[2 + k]) * chosen[k].step);
+  for (int k = 0; k < spatial; ++k)
+    source.push_back(chosen[k].first + (chosen[k].count - 1 - tap[2 + k]) * chosen[k].step);
   return convolve(x.pad(before, after, {}), weight.view(filter, source), plain);
 }
 

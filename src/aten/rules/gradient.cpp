@@ -63,8 +63,10 @@ void add_gradient_rules(Rules& rules) {
     derive(fmt::format("avg_pool{}d", n));
     derive(fmt::format("_adaptive_avg_pool{}d", n));
     derive(fmt::format("grid_sampler_{}d", n), {"input", "grid"});
-    rules.add(fmt::format("max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward fractional_max_pool{0}d_backward", n),
-              [n](Args args) { return max_pool_backward(args, n); });
+    rules.add(
+        fmt::format(
+            "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward fractional_max_pool{0}d_backward", n),
+        [n](Args args) { return max_pool_backward(args, n); });
   }
   rules.add("_weight_norm_interface_backward", weight_norm_backward);
   rules.add("hardshrink_backward", hardshrink_backward);

@@ -57,7 +57,8 @@ Tensor attention_scale(const Arguments& args) {
   const DType dtype = arithmetic_type(query.dtype());
   const Tensor features = iota(args.builder(), {}, query.size(-1)).to(DType::F64);
   const std::optional<Scalar> known = features.constant();
-  return known ? full(args.builder(), Scalar::of_float(dtype, 1 / std::sqrt(known->as_float()))) : (1 / sqrt(features)).to(dtype);
+  return known ? full(args.builder(), Scalar::of_float(dtype, 1 / std::sqrt(known->as_float())))
+               : (1 / sqrt(features)).to(dtype);
 }
 
 Tensor attention_scores(const Arguments& args) {

@@ -16,7 +16,8 @@ Tensor accumulated_operand(const Arguments& args) {
 Rules::Rule running(op::Reduction kind) {
   return [kind](const Arguments& args) {
     const Tensor x = accumulated_operand(args);
-    return accumulate(kind, x, args.axis("dim", x.rank()));
+    const int axis = args.axis("dim", x.rank());
+    return args.shape().empty() ? x : accumulate(kind, x, axis);  // Eager copies a 0-d tensor, sign of zero and all.
   };
 }
 

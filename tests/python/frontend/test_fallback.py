@@ -140,7 +140,7 @@ def branch(x):
 
 
 def size_from_data(x):
-    chosen = x[x.sin() > 0]
+    chosen = x.sin().unique()
     return chosen * 2, chosen.sum() + 1, x.new_ones(chosen.shape[0])
 
 
@@ -171,8 +171,7 @@ def test_a_lazily_negated_argument_is_not_read_raw():
 
 def test_a_view_chosen_by_data_is_returned_as_a_view():
     x = torch.randn(4, 3)
-    with pytest.warns(spotweld.FallbackWarning, match="aten.select"):
-        row, _ = partly_eager(lambda x, i: (x[i][1:], x + 1))(x, torch.tensor(2))
+    row, _ = native(lambda x, i: (x[i][1:], x + 1))(x, torch.tensor(2))
     assert row.data_ptr() == x[2, 1:].data_ptr()
 
 

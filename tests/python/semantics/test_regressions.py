@@ -92,3 +92,16 @@ def test_a_kernel_whose_vector_code_llvm_cannot_select():
 
 def test_a_new_dimension_of_size_1_has_eagers_stride():
     assert_identical(lambda x: x.permute(1, 2, 0).expand(1, 70, 2, 2).round(), small(2, 2, 1).mT)
+
+
+def test_a_running_sum_of_a_0_d_tensor_keeps_the_sign_of_zero():
+    assert_identical(lambda x: x.cumsum(0), torch.tensor(-0.0))
+
+
+def test_a_tensor_with_gaps_keeps_them_when_it_is_written():
+    def f(x):
+        copies = x.relu_().contiguous(), x.reshape(-1)
+        x.neg_()
+        return copies
+
+    assert_identical(f, small(3, 7)[:, 1:5])

@@ -24,7 +24,9 @@ def gradients(model):
 
 
 def test_gradients_accumulate_and_statistics_advance():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 5))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 5)
+    )
     twin = copy.deepcopy(model)
     fast = native(model)
     for _ in range(2):
@@ -37,7 +39,9 @@ def test_gradients_accumulate_and_statistics_advance():
 
 
 def test_a_transformer_under_autocast():
-    model = nn.Sequential(nn.Embedding(20, 16, padding_idx=0), nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True))
+    model = nn.Sequential(
+        nn.Embedding(20, 16, padding_idx=0), nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
+    )
     twin, tokens, seed = copy.deepcopy(model), torch.randint(20, (2, 6)), randn(2, 6, 16)
     for f in (native(model), twin):
         with torch.autocast("cpu"):

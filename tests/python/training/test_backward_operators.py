@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: N812
+import torch.nn.functional as F
 from torch import randn
 
 import spotweld
@@ -41,7 +41,10 @@ def pools(x, w, b):
 def resizes(x, w, b):
     linear = {3: "linear", 4: "bilinear", 5: "trilinear"}
     found = [F.interpolate(x, 5, mode=mode, antialias=True) for mode in ("bilinear", "bicubic")]
-    found += [F.interpolate(x, scale_factor=1.5, mode="bicubic"), torch.ops.aten._upsample_lanczos2d_aa(x, (5, 4), False)]
+    found += [
+        F.interpolate(x, scale_factor=1.5, mode="bicubic"),
+        torch.ops.aten._upsample_lanczos2d_aa(x, (5, 4), False),
+    ]
     for image in (x[0], x, x[None]):
         found += [F.interpolate(image, 5, mode=mode) for mode in ("nearest", "nearest-exact", linear[image.dim()])]
     return found
