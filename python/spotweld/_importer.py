@@ -252,7 +252,7 @@ class Importer:
             return outcome
         if self.without_python or not site.is_bookkeeping:
             self.refusals.append(Refusal(site, outcome))
-        return [value.id for value in self.define_opaque(site, results)]
+        return [-1 if value is None else value.id for value in self.define_opaque(site, results)]
 
     def define_opaque(self, site: Site, results: Results) -> list[Value]:
         eager = self.with_numbers(site)

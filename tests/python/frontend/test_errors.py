@@ -26,7 +26,7 @@ def test_an_index_out_of_range(f, bad, count):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": {"fast": True}}, "unknown option 'fast'.* cache, fallback, freeze, single_op_fusion"),
+        ({"options": {"fast": True}}, "unknown option 'fast'.* cache, fallback, freeze, passes, single_op_fusion"),
         ({"options": {"passes": [1]}}, "option 'passes' must be a list of functions"),
         ({"options": {"fallback": "no"}}, "'fallback' must be True or False, not 'no'"),
         ({"mode": "turbo"}, "unknown mode 'turbo'.*max-autotune"),
