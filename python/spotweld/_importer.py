@@ -221,7 +221,8 @@ class Importer:
             pairs = zip(defined, results.aliases, strict=True)
             defined = [self._data.adopt(value, site) if alias < 0 else value for value, alias in pairs]
         values = iter(defined)
-        return None if traced is None else map_leaves(lambda _: next(values), traced)
+        present = (None if leaf is None else value for leaf, value in zip(flat, values, strict=True))
+        return None if traced is None else map_leaves(lambda _: next(present), traced)
 
     def _unwrap_number(self, site: Site, traced: Any) -> Any:
         """Dynamo passes a float that has changed as a 0-d tensor."""
@@ -252,7 +253,7 @@ class Importer:
             return outcome
         if self.without_python or not site.is_bookkeeping:
             self.refusals.append(Refusal(site, outcome))
-        return [-1 if value is None else value.id for value in self.define_opaque(site, results)]
+        return [value.id for value in self.define_opaque(site, results)]
 
     def define_opaque(self, site: Site, results: Results) -> list[Value]:
         eager = self.with_numbers(site)
@@ -312,11 +313,9 @@ class Importer:
 def _values(
     ids: list[int], results: Results, example: Any = None, sources: frozenset[int] = frozenset()
 ) -> list[Value]:
-    values: list[Any] = []
+    values: list[Value] = []
     for id, was, known in zip(ids, results.traced, results.known, strict=True):
-        if was is None and known is None:
-            values.append(None)
-        elif isinstance(known, torch.Tensor):
+        if isinstance(known, torch.Tensor):
             values.append(TensorValue(id, was, known))
         else:
             values.append(Value(id, was) if known is None else NumberValue(id, was, example, sources))
