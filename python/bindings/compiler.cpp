@@ -39,7 +39,7 @@ std::vector<int> add_call(Graph& graph, const CallSite& site, int64_t id, bool o
   call.id = id;
   call.opaque = opaque;
   std::vector<Graph> regions = site.regions;
-  if (is_higher_order(call) && !opaque) check_higher_order(graph, call, site.operands, site.results, regions);
+  if (is_higher_order(call)) check_higher_order(graph, call, site.operands, site.results, regions);
   if (region != nullptr) regions.push_back(*region);
   const Op& added = graph.add_op(std::move(call), site.operands, site.results, site.location, std::move(regions));
   std::vector<int> results;

@@ -5,7 +5,7 @@ src/graph/schema.h describes the result. A call that cannot run natively keeps i
 
 import dataclasses
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -30,7 +30,7 @@ class _Arguments(NamedTuple):
     passed: Sequence[Any] = ()
 
 
-_NATIVE = {
+_NATIVE: dict[str, Callable[..., _Arguments]] = {
     "cond": lambda _pred, _true_fn, _false_fn, operands: _Arguments(passed=operands),
     "switch": lambda _index, _branches, operands: _Arguments(passed=operands),
     "while_loop": lambda _cond_fn, _body_fn, carried, additional: _Arguments(carried, (), additional),
@@ -172,7 +172,8 @@ class _Call:
             self._arguments = _Arguments(passed=[x for x in leaves(args) if not _is_graph(x)])
 
     def _apply(self, target: Any, *args: Any) -> Any:
-        site = Site(target, args, {}, self._stack)
+        """For a call that the trace lacks, so that what it says of shared memory does not hold."""
+        site = Site(target, (dataclasses.replace(args[0], traced=None), *args[1:]), {}, self._stack)
         example = site.replace(self._importer.propagator.example)
         return self._importer.evaluate(site, self._fakes.run(target, example.args, {}))
 
@@ -183,32 +184,40 @@ class _Call:
     def run(self) -> Iterator[Any]:
         """The results, flat."""
         regions = self._regions()
-        obstacle = self._obstacle(regions)
-        results = self._results(regions) if obstacle is None else self._traced_results()
-        for argument in self._written:
-            known = self._importer.propagator.fake_for(argument.fake) if isinstance(argument, TensorValue) else None
-            results = Results([*results.traced, argument.traced], [*results.known, known], [*results.aliases, -1])
-        if obstacle is not None:
-            self._site = self._importer.with_numbers(self._site)
-        call = self._importer.spell(self._site, results, opaque=obstacle is not None)
-        for constant in regions[-1].importer.constants:
-            call.add_operand(self._importer.add_constant(constant).id)
-        for region in regions:
-            call.add_region(region.importer.graph)
-            self._importer.refusals += region.importer.refusals if self._name in _NATIVE else []
-            self._importer.has_opaque_call |= region.importer.has_opaque_call
-        if obstacle is not None:
-            self._importer.refusals.append(Refusal(self._site, obstacle))
+        if self._name in _NATIVE:
+            self._importer.refusals += [refusal for region in regions for refusal in region.importer.refusals]
+        self._importer.has_opaque_call |= any(region.importer.has_opaque_call for region in regions)
         try:
-            values = iter(self._importer.add_spelled(self._site, results, call, opaque=obstacle is not None))
-        except ValueError as error:
-            raise _Malformed(f"{error}, at {':'.join(map(str, locate(self._stack)))}") from None
+            values = iter(self._add(regions, self._obstacle(regions)))
+        except _Malformed as error:
+            if not any(_torch.symbols(x.fake.numel()) for x in self._site.operands if isinstance(x, TensorValue)):
+                raise
+            values = iter(self._add(regions, str(error)))  # Sizes whose formulas differ may yet be equal.
         yield from (None if x is None else next(values) for x in self._traced)
         for written, value in zip(self._views.values(), values, strict=True):
             if written.view is not None:
                 value = self._apply(written.put_back, self._bases[written.base], value, *written.arguments)
             self._bases[written.base] = value
         yield from self._bases
+
+    def _add(self, regions: Sequence[_Region], obstacle: str | None) -> list[Value]:
+        importer, opaque = self._importer, obstacle is not None
+        results = self._traced_results() if opaque else self._results(regions)
+        for argument in self._written:
+            known = importer.propagator.fake_for(argument.fake) if isinstance(argument, TensorValue) else None
+            results = Results([*results.traced, argument.traced], [*results.known, known], [*results.aliases, -1])
+        site = importer.with_numbers(self._site) if opaque else self._site
+        call = importer.spell(site, results, opaque)
+        for constant in regions[-1].importer.constants:
+            call.add_operand(importer.add_constant(constant).id)
+        for region in regions:
+            call.add_region(region.importer.graph)
+        if obstacle is not None:
+            importer.refusals.append(Refusal(site, obstacle))
+        try:
+            return importer.add_spelled(site, results, call, opaque)
+        except ValueError as error:
+            raise _Malformed(f"{error}, at {':'.join(map(str, locate(self._stack)))}") from None
 
     def _regions(self) -> list[_Region]:
         carried, sliced, passed = self._arguments

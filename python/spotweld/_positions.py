@@ -43,7 +43,9 @@ def gather_or_scatter(importer: "Importer", site: Site, traced: Any) -> Value:
     axis = site.arguments["dim"] % source.fake.dim()
 
     def add(target: Any, args: tuple[Any, ...], fake: torch.Tensor, was: Any = None, **kwargs: Any) -> Value:
-        return importer.define(Site(target, args, kwargs, site.stack), Results([was], [fake], [-1]))[0]
+        return importer.define(
+            Site(target, args, kwargs, site.stack), Results([fake if was is None else was], [fake], [-1])
+        )[0]
 
     sliced = "start" in site.arguments
     first = site.arguments["start" if sliced else "index"]

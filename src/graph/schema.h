@@ -78,8 +78,8 @@ std::vector<Schema> schemas(const Graph& graph);
 // In the notation of PyTorch's operator schemas. What that cannot spell, such as a name with a space, is a Value error.
 std::string to_string(const Schema& schema);
 
-// Checks a higher-order Call that is not opaque against its schema, and throws a Value error that names the value:
-// regions take what the operator passes, branches agree, state keeps its type, and nothing written has an alias.
+// Checks a higher-order Call against its schema, and throws a Value error that names the value. Nothing written has an
+// alias; and unless the Call is opaque, regions take what the operator passes, branches agree and state keeps its type.
 void check_higher_order(const Graph& graph, const op::Call& call, std::span<const Value> operands,
                         std::span<const Type> results, std::span<const Graph> regions);
 

@@ -1,4 +1,4 @@
-// What the verifier demands of a higher-order Call that runs natively.
+// What the verifier demands of a higher-order Call.
 #include <algorithm>
 
 #include "graph/schema.h"
@@ -19,7 +19,21 @@ class Checker {
           std::span<const Graph> regions)
       : graph_(graph), schema_(std::move(schema)), operands_(operands), results_(results), regions_(regions) {}
 
-  void run() {
+  // The regions take a written argument for a tensor of its own, so another would not see the writes.
+  void check_aliasing() const {
+    const std::vector<Parameter> given = schema_.region_parameters();
+    for (const Parameter& written : given) {
+      const std::optional<Value> target = value_of(written);
+      if (!written.written || !target || schema_.overwrites) continue;
+      for (const Parameter& other : given) {
+        const std::optional<Value> value = value_of(other);
+        require(other.name == written.name || !value || root_of(graph_, *value) != root_of(graph_, *target),
+                "'{}' is written, and shares its memory with '{}'; pass a clone", written.name, other.name);
+      }
+    }
+  }
+
+  void check_native() {
     for (const Parameter& parameter : schema_.parameters) {
       const auto* region = std::get_if<op::Argument::Region>(&parameter.argument.value);
       if (region == nullptr) continue;
@@ -97,11 +111,6 @@ class Checker {
       if (!written.written || !target) continue;
       require(written.role != Role::Carried && schema_.kind != HigherOrder::AssociativeScan,
               "'{}' is state of the loop, which a region may not write", written.name);
-      for (const Parameter& other : given) {
-        const std::optional<Value> value = value_of(other);
-        require(other.name == written.name || !value || root_of(graph_, *value) != root_of(graph_, *target),
-                "'{}' is written, and shares its memory with '{}'; pass a clone", written.name, other.name);
-      }
       require(same_elements(results_[result++], graph_.type(*target)), "the new value of '{}' has another type",
               written.name);
     }
@@ -177,7 +186,9 @@ class Checker {
 
 void check_higher_order(const Graph& graph, const op::Call& call, std::span<const Value> operands,
                         std::span<const Type> results, std::span<const Graph> regions) {
-  Checker(graph, derive_schema(graph, call, operands, results, regions), operands, results, regions).run();
+  Checker checker(graph, derive_schema(graph, call, operands, results, regions), operands, results, regions);
+  checker.check_aliasing();
+  if (!call.opaque) checker.check_native();
 }
 
 }  // namespace spotweld

@@ -402,7 +402,7 @@ struct Rules {
       ensure(base >= -1 && base < static_cast<int>(operands.size()), "a result aliases an operand that does not exist");
     }
     if (is_higher_order(call)) {
-      if (!call.opaque) check_higher_order(graph, call, operands, stated, regions);
+      check_higher_order(graph, call, operands, stated, regions);
       return {stated.begin(), stated.end()};
     }
     ensure(regions.size() <= 1, "a call has at most one region");

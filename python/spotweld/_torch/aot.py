@@ -16,8 +16,8 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import CheckpointPolicy
 
+from spotweld._torch.bodies import correcting_bodies
 from spotweld._torch.corrections import keeping_assertions, keeping_strides, whole_resizes
-from spotweld._torch.nested_writes import seeing_nested_writes
 from spotweld._torch.tensors import is_fake
 
 # Dynamo steers its own work with these, so they must reach it.
@@ -110,7 +110,7 @@ def functionalize(
         whole_resizes(),
         keeping_strides(),
         keeping_assertions(),
-        seeing_nested_writes(),
+        correcting_bodies(),
     ):
         wrapped = aot_module_simplified(
             module,

@@ -26,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from spotweld._torch import foreach, recording
 from spotweld._torch.aot import FunctionalGraph
+from spotweld._torch.bodies import correcting_bodies
 from spotweld._torch.corrections import (
     counting_steps_exactly,
     keeping_assertions,
@@ -34,9 +35,9 @@ from spotweld._torch.corrections import (
     without_inference_mode,
 )
 from spotweld._torch.fakes import make_fake
-from spotweld._torch.nested_writes import seeing_nested_writes
 from spotweld._torch.numbers import Symbolic
 from spotweld._torch.operators import is_higher_order, is_operator
+from spotweld._torch.repeated_regions import keeping_repeated_regions
 from spotweld._torch.tensors import is_dense_cpu, storage_id
 
 aten = torch.ops.aten
@@ -161,7 +162,8 @@ def _tracing() -> Iterator[None]:
         counting_steps_exactly(),
         keeping_strides(),
         keeping_assertions(),
-        seeing_nested_writes(),
+        correcting_bodies(),
+        keeping_repeated_regions(),
         recording.quickly(),
         _without_collecting(),
     ):

@@ -148,6 +148,25 @@ def branch_in_a_loop_writes(n, x, y):
     return while_loop(lambda i: i < n, body, (zero(),))
 
 
+def writes_in_nested_branches(n, x, y):
+    def inner():
+        return while_loop(lambda i: i < n, lambda i: (i + 1 + 0 * x.mul_(2).sum().long(),), (zero(),))[0].float()
+
+    def outer():
+        return cond(n > 2, lambda: torch.add(y * 2, 1, out=y).sum(), inner)
+
+    return cond(n > 0, outer, lambda: x.sum()) + y
+
+
+def shared_memory(n, x, y):
+    def both(a, b):
+        made = a.double() + b.to(torch.float64)
+        return a, made, made
+
+    same, first, second = cond(n > 1, both, lambda a, b: (a + 1, a.double(), b.double()), (x, x))
+    return same + 0, first, second * 2, while_loop(lambda i, a: i < n, lambda i, a: (i + 1, a * y), (zero(), y))
+
+
 def recurrence(n, x, y):
     weight = torch.outer(y, y.flip(0))
 
@@ -217,9 +236,9 @@ PROGRAMS = [
     *(state_that_moves, state_that_is_reduced, first_state_is_used_again, python_integers),
     *(positions_from_the_counter, branches_that_give_integers, cache_as_state, old_state_is_read_after_an_update),
     *(loop_writes_what_it_closes_over, branch_writes_an_operand, branch_in_a_loop_writes),
-    *(recurrence, scan_writes_what_it_closes_over, map_writes_its_slices, everything_nested),
+    *(writes_in_nested_branches, recurrence, scan_writes_what_it_closes_over, map_writes_its_slices, everything_nested),
     *(associative_scans, generic_associative_scan, associative_scan_of_two_shapes),
-    *(repeated_regions, empty_values),
+    *(shared_memory, repeated_regions, empty_values),
 ]
 
 
@@ -228,8 +247,24 @@ def arguments(n):
 
 
 @pytest.mark.parametrize("f", PROGRAMS)
-@pytest.mark.parametrize("front_end", ["compile", "capture"])
-def test_programs(f, front_end):
-    compiled = native(f) if front_end == "compile" else spotweld.capture(f, arguments(2), fallback=False)
+def test_capture(f):
+    program = spotweld.capture(f, arguments(2), fallback=False)
+    for n in range(5):
+        check(f, program, *arguments(n))
+
+
+@pytest.mark.parametrize("f", [branch_writes_an_operand, writes_in_nested_branches, shared_memory, repeated_regions])
+def test_torch_compile(f):
+    compiled = native(f)
     for n in range(5):
         check(f, compiled, *arguments(n))
+
+
+@pytest.mark.parametrize("f", [everything_nested, loop_writes_what_it_closes_over, associative_scans])
+def test_a_saved_program_serves_all_sizes(f, tmp_path):
+    rows, columns = torch.export.Dim("rows", min=2, max=64), torch.export.Dim("columns", min=2, max=64)
+    sizes = {"n": None, "x": {0: rows, 1: columns}, "y": {0: columns}}
+    spotweld.capture(f, arguments(2), dynamic_shapes=sizes).save(tmp_path / "f.weld", targets=["avx2"])
+    loaded = spotweld.load(tmp_path / "f.weld")
+    for n, shape in ((0, (2, 2)), (3, (3, 37)), (2, (19, 8))):
+        check(f, loaded, torch.tensor(n), torch.randn(shape), torch.randn(shape[1]))

@@ -170,6 +170,16 @@ def test_a_region_with_an_unknown_operator_falls_back_whole():
     torch.testing.assert_close((got, ours), (f(*theirs), theirs))
 
 
+@pytest.mark.parametrize("finish", [torch.sum, lambda a: torch.fft.fft(a).abs()], ids=["native", "eager"])
+def test_a_written_operand_may_have_no_alias(finish):
+    def f(x):
+        return cond(x.sum() > 0, lambda a, b: finish(a.add_(1) + b), lambda a, b: finish(a), (x[1:], x[:-1]))
+
+    for run in (native(f, fallback=True), lambda x: spotweld.capture(f, (x,))):
+        with pytest.raises(ValueError, match="'operand0' is written, and shares its memory with 'operand1'"):
+            run(torch.ones(4))
+
+
 def nest(depth):
     graph = torch.fx.Graph()
     x = graph.placeholder("x")

@@ -1,4 +1,9 @@
-"""PyTorch looks for a branch's writes only among its own operators' positional arguments, and drops any other."""
+"""Changes to how PyTorch traces the bodies of higher-order operators.
+
+- It looks for a body's writes only among the positional arguments of the body's own operators, and drops any other.
+- It refuses operands and results that share memory. Spotweld copies them, and refuses only if one is written.
+- Dynamo cannot follow `x.float()` and the like on the functional tensors that `capture` traces with.
+"""
 
 import contextlib
 import importlib
@@ -8,12 +13,14 @@ from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from spotweld._torch.operators import is_higher_order, mutates
 from spotweld._torch.tensors import storage_id
 
 _ANALYSIS = "check_input_alias_and_mutation_return_outputs"
 _USERS = ("utils", "cond", "switch", "associative_scan", "base_hop")
+_CONVERSIONS = ("to", "cpu", "bool", "byte", "char", "int", "long", "half", "bfloat16", "float", "double")
 
 
 def _written_arguments(node: torch.fx.Node) -> list[Any]:
@@ -47,16 +54,18 @@ def _written_inputs(module: torch.fx.GraphModule) -> list[int]:
 
 
 @contextlib.contextmanager
-def seeing_nested_writes() -> Iterator[None]:
+def correcting_bodies() -> Iterator[None]:
     analyse = getattr(torch._higher_order_ops.utils, _ANALYSIS)
 
     def thoroughly(module: torch.fx.GraphModule) -> tuple[Any, ...]:
-        *aliases, written, outputs = analyse(module)
-        return (*aliases, sorted({*written, *_written_inputs(module)}), outputs)
+        *_aliases, written, outputs = analyse(module)
+        return ({}, {}, {}, sorted({*written, *_written_inputs(module)}), outputs)
 
     with contextlib.ExitStack() as stack:
         for name in _USERS:
             with contextlib.suppress(ImportError, AttributeError):  # Older versions lack some.
                 user = importlib.import_module(f"torch._higher_order_ops.{name}")
                 stack.enter_context(mock.patch.object(user, _ANALYSIS, thoroughly))
+        for name in _CONVERSIONS:
+            stack.enter_context(mock.patch.object(FunctionalTensor, name, getattr(torch.Tensor, name)))
         yield
