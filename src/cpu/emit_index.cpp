@@ -7,6 +7,11 @@
 #include "cpu/vec.h"
 
 namespace spotweld::cpu {
+namespace {
+
+constexpr int64_t kLowestLifted = -(int64_t{1} << 60);  // Below this, a range has saturated and says nothing.
+
+}  // namespace
 
 DType index_type(const Expr& e) {
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max();
@@ -93,7 +98,7 @@ Vec Emitter::expand(const Point& point, const Expr& e, DType dtype) {
 // leave no useful bound, a negative one is complemented instead.
 Vec Emitter::divide(const Point& point, const Expr& e) {
   const Expr& divisor = e.operands()[1];
-  if (!divisor.is_constant() || (depends_on_sizes(e) && e.operands()[0].range().lo < 0)) {
+  if (!divisor.is_constant() || e.operands()[0].range().lo < (depends_on_sizes(e) ? 0 : kLowestLifted)) {
     const DType exact = varies(point, e) ? std::max(index_type(e.operands()[0]), index_type(divisor)) : DType::I64;
     const Vec a = compute(point, e.operands()[0], exact);
     const Vec b = compute(point, max(divisor, 1), exact);  // Only an empty tensor divides by zero.

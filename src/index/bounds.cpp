@@ -115,6 +115,13 @@ bool always_within(const Expr& index, const Expr& extent) {
   return always_at_most(0, index) && always_at_most(index, extent - 1);
 }
 
-Expr greatest(const Expr& e) { return depends_on_sizes(e) ? bound(e, true) : e.range().hi; }
+Expr greatest(const Expr& e) {
+  try {
+    return depends_on_sizes(e) ? bound(e, true) : e.range().hi;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::Unsupported) throw;
+    return e.range().hi;  // Constant bounds on its parts overflowed.
+  }
+}
 
 }  // namespace spotweld

@@ -80,8 +80,9 @@ std::vector<Access> accesses(const Kernel& kernel) {
     const Instr& instr = kernel.body[id];
     if (instr.buffer < 0) continue;
     const Range range = instr.index.range();
-    const int64_t span =
-        depends_on_sizes(instr.index) ? likely_extent(greatest(instr.index) + 1) : range.hi - range.lo + 1;
+    const int64_t span = depends_on_sizes(instr.index)
+                             ? std::clamp<int64_t>(estimate(greatest(instr.index)), 0, kFarStride) + 1
+                             : range.hi - range.lo + 1;
     const int64_t elements = std::min(iterations(kernel, vars_of(instr.index, depends)), span);
     Access access{id, instr.buffer, instr.index, instr.is<ins::Store>(), elements * byte_size(instr.dtype), {}};
     for (int var = 0; var < kernel.rank(); ++var) access.strides.push_back(stride_of(instr.index, var, depends));

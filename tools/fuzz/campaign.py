@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
-from fuzz import oracle
+from fuzz import oracle, sizes
 from fuzz.comparison import Mismatch
 from fuzz.generator import generate
 from fuzz.program import Program
@@ -28,10 +28,15 @@ class Verdict(NamedTuple):
 def judge(program: Program, route: Route) -> Verdict:
     os.environ.update(route.environment)
     try:
-        oracle.check(program, compile_program(route.tracer, program))
+        if route.tracer == "sizes":
+            sizes.check(program)
+        else:
+            oracle.check(program, compile_program(route.tracer, program))
     except Mismatch as mismatch:
         raised = mismatch.__cause__ is not None
-        if raised and dynamo_rejects(program.function(), program.arguments().values(), route.tracer == "dynamic"):
+        if raised and dynamo_rejects(
+            program.function(), program.arguments().values(), route.tracer in ("dynamic", "sizes")
+        ):
             return Verdict(UNDEFINED, "Dynamo cannot trace it")
         return Verdict(mismatch.kind, str(mismatch))
     except Undefined as undefined:
@@ -74,13 +79,13 @@ def report(worker: Worker, seed: int, verdict: Verdict, shrinks: bool) -> str:
         else:
             notes.append("It does not fail every time.")
         if (
-            route.tracer in ("aten", "aot")
+            route.tracer in ("aten", "aot", "sizes")
             and verdict_on(program, dataclasses.replace(route, tracer="dynamo")).kind == AGREED
         ):
             notes.append(f"It fails by the route {route.tracer!r}, but not through Dynamo.")
     notes += [f"Run it with {name}={value}." for name, value in route.environment.items() if value]
     header = "".join(f"# {line}\n" for line in (*f"Seed {seed}: {verdict.detail}".splitlines()[:8], *notes))
-    return header + program.script(", dynamic=True" if route.tracer == "dynamic" else "")
+    return header + program.script(", dynamic=True" if route.tracer in ("dynamic", "sizes") else "")
 
 
 @dataclasses.dataclass(frozen=True)

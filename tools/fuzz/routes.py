@@ -21,7 +21,8 @@ OPTIONS = {"fallback": False, "cache": False}
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """`tracer` is 'aten' (make_fx), 'aot' (AOTAutograd), 'dynamo', or 'dynamic' (Dynamo with symbolic sizes)."""
+    """`tracer` is 'aten' (make_fx), 'aot' (AOTAutograd), 'dynamo', 'dynamic' (Dynamo with symbolic sizes), or 'sizes'
+    (`capture` with dynamic shapes, and then calls at several sizes)."""
 
     tracer: str
     target: str = ""
@@ -35,6 +36,7 @@ class Route:
 def route_for(seed: int) -> Route:
     """The periods have no common factor, so every combination comes up."""
     tracer = "dynamic" if seed % 199 == 0 else "dynamo" if seed % 23 == 0 else "aot" if seed % 11 == 0 else "aten"
+    tracer = "sizes" if seed % 5 == 0 and tracer == "aten" else tracer
     target = os.environ.get("SPOTWELD_TARGET") or ("", "avx2")[seed % 2]
     return Route(tracer, target, {0: "after", 1: "before"}.get(seed % 9, ""))
 

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_impls import _compute_stride
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import dynamic_shapes
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -39,17 +40,32 @@ def allowing_zero_and_one(allowed: bool = True) -> contextlib.AbstractContextMan
     return _config.patch(backed_size_oblivious=True) if allowed else contextlib.nullcontext()  # type: ignore[attr-defined]
 
 
+def _examples(numbers: Sequence[Any]) -> list[Any]:
+    return [x if type(x) is int else x.node.hint for x in numbers]
+
+
 def _reshape(source: torch.Tensor, shape: Sequence[Any]) -> Any:
     """PyTorch's own asks which sizes are 0 or 1, where a view may do. A copy is right for those too."""
     aten = torch.ops.aten
     shape = torch._prims_common.infer_size(list(shape), source.numel())
     layouts = source.shape, source.stride(), shape
-    examples = [[x if type(x) is int else x.node.hint for x in numbers] for numbers in layouts]
+    examples = [*map(_examples, layouts)]
     if not any(None in numbers for numbers in examples) and _compute_stride(*examples) is None:
         return aten._unsafe_view(source.clone(memory_format=torch.contiguous_format), shape)
     if _compute_stride(*layouts, size_oblivious=True) is not None:
         return aten.view(source, shape)
     return aten.reshape.default._op_dk(_COMPOSITE, source, shape)
+
+
+def _contiguous(source: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+    """Likewise: it copies unless the example needs no copy."""
+    shape, strides = _examples(source.shape), _examples(source.stride())
+    if source._has_symbolic_sizes_strides and None not in (*shape, *strides):
+        with unrecorded(), torch._C.DisableTorchFunction():
+            suits = torch.empty_strided(shape, strides, device="meta").is_contiguous(memory_format=memory_format)
+        if not suits:
+            return source.clone(memory_format=memory_format)
+    return torch.Tensor.contiguous(source, memory_format=memory_format)
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
@@ -72,6 +88,7 @@ def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
         stack.enter_context(mock.patch.object(math, "sqrt", root))
         if zero_and_one:
             stack.enter_context(allowing_zero_and_one())
+            stack.enter_context(mock.patch.object(FunctionalTensor, "contiguous", _contiguous))
             for op, kernel in ((torch.ops.aten.reshape.default, _reshape), (torch.ops.aten.linear.default, _linear)):
                 kernels = dict.fromkeys((torch._C.DispatchKey.Autograd, _COMPOSITE), kernel)
                 stack.callback(op._dispatch_cache.clear)
