@@ -22,8 +22,9 @@ constexpr int64_t kMaxDepth = 1024;
 constexpr int64_t kStridedDepth = 64;
 constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kMaxUnrolledEpilogue = 24;  // Vector instructions. A longer one hides its loop's own.
+constexpr int64_t kIndependentSums = 8;       // Two multiply-adds issue in a cycle, and each takes four.
+constexpr int64_t kManyTiles = 4;             // From here on, a prefetch or two in each iteration cover a tile's share.
 constexpr int64_t kMinTasks = 8;
-constexpr int64_t kFewTiles = 2;            // With fewer, memory is the limit however early it is asked.
 constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
 
 class ContractionEmitter {
@@ -81,7 +82,9 @@ class ContractionEmitter {
             const Axis heights = halving_axis(rows.end, rows_);
             for_each_step(emitter_, heights, 0, heights.steps(), [&](const Step& part) {
               with_fitted_width(emitter_, panel, lanes_, [&](const Step& fitted) {
-                multiply(vars, part, fitted, run, runs_ != 1 ? tile - first_tile : tile, sums);
+                with_least_sharers(part, [&](int64_t sharers) {
+                  multiply(vars, part, fitted, run, {runs_ != 1 ? tile - first_tile : tile, sharers}, sums);
+                });
               });
             });
             emitter_.when_positive(run + 2 - runs_, [&] { epilogue(vars, panel, rows, sums); });
@@ -99,6 +102,21 @@ class ContractionEmitter {
     Expr first;
     Expr end;
   };
+
+  // A tile's place among those that read one run of a panel, of which there are `least` or more.
+  struct Turn {
+    Expr number;
+    int64_t least = 1;
+  };
+
+  Expr sharers() const { return runs_ != 1 ? chunk_ : max(element_count(tiles_shape_), 1); }
+
+  // Where sizes decide how many tiles share the fetching of a panel, few have code of their own, which fetches more.
+  void with_least_sharers(const Step& part, const std::function<void(int64_t)>& body) {
+    if (!cold_ || sharers().is_constant() || part.width < rows_) return body(1);
+    emitter_.when_positive(kManyTiles - sharers(), [&] { body(1); });
+    emitter_.when_positive(sharers() - kManyTiles + 1, [&] { body(kManyTiles); });
+  }
 
   const Expr& extent(int var) const { return kernel_.extents[var]; }
 
@@ -200,10 +218,18 @@ class ContractionEmitter {
   }
 
   // Sums one run of the depth from zero, for a `part` of the tile's rows, and adds it to the tile's `sums`.
-  void multiply(Coords vars, const Step& part, const Step& panel, const Expr& run, const Expr& tile_number,
+  void multiply(Coords vars, const Step& part, const Step& panel, const Expr& run, const Turn& turn,
                 const Pointer& sums) {
     const std::vector<Step> vectors = vectors_of(panel, lanes_);
-    RegisterTile tile(function_, dtype_, part.width, std::ssize(vectors), lanes_);
+    // What sizes leave of a tile may have too few sums to hide a multiply-add's latency, so several take turns.
+    const bool sized = !extent(row_var_).is_constant() || !extent(lane_var_).is_constant();
+    const int64_t sums_each = part.width * std::ssize(vectors);
+    const int64_t turns =
+        sized && sums_each < kIndependentSums ? std::min<int64_t>(rows_ * width_ / lanes_ / sums_each, 4) : 1;
+    std::vector<RegisterTile> tiles;
+    tiles.reserve(turns);
+    while (std::ssize(tiles) < turns) tiles.emplace_back(function_, dtype_, part.width, std::ssize(vectors), lanes_);
+    RegisterTile& tile = tiles[0];
     vars[row_var_] = vars[row_var_] + part.start;
     const std::vector<Id>& operands = kernel_.body[dot_].operands;
     const Expr first = run * run_steps_;
@@ -211,7 +237,7 @@ class ContractionEmitter {
       for_each_step(emitter_, std::span(depth_).subspan(1), [&](std::vector<Step> at) {
         at.insert(at.begin(), outer);
         for (size_t k = 0; k < at.size(); ++k) vars[kernel_.parallel + k] = at[k].start;
-        prefetch_panel(vars, panel, first * depth_[0].stretches[0].width, tile_number, at.back().width);
+        prefetch_panel(vars, part, panel, first * depth_[0].stretches[0].width, turn, at.back().width);
         for (int64_t k = 0; k < at.back().width; ++k) {
           vars.back() = at.back().start + k;
           if (part.width == rows_) prefetch_rows(vars, k, at.back().width);
@@ -222,10 +248,11 @@ class ContractionEmitter {
                     (row * widened_stride() + k),
                 1);
           };
-          tile.add_products(element, vectors_at(emitter_, vars, operands[1], lanes_, vectors));
+          tiles[k % turns].add_products(element, vectors_at(emitter_, vars, operands[1], lanes_, vectors));
         }
       });
     });
+    for (const RegisterTile& other : std::span(tiles).subspan(1)) tile.add(other);
     const Pointer own = part.start == 0 ? sums : sums + emitter_.scalar(part.start * width_);
     const auto kept = [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); };
     emitter_.when_positive(run, [&] {
@@ -252,7 +279,8 @@ class ContractionEmitter {
   }
 
   // Packed panels follow each other in memory. Each tile that reads one run of them fetches its share of the next run.
-  void prefetch_panel(Coords vars, const Step& panel, const Expr& run_start, const Expr& tile_number, int64_t steps) {
+  void prefetch_panel(Coords vars, const Step& part, const Step& panel, const Expr& run_start, const Turn& turn,
+                      int64_t steps) {
     if (!cold_) return;
     const std::span row = std::span(kernel_.extents).subspan(kernel_.parallel);
     Coords place(vars.begin() + kernel_.parallel, vars.end());
@@ -260,14 +288,25 @@ class ContractionEmitter {
     std::fill(vars.begin() + kernel_.parallel, vars.end(), 0);
     vars[kernel_.parallel] = run_start;
     vars[lane_var_] = panel.start;
-    const Expr share = ceil_div(width_, runs_ != 1 ? chunk_ : max(element_count(tiles_shape_), 1));
-    const Expr ahead = run_depth_ * width_ + (tile_number * run_depth_ + linearize(place, row)) * share;
+    const Expr step = linearize(place, row);
+    const Expr tiles = sharers();
     Point point = emitter_.point(std::move(vars));
     const int64_t line = kBufferAlignment / byte_size(kernel_.body[cold_->id].dtype);
-    // A share that sizes decide is fetched in a fixed number of pieces.
-    const int64_t pieces = ceil_div(steps * (share.is_constant() ? share : ceil_div(width_, kFewTiles)), line).value();
-    const Expr piece = share.is_constant() ? line : floor_div(steps * share, pieces);
-    for (int64_t k = 0; k < pieces; ++k) emitter_.prefetch(point, cold_->id, 2, ahead + piece * k);
+    const auto fetch = [&](const Expr& ahead) { emitter_.prefetch(point, cold_->id, 2, run_depth_ * width_ + ahead); };
+    if (tiles.is_constant() && extent(row_var_).is_constant()) {
+      const int64_t share = ceil_div(width_, tiles).value();
+      for (int64_t done = 0; done < steps * share; done += line)
+        fetch((turn.number * run_depth_ + step) * share + done);
+      return;
+    }
+    // Tiles differ in height, so each row has a share, in 256ths of an element. The code suits the largest share.
+    const Expr rows = tiles_shape_.size() == 1 ? min(tiles * rows_, extent(row_var_)) : tiles * rows_;
+    const Expr share = ceil_div(256 * width_, max(rows, 1));
+    const Expr first =
+        emitter_.name(floor_div(((turn.number * rows_ + part.start) * run_depth_ + step * part.width) * share, 256));
+    const int64_t pieces = ceil_div(steps * width_, line * turn.least).value();
+    const Expr piece = floor_div(steps * part.width * share, 256 * pieces);
+    for (int64_t k = 0; k < pieces; ++k) fetch(first + piece * k);
   }
 
   // What the epilogue reads and writes arrives while the tile is summed.

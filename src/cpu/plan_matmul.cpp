@@ -38,17 +38,25 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   const LayoutGuess a = layouts.guess(graph, first);
   const LayoutGuess b = layouts.guess(graph, second);
   const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
-  const TileChoice choice = choose_tile(rows, columns, dtype, row_stride, target);
+  // The run may have few columns. A tile of two vectors is as fast as a wider one, and high enough to do well on one.
+  const int64_t widest = type.shape[last].is_constant()
+                             ? columns
+                             : std::min<int64_t>(columns, 2 * target.vector_bytes() / byte_size(dtype));
+  TileChoice choice = choose_tile(rows, widest, dtype, row_stride, target);
+  choice.cycles *= static_cast<double>(columns) / static_cast<double>(widest);
   // Packing costs more than it saves if few tiles would read the result.
   const bool in_place = b.exact && !b.constant && b.is_regular(type.rank()) && b.stride(last) == 1 &&
                         (rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes);
   // A computed operand that runs along the columns already is written straight into its panels.
   const bool free = in_place || b.constant || (!b.exact && b.stride(last) == 1);
+  // A step along the depth that sizes decide could land on another page each time, for every panel.
+  const bool turns_first =
+      b.constant && !a.constant && !graph.type(first).shape[last - 1].is_constant() && a.stride(last) != 1;
   const double vectors = static_cast<double>(columns * byte_size(dtype)) / target.vector_bytes();
   return {first,
           second,
           choice.tile,
-          !a.is_regular(type.rank()),
+          !a.is_regular(type.rank()) || turns_first,
           !in_place,
           b.constant,
           static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors))};
@@ -116,6 +124,10 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, co
   const Value a_transposed = swap_last(builder, a);
   const Product direct = plan_product(builder.graph(), layouts, a, b, target);
   const Product swapped = plan_product(builder.graph(), layouts, b_transposed, a_transposed, target);
+  // Lanes along frozen weights are always full, however few rows the run has.
+  if (direct.second_is_constant && !shape[last - 1].is_constant() && columns >= direct.tile.value().lanes) {
+    return build_product(builder, direct);
+  }
   // A result that lies otherwise than the first operand may have to be turned back.
   const double turning = kPackCyclesPerVector / 2 * static_cast<double>(rows * columns * 4) / target.vector_bytes();
   const bool transposed = layouts.guess(builder.graph(), a).stride(last).value_or(2) > 1;

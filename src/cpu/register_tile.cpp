@@ -30,6 +30,10 @@ void RegisterTile::add_products(const std::function<Vec(int64_t)>& element, cons
   }
 }
 
+void RegisterTile::add(const RegisterTile& other) {
+  for (size_t k = 0; k < sums_.size(); ++k) sums_[k].set(sums_[k].get() + other.sums_[k].get());
+}
+
 void RegisterTile::for_each(const std::function<void(int64_t, int64_t, const Variable&)>& visit) const {
   const int64_t vectors = std::ssize(sums_) / rows_;
   for (int64_t k = 0; k < std::ssize(sums_); ++k) visit(k / vectors, k % vectors, sums_[k]);

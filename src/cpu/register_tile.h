@@ -14,6 +14,7 @@ class RegisterTile {
 
   // Adds element(row) * vectors[k] to each sum.
   void add_products(const std::function<Vec(int64_t)>& element, const std::vector<Vec>& vectors);
+  void add(const RegisterTile& other);  // Of the same shape.
   void for_each(const std::function<void(int64_t row, int64_t vector, const Variable& sum)>& visit) const;
 
  private:

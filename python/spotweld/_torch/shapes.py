@@ -124,7 +124,7 @@ class Symbols:
         )
 
     def bounds(self, formula: Any) -> tuple[int | None, int | None]:
-        known = self._environment.bound_sympy(formula)
+        known = self._environment.bound_sympy(sympy.sympify(formula))
         lowest, highest = (int(x) if isinstance(x, sympy.Integer) else None for x in (known.lower, known.upper))
         return lowest, highest
 
