@@ -157,7 +157,7 @@ class Recording:
 
         try:
             self.settings.substitute([input.traced for input in settings])
-            with self.values:
+            with self.values.watching():
                 result = self._invoke(values)
             self.result = describe(result)
         finally:

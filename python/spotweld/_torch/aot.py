@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from spotweld._torch.bodies import correcting_bodies
 from spotweld._torch.corrections import keeping_assertions, keeping_strides, whole_resizes
+from spotweld._torch.draws import is_draw
 from spotweld._torch.tensors import is_fake
 
 # Dynamo steers its own work with these, so they must reach it.
@@ -44,9 +45,7 @@ class FunctionalGraph:
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """A draw is saved even inside a checkpoint, because drawing it again would take PyTorch's generator."""
     for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) and "attention" not in str(
-            node.target
-        ):
+        if is_draw(node.target):
             for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):
                 drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return min_cut_rematerialization_partition(joint, *args, **kwargs)

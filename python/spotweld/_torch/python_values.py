@@ -1,8 +1,12 @@
 """Where a trace meets Python's own values: float arguments, and attempts to read a tensor's data."""
 
+import contextlib
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.source import ConstantSource
@@ -11,11 +15,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.overrides import TorchFunctionMode
 
 from spotweld._torch.numbers import Symbolic
-from spotweld._torch.tracer import Input, Tracer
+from spotweld._torch.tracer import Input, Tracer, Untraceable
 
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
-_CONVERSIONS = ("__bool__", "__float__", "__int__", "__hash__", "__format__", "__str__")
+_CONVERSIONS = ("__bool__", "__float__", "__int__", "__hash__", "_format")
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 _MAX_LISTED = 256  # Elements of a `tolist`, each of which becomes an operator.
 
@@ -37,13 +41,19 @@ class _Float(torch.SymFloat):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return torch.SymFloat if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch" else float
+        return torch.SymFloat if _is_pytorchs(sys._getframe(1)) else float
 
-    def __format__(self, specification: str) -> str:
-        return format(float(self), specification)
 
-    def __str__(self) -> str:
-        return str(float(self))
+def _format(number: Any, specification: str = "") -> str:
+    """The user's code gets the value, or the error that there is none, and never a symbol's name."""
+    is_size = isinstance(number, torch.SymInt) and number.node.hint is not None  # Printing must not fix it.
+    if is_size or _is_pytorchs(sys._getframe(1)):
+        return repr(number)
+    return format(number.node.pytype(number), specification)
+
+
+def _is_pytorchs(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "spotweld", "sympy", "logging")
 
 
 def _items(tensor: torch.Tensor) -> Any:
@@ -56,6 +66,14 @@ def _needs_operators(data: Any) -> bool:
     return isinstance(data, Symbolic)
 
 
+def _python_is_asking() -> bool:
+    """Whether the user's code is converting a symbolic number, as opposed to calling an operator with it."""
+    frame = sys._getframe()
+    while frame.f_back and _is_pytorchs(frame.f_back):
+        frame = frame.f_back
+    return frame.f_code.co_name in _CONVERSIONS
+
+
 class _Guards(list[Any]):
     """The shape environment's list, which notes the guards that the user's own code has caused."""
 
@@ -64,23 +82,38 @@ class _Guards(list[Any]):
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        frame = sys._getframe()
-        while frame.f_back and frame.f_back.f_globals.get("__name__", "").partition(".")[0] in ("torch", "spotweld"):
-            frame = frame.f_back
-        if frame.f_code.co_name in _CONVERSIONS:
+        if _python_is_asking():
             self.from_python.append(guard)
 
 
 class PythonValues(TorchFunctionMode):
-    """Active while the user's function runs."""
-
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self.uses_gradients = False  # Whether it ran a backward pass or touched a `.grad`.
         self._tracer = tracer
         self._floats: dict[Any, int] = {}  # The position of each float argument among the inputs, by its symbol.
+        self._refusal: Exception | None = None
         self._branching: set[Any] = set()
         self._guards = tracer.shape_env.guards = _Guards()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the user's function."""
+        usual = self._tracer.shape_env._make_data_dependent_error
+
+        def make_error(*args: Any, **kwargs: Any) -> Exception:
+            error = usual(*args, **kwargs)
+            self._refusal = error if _python_is_asking() else self._refusal
+            return error
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(self._tracer.shape_env, "_make_data_dependent_error", make_error))
+            for cls, method in itertools.product((torch.SymInt, torch.SymFloat), ("__str__", "__format__")):
+                stack.enter_context(mock.patch.object(cls, method, _format))
+            with self:
+                yield
+        if self._refusal is not None:  # The function caught it, and went on in a way that eager would not.
+            raise self._refusal
 
     def add_float(self, value: float, position: int, branches: bool = False) -> Input:
         """With `branches`, Python may branch on it, and other values that take the same branches will do."""
@@ -129,6 +162,18 @@ class PythonValues(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # In the body of a higher-order operator.
             return func(*args, **kwargs)
+        try:
+            return self._call(func, args, kwargs)
+        except (*NeedsData, Untraceable) as error:
+            self._refusal = error
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if getattr(func, "__self__", None) is torch.Tensor.data and len(args) == 2:
+            raise Untraceable("it assigns to a tensor's .data; use copy_ instead")
+        if func is torch.lstm:  # Otherwise it is one operator of oneDNN's.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return func(*args, **kwargs)
         if func in _EXPORTS or (func is torch.Tensor.tolist and args[0].numel() > _MAX_LISTED):
             raise ReadsData
         # These would read memory without the dispatcher.

@@ -34,6 +34,8 @@ from spotweld._torch.corrections import (
     whole_resizes,
     without_inference_mode,
 )
+from spotweld._torch.draws import Draws, is_draw
+from spotweld._torch.draws import Untraceable as Untraceable
 from spotweld._torch.fakes import make_fake
 from spotweld._torch.numbers import Symbolic
 from spotweld._torch.operators import is_higher_order, is_operator
@@ -41,10 +43,6 @@ from spotweld._torch.repeated_regions import keeping_repeated_regions
 from spotweld._torch.tensors import is_dense_cpu, storage_id
 
 aten = torch.ops.aten
-
-
-class Untraceable(Exception):
-    """The function does something to an input that a graph cannot do."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,7 +110,7 @@ class _Lifting(TorchDispatchMode):
             if (unrolled := foreach.unroll(op, args, kwargs or {})) is not NotImplemented:
                 self._tracer.locate_new_nodes()
                 return unrolled
-        result = op(*args, **(kwargs or {}))
+        result = self._tracer.draws.run(op, args, kwargs or {}) if is_draw(op) else op(*args, **(kwargs or {}))
         if any(isinstance(x, torch.SymFloat) for x in (*args, *(kwargs or {}).values())):
             pytree.tree_map_only_(FunctionalTensor, _forget_value, result)
         self._tracer.locate_new_nodes()
@@ -185,6 +183,7 @@ class Tracer:
         self.shape_env = ShapeEnv(specialize_zero_one=True, duck_shape=False)
         self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.shape_env, static_shapes=True)
         self.lifted: dict[int, Lifted] = {}  # By the id of the real tensor.
+        self.draws = Draws()
         self._stack = stack
         self._functional = FunctionalTensorMode()
         self._recorder: Any = None
@@ -219,6 +218,8 @@ class Tracer:
     def lift(self, real: torch.Tensor) -> Any:
         """What stands for a tensor that the function did not get as an argument."""
         if id(real) not in self.lifted:
+            if torch.nn.parameter.is_lazy(real):
+                raise Untraceable("a lazy module has no weights yet; call it once first")
             version = None if real.is_inference() else real._version
             self.lifted[id(real)] = Lifted(real, self.add_input(self.fake_of(real)), version, real.requires_grad)
         return self.lifted[id(real)].input.traced
@@ -239,7 +240,7 @@ class Tracer:
         def whole() -> list[Any]:
             self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
             with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)):
-                with self._functional, _Lifting(self):
+                with self._functional, _Lifting(self), self.draws.following():
                     inputs, outputs = body()
                 order.extend(inputs)
                 storages = {storage_id(x.traced) for x in inputs} - {None}

@@ -1,6 +1,7 @@
 """`spotweld.capture`: the calling convention, and what tracing refuses."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import threading
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn, randn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import spotweld
 from spotweld import CaptureError, _testing
@@ -138,6 +140,7 @@ READS = {
     "item": lambda x: x * math.sqrt(x.abs().max().item()),
     "int": lambda x: [x, x][int(x[0] > 0)],
     "range": lambda x: sum(x for _ in range(x.argmax())),
+    "text": lambda x: f"{x[0].item():.2f}",
     "numpy": lambda x: x * x.numpy()[0],
     "equal": lambda x: x if torch.equal(x, x + 1) else -x,
     "closed-over branch": lambda x: x if WEIGHT[0] > 0 else -x,
@@ -164,6 +167,10 @@ def test_a_value_that_only_returns_to_tensors_is_no_constant():
 
 
 def test_what_cannot_be_repeated_is_refused():
+    def forgiving(x):
+        with contextlib.suppress(Exception):
+            return x if x.sum() > 0 else -x
+
     nest = []
     nest.append(nest)
     x = randn(2, 3)
@@ -174,6 +181,10 @@ def test_what_cannot_be_repeated_is_refused():
         (lambda a, b: a.add_(b), (x, x), "'a', which shares memory with 'b'"),
         (lambda a: a, (x.numpy(),), "NumPy"),
         (lambda a: a, (nest,), "contains itself"),
+        (forgiving, (x,), "needs the value"),
+        (lambda a: torch.manual_seed(1), (x,), "seeds the random generator"),
+        (lambda a: setattr(x, "data", a + 1), (x,), "assigns to"),
+        (nn.LazyLinear(2), (x,), "lazy module"),
         (lambda a: {a + 1}, (x,), "in a set"),
     ):
         with pytest.raises(CaptureError, match=words):
@@ -219,6 +230,18 @@ def test_a_backward_pass_accumulates_gradients():
     for _ in range(3):
         assert_close(program(model, x), step(twin, y))
         assert_close((x.grad, model[0].weight.grad), (y.grad, twin[0].weight.grad))
+
+
+@torch.enable_grad()
+def test_a_checkpoint_repeats_its_dropout():
+    def f(x):
+        result = checkpoint(lambda y: torch.dropout(y.exp(), 0.5, True).sin(), x, use_reentrant=False)
+        return result.detach(), *torch.autograd.grad(result.sum(), x)
+
+    x = torch.zeros(256, requires_grad=True)
+    result, gradient = capture(f, x)(x)
+    assert 64 < result.count_nonzero() < 192
+    assert_close(gradient, (result != 0) * 2 * math.cos(2))
 
 
 @torch.enable_grad()
