@@ -115,7 +115,7 @@ class SizedInputs:
 
 def _kept_by_squeeze(node: torch.fx.Node) -> list[Any]:
     """PyTorch takes a size that may be 1 for a larger one, without saying so."""
-    source = node.args[0].meta.get("val")  # type: ignore[union-attr]
+    source = node.all_input_nodes[0].meta["val"]
     named: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(source.dim()))
     sizes = [source.shape[dim] for dim in ([named] if isinstance(named, int) else named) if source.dim()]
     return [sympy.Ne(_torch.expression(size), 1) for size in sizes if _torch.has_example(size)]

@@ -57,7 +57,7 @@ class Sizing:
     def of(module: torch.fx.GraphModule, conditions: Sequence[Any]) -> "Sizing | None":
         """None if the graph has no symbolic integer."""
         symbols = _torch.Symbols.among([x for node in module.graph.nodes for x in leaves(node.meta.get("val"))])
-        return symbols and Sizing(module, symbols, conditions)
+        return None if symbols is None else Sizing(module, symbols, conditions)
 
     def examples(self) -> dict[Any, int]:
         return {symbol: self._symbols.example(symbol) or 0 for symbol in symbols_in(self._inputs) if symbol.is_integer}

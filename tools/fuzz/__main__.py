@@ -17,6 +17,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import torch
 
 from fuzz import campaign
+from fuzz.routes import route_for
 from fuzz.worker import Worker
 
 
@@ -29,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="(default: one for each core)")
     parser.add_argument("--failures", type=int, default=3, help="stop after so many (default: 3)")
     parser.add_argument("--timeout", type=float, default=120, help="seconds until a program hangs (default: 120)")
+    parser.add_argument("--dynamic", action="store_true", help="take only the seeds that run at several sizes")
     parser.add_argument("--no-shrink", action="store_true", help="print failing programs whole")
     arguments = parser.parse_args()
     for name in ("count", "seconds", "jobs", "failures", "timeout"):
@@ -57,7 +59,8 @@ def main() -> int:
     warm_up()
     start = time.monotonic()
     workers = [Worker(arguments.timeout) for _ in range(arguments.jobs)]
-    tally = campaign.run(itertools.count(seed), workers, limits, not arguments.no_shrink)
+    seeds = (x for x in itertools.count(seed) if not arguments.dynamic or route_for(x).tracer == "sizes")
+    tally = campaign.run(seeds, workers, limits, not arguments.no_shrink)
     summary = ", ".join(f"{count} {kind}" for kind, count in tally.most_common())
     print(f"# From seed {seed}, in {time.monotonic() - start:.0f} s: {summary}")
     gc.unfreeze()  # Or the extension would see its types leak at exit.

@@ -31,7 +31,7 @@ def expression(number: Any, original: bool = False) -> Any:
     """
     if not isinstance(number, Symbolic):
         return number
-    formula = number.node._expr if original else number.node.expr
+    formula: Any = number.node._expr if original else number.node.expr
     return int(formula) if formula.is_Integer else formula
 
 
@@ -50,7 +50,10 @@ def _reshape(source: torch.Tensor, shape: Sequence[Any]) -> Any:
     shape = torch._prims_common.infer_size(list(shape), source.numel())
     layouts = source.shape, source.stride(), shape
     examples = [*map(_examples, layouts)]
-    if not any(None in numbers for numbers in examples) and _compute_stride(*examples) is None:
+    if (
+        not any(None in numbers for numbers in examples)
+        and _compute_stride(examples[0], examples[1], examples[2]) is None
+    ):
         return aten._unsafe_view(source.clone(memory_format=torch.contiguous_format), shape)
     if _compute_stride(*layouts, size_oblivious=True) is not None:
         return aten.view(source, shape)
@@ -81,7 +84,7 @@ def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
     sqrt = math.sqrt
 
     def root(x: Any) -> Any:
-        return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else sqrt(x)  # type: ignore[attr-defined]
+        return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else sqrt(x)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._dynamo.convert_frame.compile_lock)  # The patches are process-wide.
@@ -102,8 +105,8 @@ def new_size(environment: ShapeEnv, example: int, lowest: int, highest: int | No
     symbol = environment.create_symbol(
         example, source, DimDynamic.DYNAMIC, positive=lowest > 0 or None, do_not_specialize_zero_one=True
     )
-    upper = environment.var_to_range[symbol].upper if highest is None else highest  # type: ignore[index]
-    environment.var_to_range[symbol] = type(environment.var_to_range[symbol])(lowest, upper)  # type: ignore[index]
+    upper = environment.var_to_range[symbol].upper if highest is None else highest
+    environment.var_to_range[symbol] = type(environment.var_to_range[symbol])(lowest, upper)
     return environment.create_symintnode(symbol, hint=example, source=source)  # type: ignore[return-value]
 
 
