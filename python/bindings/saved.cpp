@@ -211,7 +211,6 @@ void bind_saved(nb::module_& module) {
       .def_prop_ro("convention", [](const weld::Program& self) { return self.contents().convention; })
       .def_prop_ro("arguments", argument_names)
       .def_prop_ro("written", written_arguments)
-      .def_prop_ro("target", &weld::Program::target)
       .def("run", run, nb::arg("arguments"), nb::arg("framework").none(), nb::arg("as_torch"));
 }
 

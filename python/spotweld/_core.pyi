@@ -173,10 +173,6 @@ class Loaded:
     def written(self) -> list[int]:
         """The positions of the arguments that it overwrites."""
 
-    @property
-    def target(self) -> str:
-        """The one whose code runs."""
-
     def run(self, arguments: tuple[object, ...], framework: Framework | None, as_torch: bool) -> list[Any]:
         """A framework lends its threads and random seeds. The results are torch tensors, or else NumPy arrays."""
 

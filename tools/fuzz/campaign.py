@@ -79,7 +79,7 @@ def report(worker: Worker, seed: int, verdict: Verdict, shrinks: bool) -> str:
         else:
             notes.append("It does not fail every time.")
         if (
-            route.tracer in ("aten", "aot", "sizes")
+            route.tracer in ("aten", "backend", "sizes")
             and verdict_on(program, dataclasses.replace(route, tracer="dynamo")).kind == AGREED
         ):
             notes.append(f"It fails by the route {route.tracer!r}, but not through Dynamo.")

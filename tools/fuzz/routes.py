@@ -21,8 +21,8 @@ OPTIONS = {"fallback": False, "cache": False}
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """`tracer` is 'aten' (make_fx), 'aot' (AOTAutograd), 'dynamo', 'dynamic' (Dynamo with symbolic sizes), or 'sizes'
-    (`capture` with dynamic shapes, and then calls at several sizes)."""
+    """`tracer` is 'aten' (make_fx), 'backend' (the back end's own tracing), 'dynamo', 'dynamic' (Dynamo with symbolic
+    sizes), or 'sizes' (`capture` with dynamic shapes, and then calls at several sizes)."""
 
     tracer: str
     target: str = ""
@@ -35,22 +35,22 @@ class Route:
 
 def route_for(seed: int) -> Route:
     """The periods have no common factor, so every combination comes up."""
-    tracer = "dynamic" if seed % 199 == 0 else "dynamo" if seed % 23 == 0 else "aot" if seed % 11 == 0 else "aten"
-    tracer = "sizes" if seed % 5 == 0 and tracer == "aten" else tracer
+    tracer = "dynamic" if seed % 199 == 0 else "dynamo" if seed % 23 == 0 else "aten" if seed % 11 == 0 else "backend"
+    tracer = "sizes" if seed % 5 == 0 and tracer == "backend" else tracer
     target = os.environ.get("SPOTWELD_TARGET") or ("", "avx2")[seed % 2]
     return Route(tracer, target, {0: "after", 1: "before"}.get(seed % 9, ""))
 
 
 def _through_aten(f: Function, *args: torch.Tensor) -> Any:
-    """make_fx does not functionalise, so a graph that writes needs AOTAutograd after all."""
+    """make_fx does not functionalise, so a graph that writes needs the back end after all."""
     with enable_python_dispatcher():
         module = make_fx(f, tracing_mode="fake")(*args)
     if any(getattr(getattr(node.target, "_schema", None), "is_mutable", False) for node in module.graph.nodes):
-        return _through_aot(f, *args)
+        return _through_backend(f, *args)
     return _testing.compile_aten_graph(module, **OPTIONS)(*args)
 
 
-def _through_aot(f: Function, *args: torch.Tensor) -> Any:
+def _through_backend(f: Function, *args: torch.Tensor) -> Any:
     """Calls the back end as Dynamo would, with a graph whose one node is the function."""
     graph = torch.fx.Graph()
     graph.output(graph.call_function(f, tuple(graph.placeholder(f"x{k}") for k in range(len(args)))))
@@ -75,11 +75,11 @@ def compile_by(tracer: str, f: Function) -> Function:
     if tracer in ("dynamo", "dynamic"):
         torch.compiler.reset()
         return torch.compile(f, backend="spotweld", fullgraph=True, dynamic=tracer == "dynamic", options=dict(OPTIONS))
-    through = _through_aot if tracer == "aot" else _through_aten
+    through = _through_backend if tracer == "backend" else _through_aten
     return lambda *args: through(f, *args)
 
 
 def compile_program(tracer: str, program: Program) -> Function:
     """Only the back end's own tracing functionalises writes, and keeps an interpolation whole."""
     beyond_make_fx = any(step.name is None or re.search(r"sample|interp|hop\.", step.code) for step in program.steps)
-    return compile_by("aot" if tracer == "aten" and beyond_make_fx else tracer, program.function())
+    return compile_by("backend" if tracer == "aten" and beyond_make_fx else tracer, program.function())

@@ -35,7 +35,7 @@ def test_the_statistics_can_fail():
 @pytest.mark.parametrize("name", DRAWS)
 def test_distribution(name, dtype):
     draw, ones = DRAWS[name], torch.ones(COUNT, dtype=dtype)
-    first, second = compile_by("aot", lambda x: [draw.function(x), draw.function(x)])(ones)
+    first, second = compile_by("backend", lambda x: [draw.function(x), draw.function(x)])(ones)
     expected = draw.function(ones)
     assert (first.dtype, first.shape) == (expected.dtype, expected.shape)
     assert distance(expected, draw.cdf) < 2.5  # One true sample in 100,000 is farther.

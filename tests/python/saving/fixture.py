@@ -38,4 +38,5 @@ def arguments(rows):
 
 if __name__ == "__main__":
     with torch.no_grad():
-        spotweld.capture(Sampler(), arguments(6), fallback=False, cache=False).save(PATH)
+        shapes = {"x": {0: torch.export.Dim("rows", min=2, max=40)}}
+        spotweld.capture(Sampler(), arguments(6), dynamic_shapes=shapes, fallback=False, cache=False).save(PATH)

@@ -24,13 +24,15 @@ print(json.dumps(result["y"].tolist()))
 
 def test_it_gives_eagers_results():
     loaded, model = spotweld.load(PATH), Sampler()
-    for rows, scale in ((6, 0.5), (6, -3.0)):
+    for rows, scale in ((6, 0.5), (19, -3.0)):
         ours, theirs = arguments(rows), arguments(rows)
         got, want = loaded(*ours, scale=scale), model(*theirs, scale=scale)
         assert got["rest"][-2:] == ("mixed", None)
         got["rest"], want["rest"] = got["rest"][:-2], want["rest"][:-2]
         torch.testing.assert_close((got, ours), (want, theirs), check_stride=True)
     x, batch = arguments(6)
+    with pytest.raises(spotweld.GuardError, match="40"):
+        loaded(*arguments(41))
     with pytest.raises(IndexError):
         loaded(x, batch | {"columns": torch.tensor([0, 1, 24])})
     with pytest.raises(spotweld.GuardError, match="mode"):
