@@ -1,7 +1,5 @@
 #include "runtime/team.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -33,17 +31,6 @@ void pause() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif
-}
-
-// Linux may wake a worker on the core of the thread that woke it, and leave both there for many calls while another
-// core idles. Leaving that core out of the worker's set for a moment moves it.
-void leave_core(int core, int team_size) {
-  cpu_set_t allowed;
-  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  if (CPU_COUNT(&allowed) < team_size) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(core, &others);
-  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
 // Generated code lacks the type marks that Clang's sanitizer looks for in front of a function.
@@ -96,7 +83,6 @@ class Team {
     if (faulted_by(begin)) return;
     begin_ = begin;
     end_ = end;
-    callers_core_ = sched_getcpu();
     cursors_ = std::vector<Isolated<int64_t>>(batch_.scratch.size());
     host.fork_join(
         static_cast<int>(batch_.scratch.size()),
@@ -136,7 +122,6 @@ class Team {
   }
 
   void work(int thread, int size) {
-    if (thread != 0) leave_core(callers_core_, size);
     int64_t arrivals = 0;
     int64_t earlier_tasks = 0;
     for (size_t index = begin_; index < end_;) {
@@ -190,7 +175,6 @@ class Team {
   const Batch& batch_;
   size_t begin_ = 0;
   size_t end_ = 0;
-  int callers_core_ = -1;
   std::vector<Isolated<int64_t>> cursors_;
   Clock::time_point last_tick_;
 };
