@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +36,7 @@ class GreedyDecoder(torch.nn.Module):
 
     def next_token(self, tokens: torch.Tensor, positions: torch.Tensor, caches: list[torch.Tensor]) -> torch.Tensor:
         """Also writes the keys and values of `tokens` into each layer's cache."""
-        gpt = self.model.transformer
+        gpt: Any = self.model.transformer
         x = gpt.wte(tokens) + gpt.wpe(positions)
         visible = torch.arange(caches[0].shape[2]) <= positions[:, None]
         for block, cache in zip(gpt.h, caches, strict=True):
@@ -44,7 +45,7 @@ class GreedyDecoder(torch.nn.Module):
             mixed = F.scaled_dot_product_attention(qkv[:1], cache[:1], cache[1:], visible)
             x = x + block.attn.c_proj(mixed[0].transpose(0, 1).flatten(1))
             x = x + block.mlp(block.ln_2(x))
-        return self.model.lm_head(gpt.ln_f(x[-1:])).argmax(-1)
+        return torch.argmax(self.model.lm_head(gpt.ln_f(x[-1:])), -1)
 
     def forward(self, prompt: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The new tokens, followed by padding, and how many there are."""

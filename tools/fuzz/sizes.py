@@ -77,7 +77,7 @@ def check(program: Program) -> None:
 
     def compiled(*args: Any) -> Any:
         if not captured:
-            captured.append(spotweld.capture(function, args, dynamic_shapes=marks, **OPTIONS))
+            captured.append(spotweld.capture(function, args, {}, dynamic_shapes=marks, **OPTIONS))
         return captured[0](*args)
 
     oracle.check(program, compiled)

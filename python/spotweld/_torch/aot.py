@@ -10,7 +10,8 @@ import torch
 import torch._decomp
 import torch._dynamo
 import torch._functorch._aot_autograd.graph_compile as aot_graph_compile
-from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -98,10 +99,10 @@ def functionalize(
         # Weights that are being trained are not worth freezing.
         graph = dataclasses.replace(_describe(functional, len(examples)), weights=frozenset(), needs_wrapper=True)
         made.append((compiler(graph), graph))
-        return make_boxed_func(made[0][0])  # type: ignore[no-any-return]
+        return make_boxed_func(made[0][0])
 
     def backward(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
-        return make_boxed_func(compiler(FunctionalGraph(functional)))  # type: ignore[no-any-return]
+        return make_boxed_func(compiler(FunctionalGraph(functional)))
 
     # AOTAutograd would turn floats into 0-d tensors, which promote differently, or else recompile for each value.
     with (

@@ -264,9 +264,10 @@ class Tracer:
         if not isinstance(input.traced, FunctionalTensor):
             return
         inner = input.traced.elem
-        if torch._functionalize_has_metadata_mutation(inner) or torch._functionalize_was_storage_changed(inner):  # type: ignore[attr-defined]
+        untyped: Any = torch  # Its stubs lack some of these.
+        if untyped._functionalize_has_metadata_mutation(inner) or untyped._functionalize_was_storage_changed(inner):
             raise Untraceable("it changes the sizes, strides or storage of an argument")
-        if torch._functionalize_has_data_mutation(inner):
+        if untyped._functionalize_has_data_mutation(inner):
             aten.copy_.default(input.fake, input.traced.from_functional())
             self.locate_new_nodes()
 

@@ -1,5 +1,6 @@
 """Python's arithmetic on numbers that a program reads from tensors, and assertions on tensors."""
 
+import math
 import operator
 
 import pytest
@@ -8,7 +9,7 @@ from programs import native
 
 from spotweld import _testing
 
-UNARY = {"abs": abs, "neg": operator.neg, "float": torch.sym_float}
+UNARY = {"abs": abs, "neg": operator.neg, "float": torch.sym_float, "_sym_sqrt": lambda a: math.sqrt(abs(a))}
 BINARY = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")},
     "truediv": lambda a, _: a / 4,

@@ -136,7 +136,7 @@ def associated(d: Draft) -> None:
         d.emit(f"hop.associative_scan(lambda a, b, p, q: [a * p, b * p + q], [{x} | 1, {x}.flip(0)], ())[1]")
 
 
-TEMPLATES = {branched: 3, looped: 3, scanned: 3, associated: 1}
+TEMPLATES: dict[Callable[[Draft], object], int] = {branched: 3, looped: 3, scanned: 3, associated: 1}
 _FAMILIES: list[dict[Callable[[Draft], object], int]] = [
     *(module.TEMPLATES for module in (elementwise, elementwise, movement, reduction, indexing, contraction, writes)),
     TEMPLATES,
