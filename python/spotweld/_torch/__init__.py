@@ -8,7 +8,7 @@ from spotweld._torch.aot import (
     is_autocast_enabled,
     uncompiled,
 )
-from spotweld._torch.fakes import DataDependent, Fakes, compiling, make_fake
+from spotweld._torch.fakes import DataDependent, Fakes, Untraceable, compiling, make_fake
 from spotweld._torch.higher_order import (
     WrittenView,
     clone_with_strides,
@@ -50,7 +50,7 @@ from spotweld._torch.tensors import (
     version,
     view_base,
 )
-from spotweld._torch.tracer import Input, Tracer, Untraceable, dispatch_mode_count, is_traced, is_tracing
+from spotweld._torch.tracer import Input, Tracer, dispatch_mode_count, is_traced, is_tracing
 from spotweld._torch.trees import flatten, registered_container, unflatten
 
 __all__ = [

@@ -11,13 +11,10 @@ from unittest import mock
 
 import torch
 
+from spotweld._torch.fakes import Untraceable
 from spotweld._torch.operators import Operator
 
 aten = torch.ops.aten
-
-
-class Untraceable(Exception):
-    """The function does something that a graph cannot do."""
 
 
 def is_draw(op: Any) -> bool:
@@ -59,9 +56,11 @@ class Draws:
 
         def patched(name: str, own: Callable[..., Any]) -> contextlib.AbstractContextManager[object]:
             usual = getattr(torch, name)
-            return mock.patch.object(
-                torch, name, lambda *args: (own if threading.get_ident() == thread else usual)(*args)
-            )
+
+            def choose(*args: Any, **kwargs: Any) -> Any:
+                return own(*args, *kwargs.values()) if threading.get_ident() == thread else usual(*args, **kwargs)
+
+            return mock.patch.object(torch, name, choose)
 
         with (
             patched("get_rng_state", self._get_state),

@@ -23,6 +23,10 @@ DataDependent = (
 )
 
 
+class Untraceable(Exception):
+    """The function does something that a graph cannot do."""
+
+
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """Hides what Spotweld does to fake tensors from the user's modes, and from other threads that trace."""

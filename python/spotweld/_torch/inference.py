@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from spotweld._torch.aot import FunctionalGraph, is_autocast_enabled
+from spotweld._torch.fakes import Untraceable
 from spotweld._torch.numbers import Symbolic
 from spotweld._torch.operators import is_higher_order
 from spotweld._torch.tensors import is_dense_cpu, is_fake
-from spotweld._torch.tracer import Input, Tracer, Untraceable
+from spotweld._torch.tracer import Input, Tracer
 
 
 def _is_static(value: object) -> bool:

@@ -14,8 +14,9 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
+from spotweld._torch.fakes import Untraceable
 from spotweld._torch.numbers import Symbolic
-from spotweld._torch.tracer import Input, Tracer, Untraceable
+from spotweld._torch.tracer import Input, Tracer
 
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)

@@ -35,8 +35,7 @@ from spotweld._torch.corrections import (
     without_inference_mode,
 )
 from spotweld._torch.draws import Draws, is_draw
-from spotweld._torch.draws import Untraceable as Untraceable
-from spotweld._torch.fakes import make_fake
+from spotweld._torch.fakes import Untraceable, make_fake
 from spotweld._torch.numbers import Symbolic
 from spotweld._torch.operators import is_higher_order, is_operator
 from spotweld._torch.repeated_regions import keeping_repeated_regions
