@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spotweld import _core, _higher_order, _host, _positions, _torch
+from spotweld import InternalError, _core, _higher_order, _host, _positions, _torch
 from spotweld._calls import (
     NUMBER_CHECKS,
     SIZE_QUERIES,
@@ -136,6 +136,8 @@ class Importer:
         if node.op == "get_attr":
             attribute = operator.attrgetter(str(node.target))(node.graph.owning_module)
             is_tensor = isinstance(attribute, torch.Tensor)
+            if is_tensor and self._outermost and _torch.is_fake(attribute):
+                raise InternalError("tracing lost track of a tensor, and left it in the graph without its data")
             self.values[node] = self.add_constant(attribute, node.meta.get("val")) if is_tensor else attribute
         elif node.op != "call_function" or _torch.mutates(node.target):
             raise NotFunctional(str(node.target))

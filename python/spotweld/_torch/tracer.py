@@ -17,7 +17,7 @@ import torch._higher_order_ops.effects
 import torch.utils._pytree as pytree
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode, disable_functional_mode
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_accessor_node
@@ -97,6 +97,9 @@ class _Lifting(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_higher_order(op):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._lift, (args, kwargs or {}))
+            # A view is made again after a write to its base. The operator would do that while nothing is recorded.
+            with disable_functional_mode():
+                pytree.tree_map_only_(FunctionalTensor, FunctionalTensor.sync, (args, kwargs))
         elif op.namespace == "profiler":  # Its ranges are Python's, and no part of the graph.
             with _disable_current_modes():
                 return op(*args, **(kwargs or {}))

@@ -267,3 +267,16 @@ def test_threads_capture_and_call_at_once():
     for thread in threads:
         thread.join()
     assert results == dict.fromkeys(range(4), True)
+
+
+def test_a_body_sees_a_write_that_came_after_its_view_was_made():
+    def f(x):
+        view = x[1::2]
+        x.mul_(2)
+        return torch.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, y + view), (torch.tensor(0), torch.zeros(2)))[
+            1
+        ]
+
+    assert capture(f, torch.zeros(4))(torch.arange(4.0)).tolist() == [4, 12]
+    compiled = torch.compile(f, backend="spotweld", fullgraph=True, options={"fallback": False})
+    assert compiled(torch.arange(4.0)).tolist() == [4, 12]
