@@ -1,6 +1,6 @@
 """Runs clang-tidy on C++ files, several at a time.
 
-Most of clang-tidy's time goes to the standard library's headers, so files that are compiled alike are included in one
+Most of clang-tidy's time goes to the standard library's headers, so the files of a folder are included in one
 translation unit. If a batch has any complaint, its files are checked one by one, and only that counts.
 """
 
@@ -31,7 +31,8 @@ def batches(files: list[Path], flags: dict[Path, str]) -> list[list[Path]]:
     for file in sorted(files):
         names = private_names(file)
         for batch, taken in found:
-            if file in flags and flags.get(batch[0]) == flags[file] and len(batch) < MAX_BATCH and not names & taken:
+            alike = file in flags and (batch[0].parent, flags.get(batch[0])) == (file.parent, flags[file])
+            if alike and len(batch) < MAX_BATCH and not names & taken:
                 batch.append(file)
                 taken |= names
                 break

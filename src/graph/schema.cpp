@@ -20,7 +20,7 @@ struct Slot {
   Role role = Role::None;
 };
 
-struct Signature {
+struct OperatorSignature {
   std::string_view name;
   HigherOrder kind;
   std::vector<Slot> slots;
@@ -28,11 +28,11 @@ struct Signature {
 };
 
 // The names are those of PyTorch's own schemas.
-const Signature& signature_of(std::string_view name) {
+const OperatorSignature& signature_of(std::string_view name) {
   constexpr Slot kOperands{"operand{}", Nesting::Tuple, Role::Passed};
   constexpr Slot kAdditional{"additional_input{}", Nesting::Tuple, Role::Passed};
   constexpr Slot kSliced{"xs{}", Nesting::List, Role::Sliced};
-  static const std::vector<Signature> known = {
+  static const std::vector<OperatorSignature> known = {
       {"cond", HigherOrder::Cond, {{"pred"}, {"true_fn"}, {"false_fn"}, kOperands}},
       {"switch", HigherOrder::Switch, {{"index"}, {"branch{}_fn", Nesting::List}, kOperands}},
       {"while_loop",
@@ -43,7 +43,7 @@ const Signature& signature_of(std::string_view name) {
       {"associative_scan", HigherOrder::AssociativeScan, {{"combine_fn"}, kSliced, kAdditional}},
       {"invoke_subgraph", HigherOrder::InvokeSubgraph, {{"subgraph"}, {"identifier"}}, true},
       {"", HigherOrder::Other, {}, true}};
-  return *std::ranges::find(known.begin(), known.end() - 1, name, &Signature::name);
+  return *std::ranges::find(known.begin(), known.end() - 1, name, &OperatorSignature::name);
 }
 
 std::string type_name(const Type& type) {
@@ -79,7 +79,7 @@ class Deriver {
 
   Schema run(std::span<const Type> results) {
     schema_.name = call_.name.substr(call_.name.starts_with(kPrefix) ? kPrefix.size() : 0);
-    const Signature& signature = signature_of(schema_.name);
+    const OperatorSignature& signature = signature_of(schema_.name);
     schema_.kind = signature.kind;
     add_positional(signature, std::get<List>(call_.arguments[0].argument.value));
     for (const op::NamedArgument& named : std::span(call_.arguments).subspan(1)) add_keyword(named);
@@ -121,7 +121,7 @@ class Deriver {
     return tree;
   }
 
-  void add_positional(const Signature& signature, const List& arguments) {
+  void add_positional(const OperatorSignature& signature, const List& arguments) {
     if (arguments.size() < signature.slots.size() ||
         (arguments.size() > signature.slots.size() && !signature.variadic)) {
       fail(ErrorKind::Value, "{} takes {} arguments, not {}", schema_.name, signature.slots.size(), arguments.size());
