@@ -97,17 +97,8 @@ void require(Graph& graph, const Expr& margin, std::string message, bool is_guar
 }
 
 void bind_types(nb::module_& module) {
-  nb::enum_<DType>(module, "DType")
-      .value("bool", DType::Bool)
-      .value("uint8", DType::U8)
-      .value("int8", DType::I8)
-      .value("int16", DType::I16)
-      .value("int32", DType::I32)
-      .value("int64", DType::I64)
-      .value("float16", DType::F16)
-      .value("bfloat16", DType::BF16)
-      .value("float32", DType::F32)
-      .value("float64", DType::F64);
+  nb::enum_<DType> dtypes(module, "DType");
+  for (const DTypeTraits& row : kDTypes) dtypes.value(std::string(row.torch_name).c_str(), row.dtype);
   nb::class_<Type>(module, "Type")
       .def_static("tensor",
                   [](DType dtype, const nb::list& shape, const nb::list& strides, nb::handle offset, int gpu) {

@@ -45,12 +45,6 @@ std::pair<double, double> convertible_range(DType from, DType to) {
 
 }  // namespace
 
-DType promote(DType a, DType b) {
-  if (a > b) std::swap(a, b);
-  if (a == DType::U8 && b == DType::I8) return DType::I16;
-  return a == DType::F16 && b == DType::BF16 ? DType::F32 : b;
-}
-
 const op::Argument* Arguments::find(std::string_view name) const {
   const auto found = std::ranges::find(call_->arguments, name, &op::NamedArgument::name);
   if (found == call_->arguments.end() || std::holds_alternative<std::monostate>(found->argument.value)) return nullptr;

@@ -98,7 +98,4 @@ class Arguments {
   Effects* effects_;
 };
 
-// Eager's promote_types.
-DType promote(DType a, DType b);
-
 }  // namespace spotweld::aten

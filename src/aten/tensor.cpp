@@ -222,19 +222,4 @@ Tensor concat(const std::vector<Tensor>& parts, int axis) {
   return first.with(first.builder().concat(values, wrap_axis(axis, first.rank())));
 }
 
-DType integer_of_size(int64_t bytes) {
-  switch (bytes) {
-    case 1: return DType::I8;
-    case 2: return DType::I16;
-    case 4: return DType::I32;
-    default: return DType::I64;
-  }
-}
-
-double largest_finite(DType dtype) {
-  if (dtype == DType::F16) return 0x1.ffcp15;
-  if (dtype == DType::BF16) return 0x1.fep127;
-  return dtype == DType::F32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
-}
-
 }  // namespace spotweld::aten

@@ -186,8 +186,4 @@ Tensor search(const Tensor& boundaries, const Tensor& values, bool right);
 // Broadcasts the leading axes. Half types give F32.
 Tensor matmul(const Tensor& a, const Tensor& b);
 
-// The signed integer type of that many bytes.
-DType integer_of_size(int64_t bytes);
-double largest_finite(DType dtype);
-
 }  // namespace spotweld::aten

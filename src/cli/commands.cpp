@@ -33,10 +33,8 @@ std::string printable(const std::string& name) {
   return plain ? name : fmt::format("{:?}", name);
 }
 
-std::string dtype_name(DType dtype) { return weld::to_string(weld::to_dlpack(dtype)); }
-
 std::string describe(const std::string& name, const Buffer& buffer, bool is_number) {
-  const std::string line = fmt::format("  {}: {}", printable(name), dtype_name(buffer.dtype));
+  const std::string line = fmt::format("  {}: {}", printable(name), traits_of(buffer.dtype).torch_name);
   if (is_number) return line + " number" + (buffer.value ? " " + to_string(*buffer.value) : "");
   const bool usual = buffer.strides == row_major_strides(buffer.shape);
   return line + to_string(buffer.shape) + (usual ? "" : " with strides " + to_string(buffer.strides));
@@ -139,7 +137,8 @@ std::string run(const Invocation& invocation, const std::string& output) {
   std::string text;
   for (weld::Tensor& tensor : session.call()) {
     const std::string& name = program.contents().outputs[results.size()].name;
-    text += fmt::format("{}: {}[{}]\n", printable(name), dtype_name(tensor.dtype), fmt::join(tensor.shape, ", "));
+    text +=
+        fmt::format("{}: {}[{}]\n", printable(name), traits_of(tensor.dtype).torch_name, fmt::join(tensor.shape, ", "));
     results.push_back({name, std::move(tensor)});
   }
   if (destination) destination->write(results);

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstring>
 
@@ -16,34 +15,29 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr size_t kHeaderAlignment = 64;
 
-// The three ways in which NumPy spells a dtype. A byte order may come before the code or the letter.
-struct NpyType {
-  DType dtype;
-  std::string_view code;
-  std::string_view letter;
-  std::string_view name;
-};
-constexpr std::array<NpyType, 9> kNpyTypes{{
-    {DType::Bool, "b1", "?", "bool"},
-    {DType::U8, "u1", "B", "uint8"},
-    {DType::I8, "i1", "b", "int8"},
-    {DType::I16, "i2", "h", "int16"},
-    {DType::I32, "i4", "i", "int32"},
-    {DType::I64, "i8", "q", "int64"},
-    {DType::F16, "f2", "e", "float16"},
-    {DType::F32, "f4", "f", "float32"},
-    {DType::F64, "f8", "d", "float64"},
-}};
+// NumPy's code for a dtype, such as "f4".
+std::string code_of(const DTypeTraits& type) {
+  switch (type.kind) {
+    case DTypeKind::Bool: return "b1";
+    case DTypeKind::Unsigned: return fmt::format("u{}", type.bytes);
+    case DTypeKind::Signed: return fmt::format("i{}", type.bytes);
+    case DTypeKind::Float: break;
+  }
+  return fmt::format("f{}", type.bytes);
+}
 
 struct Description {
   DType dtype;
   bool is_big_endian;
 };
 
+// NumPy writes a dtype as a code, a letter or a name. A byte order may come before the first two.
 Description parse_description(std::string_view text) {
   const std::string_view bare = text.substr(text.find_first_of("<>=|") == 0 ? 1 : 0);
-  for (const auto& [dtype, code, letter, name] : kNpyTypes) {
-    if (bare == code || bare == letter || text == name) return {dtype, text.starts_with('>')};
+  for (const DTypeTraits& type : kDTypes) {
+    if (type.numpy_letter.empty()) continue;
+    if (bare == code_of(type) || bare == type.numpy_letter || text == type.torch_name)
+      return {type.dtype, text.starts_with('>')};
   }
   fail(ErrorKind::Value,
        "its dtype {:?} is not supported. Convert it to bool, uint8, int8 to int64, or float16 to float64",
@@ -154,11 +148,12 @@ weld::Tensor parse_npy(std::span<const std::byte> file) {
 }
 
 std::string to_npy(const weld::Tensor& tensor) {
-  const auto* known = std::ranges::find(kNpyTypes, tensor.dtype, &NpyType::dtype);
-  if (known == kNpyTypes.end()) fail(ErrorKind::Value, "a .npy file cannot hold bfloat16; use .safetensors");
+  const DTypeTraits& type = traits_of(tensor.dtype);
+  if (type.numpy_letter.empty())
+    fail(ErrorKind::Value, "a .npy file cannot hold {}; use .safetensors", type.torch_name);
   std::string header = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
-                                   byte_size(tensor.dtype) == 1 ? '|' : '<', known->code, fmt::join(tensor.shape, ", "),
-                                   tensor.shape.size() == 1 ? "," : "");
+                                   byte_size(tensor.dtype) == 1 ? '|' : '<', code_of(type),
+                                   fmt::join(tensor.shape, ", "), tensor.shape.size() == 1 ? "," : "");
   header.append(kHeaderAlignment - 1 - (kMagic.size() + 4 + header.size()) % kHeaderAlignment, ' ').append("\n");
   std::string file(kMagic);
   file += {1, 0, static_cast<char>(header.size() % 256), static_cast<char>(header.size() / 256)};

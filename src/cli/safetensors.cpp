@@ -1,6 +1,5 @@
 // The length of a header in 8 bytes, that header as JSON, and the tensors' elements.
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -17,9 +16,6 @@ using nlohmann::json;
 constexpr std::string_view kMetadata = "__metadata__";
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr int kMaxDepth = 3;                       // The header, a tensor, its shape.
-// In the order of DType.
-constexpr std::array<std::string_view, 10> kDTypes{"BOOL", "U8",  "I8",   "I16", "I32",
-                                                   "I64",  "F16", "BF16", "F32", "F64"};
 
 // 0 if nothing follows it.
 uint64_t header_length(std::span<const std::byte> file) {
@@ -39,15 +35,14 @@ std::vector<int64_t> sizes(const json& list) {
 // `unclaimed` keeps tensors that overlap from taking more memory than the file's size.
 weld::Tensor read_tensor(const json& entry, std::span<const std::byte> data, int64_t& unclaimed) {
   const auto name = entry.at("dtype").get<std::string>();
-  const auto* dtype = std::ranges::find(kDTypes, name);
-  if (dtype == kDTypes.end()) fail(ErrorKind::Value, "the dtype {:?} is not supported", name);
+  const std::optional<DType> dtype = parse_dtype(name, &DTypeTraits::safetensors_name);
+  if (!dtype) fail(ErrorKind::Value, "the dtype {:?} is not supported", name);
   const std::vector<int64_t> offsets = sizes(entry.at("data_offsets"));
   if (offsets.size() != 2 || offsets[0] > offsets[1] || offsets[1] > std::ssize(data) ||
       (unclaimed -= offsets[1] - offsets[0]) < 0) {
     fail(ErrorKind::Value, "it is truncated, or a tensor's offsets are wrong");
   }
-  return read_dense(static_cast<DType>(dtype - kDTypes.begin()), sizes(entry.at("shape")), false,
-                    data.subspan(offsets[0], offsets[1] - offsets[0]));
+  return read_dense(*dtype, sizes(entry.at("shape")), false, data.subspan(offsets[0], offsets[1] - offsets[0]));
 }
 
 }  // namespace
@@ -87,7 +82,7 @@ std::string to_safetensors(std::span<const NamedTensor> tensors) {
       fail(ErrorKind::Value, "safetensors cannot hold a second {:?}", name);
     const size_t start = data.size();
     append_row_major(tensor, data);
-    header[name] = {{"dtype", kDTypes[static_cast<size_t>(tensor.dtype)]},
+    header[name] = {{"dtype", traits_of(tensor.dtype).safetensors_name},
                     {"shape", tensor.shape},
                     {"data_offsets", {start, data.size()}}};
   }

@@ -88,7 +88,7 @@ Vec Emitter::expand(const Point& point, const Expr& e, DType dtype) {
   }
   const Expr& a = e.operands()[0];
   const Expr& b = e.operands()[1];
-  const DType exact = varies(point, e) ? std::max(index_type(a), index_type(b)) : DType::I64;
+  const DType exact = varies(point, e) ? promote(index_type(a), index_type(b)) : DType::I64;
   const Vec left = compute(point, a, exact);
   const Vec right = compute(point, b, exact);
   return cast(e.kind() == ExprKind::Min ? min(left, right) : max(left, right), dtype);
@@ -99,7 +99,7 @@ Vec Emitter::expand(const Point& point, const Expr& e, DType dtype) {
 Vec Emitter::divide(const Point& point, const Expr& e) {
   const Expr& divisor = e.operands()[1];
   if (!divisor.is_constant() || e.operands()[0].range().lo < (depends_on_sizes(e) ? 0 : kLowestLifted)) {
-    const DType exact = varies(point, e) ? std::max(index_type(e.operands()[0]), index_type(divisor)) : DType::I64;
+    const DType exact = varies(point, e) ? promote(index_type(e.operands()[0]), index_type(divisor)) : DType::I64;
     const Vec a = compute(point, e.operands()[0], exact);
     const Vec b = compute(point, max(divisor, 1), exact);  // Only an empty tensor divides by zero.
     const Vec sign = e.operands()[0].range().lo < 0 ? select(a < 0, like(a, -1), like(a, 0)) : like(a, 0);
@@ -108,7 +108,7 @@ Vec Emitter::divide(const Point& point, const Expr& e) {
   }
   const int64_t lift = ceil_div(std::max<int64_t>(-e.operands()[0].range().lo, 0), divisor.value()).value();
   const Expr dividend = e.operands()[0] + divisor * lift;
-  const DType exact = varies(point, e) ? std::max(index_type(dividend), index_type(divisor)) : DType::I64;
+  const DType exact = varies(point, e) ? promote(index_type(dividend), index_type(divisor)) : DType::I64;
   const Vec a = compute(point, dividend, exact);
   const Vec b = compute(point, divisor, exact);
   return e.kind() == ExprKind::Mod ? unsigned_rem(a, b) : unsigned_div(a, b) - compute(point, lift, exact);

@@ -162,7 +162,7 @@ class Parser {
     } else if (in_.accept("object")) {
       type.form = Form::Object;
     }
-    type.dtype = named(parse_dtype, "a dtype");
+    type.dtype = read_dtype();
     read(type.shape);
     if (type.shape.size() > kMaxRank) fail(ErrorKind::Value, "the rank is limited to {}", kMaxRank);
     if (in_.accept('{')) {
@@ -198,6 +198,10 @@ class Parser {
     const std::optional<T> value = parse(name);
     if (!value) Scanner::malformed(what, name);
     return *value;
+  }
+
+  DType read_dtype() {
+    return named<DType>([](std::string_view name) { return parse_dtype(name); }, "a dtype");
   }
 
   template <class T>
@@ -300,7 +304,7 @@ class Parser {
     } else if (word == "true" || word == "false") {
       value = in_.word() == "true";
     } else if (parse_dtype(word)) {
-      value = named(parse_dtype, "a dtype");
+      value = read_dtype();
     } else if (word.find_first_not_of("-0123456789") == std::string_view::npos) {
       value = in_.number<int64_t>();
     } else if (!in_.accept("none")) {

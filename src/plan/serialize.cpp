@@ -19,8 +19,6 @@ using stored::Operator;
 // A value's position is its number in a file, so these lists only ever grow at the end.
 constexpr std::array kStorages{Storage::Tensor, Storage::Number,   Storage::Object, Storage::Seed,
                                Storage::Arena,  Storage::Prepared, Storage::Sizes};
-constexpr std::array kDTypes{DType::Bool, DType::U8,  DType::I8,   DType::I16, DType::I32,
-                             DType::I64,  DType::F16, DType::BF16, DType::F32, DType::F64};
 constexpr std::array kErrorKinds{ErrorKind::Unsupported, ErrorKind::Index,    ErrorKind::Value,
                                  ErrorKind::Runtime,     ErrorKind::Internal, ErrorKind::Guard};
 
@@ -124,7 +122,7 @@ class Writer {
 
   Offset<stored::Buffer> write(const Buffer& buffer) {
     const auto& [storage, dtype, shape, strides, offset, name, value, on_host] = buffer;
-    return stored::CreateBuffer(out_, number_in(kStorages, storage), number_in(kDTypes, dtype), write(shape),
+    return stored::CreateBuffer(out_, number_in(kStorages, storage), static_cast<uint8_t>(dtype), write(shape),
                                 write(strides), write(offset), write(name), write(value ? Shape{*value} : Shape{}),
                                 on_host);
   }
@@ -142,7 +140,7 @@ class Writer {
 
   Offset<stored::LibraryOperand> write(const gpu::Operand& operand) {
     const auto& [dtype, shape, strides, offset] = operand;
-    return stored::CreateLibraryOperand(out_, number_in(kDTypes, dtype), write(shape), write(strides), write(offset));
+    return stored::CreateLibraryOperand(out_, static_cast<uint8_t>(dtype), write(shape), write(strides), write(offset));
   }
 
   Offset<stored::LibraryCall> write(const gpu::LibraryCall& call) {
@@ -319,7 +317,7 @@ class Reader {
     if (flat::items(buffer.shape()).size() > kMaxRank) fail(ErrorKind::Value, "a tensor has too many dimensions");
     const std::vector<Expr> value = exprs(buffer.value());
     return {item(kStorages, buffer.storage(), "storage"),
-            item(kDTypes, buffer.dtype(), "dtype"),
+            item(kDTypes, buffer.dtype(), "dtype").dtype,
             exprs(buffer.shape()),
             exprs(buffer.strides()),
             expr(buffer.offset()),
@@ -334,7 +332,7 @@ class Reader {
   }
 
   gpu::Operand read(const stored::LibraryOperand& operand) const {
-    return {item(kDTypes, operand.dtype(), "dtype"), exprs(operand.shape()), exprs(operand.strides()),
+    return {item(kDTypes, operand.dtype(), "dtype").dtype, exprs(operand.shape()), exprs(operand.strides()),
             expr(operand.offset())};
   }
 

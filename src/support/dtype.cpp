@@ -3,37 +3,24 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
 
+#include "support/error.h"
+
 namespace spotweld {
 namespace {
 
-struct DTypeRow {
-  std::string_view name;
-  int64_t bytes;
-};
-constexpr std::array<DTypeRow, 10> kDTypes = {{{"bool", 1},
-                                               {"u8", 1},
-                                               {"i8", 1},
-                                               {"i16", 2},
-                                               {"i32", 4},
-                                               {"i64", 8},
-                                               {"f16", 2},
-                                               {"bf16", 2},
-                                               {"f32", 4},
-                                               {"f64", 8}}};
+static_assert(std::ranges::all_of(kDTypes, [](const DTypeTraits& row) { return &traits_of(row.dtype) == &row; }));
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// Rounds to a binary format with `digits` significant bits and normal exponents in [1 - max_exponent, max_exponent].
-double round_to_format(double value, int digits, int max_exponent) {
+double round_to_format(double value, const DTypeTraits& format) {
   if (value == 0 || !std::isfinite(value)) return value;
-  const int last_place = std::max(std::ilogb(value), 1 - max_exponent) - (digits - 1);
+  const int last_place = std::max(std::ilogb(value), 1 - format.max_exponent) - (format.digits - 1);
   const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -last_place)), last_place);
-  return std::abs(rounded) >= std::ldexp(1.0, max_exponent + 1) ? std::copysign(kInfinity, value) : rounded;
+  return std::abs(rounded) >= std::ldexp(1.0, format.max_exponent + 1) ? std::copysign(kInfinity, value) : rounded;
 }
 
 uint64_t float16_bits(double value) {
@@ -51,15 +38,42 @@ int64_t truncate(double value, DType to) {
   return static_cast<int64_t>(value >= -limit && value < limit ? value : -limit);
 }
 
+// Whether every value of `narrow` is one of `wide`, for two integer dtypes or two float ones.
+bool holds(const DTypeTraits& wide, const DTypeTraits& narrow) {
+  return wide.digits >= narrow.digits && wide.max_exponent >= narrow.max_exponent &&
+         (is_signed(wide.dtype) || !is_signed(narrow.dtype));
+}
+
 }  // namespace
 
-int64_t byte_size(DType t) { return kDTypes[static_cast<size_t>(t)].bytes; }
-std::string_view name_of(DType t) { return kDTypes[static_cast<size_t>(t)].name; }
+std::optional<DType> parse_dtype(std::string_view name, std::string_view DTypeTraits::* column) {
+  const auto* row = std::ranges::find(kDTypes, name, column);
+  if (name.empty() || row == kDTypes.end()) return std::nullopt;
+  return row->dtype;
+}
 
-std::optional<DType> parse_dtype(std::string_view name) {
-  const auto* row = std::ranges::find(kDTypes, name, &DTypeRow::name);
-  if (row == kDTypes.end()) return std::nullopt;
-  return static_cast<DType>(row - kDTypes.begin());
+DType promote(DType a, DType b) {
+  if (a == b) return a;
+  if (is_float(a) != is_float(b)) return is_float(a) ? a : b;
+  const DTypeTraits* narrowest = nullptr;
+  for (const DTypeTraits& row : kDTypes) {
+    if (is_float(row.dtype) != is_float(a) || !holds(row, traits_of(a)) || !holds(row, traits_of(b))) continue;
+    if (narrowest == nullptr || row.bytes < narrowest->bytes) narrowest = &row;
+  }
+  if (narrowest == nullptr) broken_invariant("any two dtypes have a common one");
+  return narrowest->dtype;
+}
+
+DType integer_of_size(int64_t bytes) {
+  for (const DTypeTraits& row : kDTypes) {
+    if (row.kind == DTypeKind::Signed && row.bytes == bytes) return row.dtype;
+  }
+  broken_invariant("each size of an element has a signed integer");
+}
+
+double largest_finite(DType dtype) {
+  const DTypeTraits& format = traits_of(dtype);
+  return std::ldexp(2 - std::ldexp(1.0, 1 - format.digits), format.max_exponent);
 }
 
 Scalar Scalar::of_int(DType dtype, int64_t value) {
@@ -81,9 +95,7 @@ Scalar Scalar::of_int(DType dtype, int64_t value) {
 Scalar Scalar::of_float(DType dtype, double value) {
   if (dtype == DType::Bool) return of_int(dtype, value != 0 ? 1 : 0);
   if (!is_float(dtype)) return of_int(dtype, truncate(value, dtype));
-  if (dtype == DType::F32) value = round_to_format(value, 24, 127);
-  if (dtype == DType::F16) value = round_to_format(value, 11, 15);
-  if (dtype == DType::BF16) value = round_to_format(value, 8, 127);
+  if (dtype != DType::F64) value = round_to_format(value, traits_of(dtype));
   return {dtype, std::bit_cast<int64_t>(value)};
 }
 

@@ -138,9 +138,9 @@ DLDataType to_dlpack(DType dtype) {
 }
 
 std::optional<DType> find_dtype(DLDataType type) {
-  for (int number = 0; number <= static_cast<int>(DType::F64); ++number) {
-    const DLDataType ours = to_dlpack(static_cast<DType>(number));
-    if (ours.code == type.code && ours.bits == type.bits && type.lanes == 1) return static_cast<DType>(number);
+  for (const DTypeTraits& row : kDTypes) {
+    const DLDataType ours = to_dlpack(row.dtype);
+    if (ours.code == type.code && ours.bits == type.bits && type.lanes == 1) return row.dtype;
   }
   return std::nullopt;
 }

@@ -242,7 +242,8 @@ TEST(Arith, DividesNumbersThatAreNeverNegative) {
 TEST(Arith, CastsAsScalarsDoAlsoThereAndBack) {
   for_each_shape({1, 2, 4, 8, 16, 32}, [](const Target& target, DType dtype, int lanes) {
     std::vector<Case> cases;
-    for (const DType to : kAllDTypes) {
+    for (const DTypeTraits& row : kDTypes) {
+      const DType to = row.dtype;
       cases.push_back({fmt::format("to {}", name_of(to)), [=](const Vec& a, const Vec&) { return cast(a, to); },
                        [=](const Scalar& a, const Scalar&) { return a.cast(to); }});
       cases.push_back({fmt::format("by way of {}", name_of(to)),

@@ -10,13 +10,11 @@
 
 namespace spotweld::cpu {
 
-constexpr std::array kAllDTypes = {DType::Bool, DType::U8,  DType::I8,   DType::I16, DType::I32,
-                                   DType::I64,  DType::F16, DType::BF16, DType::F32, DType::F64};
-
 inline void for_each_shape(std::initializer_list<int> lane_counts,
                            const std::function<void(const Target&, DType, int)>& test) {
   for (const Target& target : runnable_targets()) {
-    for (const DType dtype : kAllDTypes) {
+    for (const DTypeTraits& row : kDTypes) {
+      const DType dtype = row.dtype;
       for (const int lanes : lane_counts) {
         SCOPED_TRACE(fmt::format("{} lanes of {} on {}", lanes, name_of(dtype), to_string(target)));
         test(target, dtype, lanes);

@@ -3,9 +3,47 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <limits>
 
 namespace spotweld {
 namespace {
+
+TEST(DType, KeepsTheNumbersThatFilesStore) {
+  int number = 0;
+  for (const std::string_view name : {"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}) {
+    EXPECT_EQ(parse_dtype(name), static_cast<DType>(number++)) << name;
+  }
+}
+
+TEST(DType, IsFoundByAnyOfItsNames) {
+  for (const DTypeTraits& row : kDTypes) {
+    EXPECT_EQ(parse_dtype(row.torch_name, &DTypeTraits::torch_name), row.dtype);
+    EXPECT_EQ(parse_dtype(row.safetensors_name, &DTypeTraits::safetensors_name), row.dtype);
+  }
+  EXPECT_EQ(parse_dtype("float32"), std::nullopt);
+  EXPECT_EQ(parse_dtype("", &DTypeTraits::numpy_letter), std::nullopt);
+}
+
+TEST(DType, PromotesAsTorchDoes) {
+  using enum DType;
+  constexpr std::array kOrder{Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64};
+  for (size_t high = 0; high < kOrder.size(); ++high) {
+    for (size_t low = 0; low <= high; ++low) {
+      const DType a = kOrder[low];
+      const DType b = kOrder[high];
+      const DType expected = a == U8 && b == I8 ? I16 : a == F16 && b == BF16 ? F32 : b;
+      EXPECT_EQ(promote(a, b), expected) << name_of(a) << " and " << name_of(b);
+      EXPECT_EQ(promote(b, a), expected) << name_of(b) << " and " << name_of(a);
+    }
+  }
+}
+
+TEST(DType, KnowsItsLargestFiniteValue) {
+  EXPECT_EQ(largest_finite(DType::F16), 65504);
+  EXPECT_EQ(largest_finite(DType::BF16), 0x1.fep127);
+  EXPECT_EQ(largest_finite(DType::F32), std::numeric_limits<float>::max());
+  EXPECT_EQ(largest_finite(DType::F64), std::numeric_limits<double>::max());
+}
 
 TEST(Scalar, IntegersWrapToTheirType) {
   EXPECT_EQ(Scalar::of_int(DType::U8, -1).as_int(), 255);

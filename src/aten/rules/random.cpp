@@ -8,13 +8,9 @@
 namespace spotweld::aten {
 namespace {
 
-int significant_bits(DType dtype) {
-  return dtype == DType::F64 ? 53 : dtype == DType::F16 ? 11 : dtype == DType::BF16 ? 8 : 24;
-}
-
 // The lowest of `bits` as a number in [0, 1) that `dtype` holds exactly, so that no rounding can make it 1.
 Tensor fraction(const Tensor& bits, DType dtype) {
-  const int digits = significant_bits(dtype);
+  const int digits = traits_of(dtype).digits;
   const Tensor word = dtype == DType::F64 ? bits : bits.to(DType::I32);
   return (word & ((int64_t{1} << digits) - 1)).to(arithmetic_type(dtype)) * std::ldexp(1.0, -digits);
 }
@@ -72,7 +68,7 @@ Results dropout(const Arguments& args) {
 
 // The largest integer up to which `dtype` holds them all.
 int64_t largest_integer(DType dtype) {
-  return is_float(dtype) ? int64_t{1} << significant_bits(dtype) : Scalar::highest(dtype).as_int();
+  return is_float(dtype) ? int64_t{1} << traits_of(dtype).digits : Scalar::highest(dtype).as_int();
 }
 
 // Uniform in [low, last]. As in eager, the remainder of 64 random bits leaves a bias of up to the range over 2^64.
