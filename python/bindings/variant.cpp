@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "plan/solutions.h"
+#include "runtime/threads.h"
 #include "support/overloaded.h"
-#include "weld/threads.h"
 
 namespace spotweld::python {
 namespace {
@@ -100,10 +100,10 @@ class Variant::Call final : public runtime::Host {
   runtime::WorkspacePool& workspaces() override { return framework_.workspaces; }
   runtime::GpuPlace gpu() override { return framework_.gpu_place(); }
   std::shared_ptr<void> borrow(int64_t bytes) override { return framework_.borrow(bytes); }
-  int thread_count() override { return std::min(nb::cast<int>(framework_.thread_count()), weld::kMaxThreads); }
+  int thread_count() override { return std::min(nb::cast<int>(framework_.thread_count()), runtime::kMaxThreads); }
 
   void fork_join(int threads, runtime::TeamBody body, void* context) override {
-    weld::fork_join(framework_.openmp(), threads, body, context);
+    runtime::fork_join(framework_.openmp(), threads, body, context);
   }
 
   bool is_profiled() override { return framework_.is_profiled(); }

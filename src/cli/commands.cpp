@@ -8,10 +8,10 @@
 #include "cli/inputs.h"
 #include "cli/outputs.h"
 #include "plan/gpu.h"
+#include "runtime/threads.h"
 #include "support/disk_cache.h"
 #include "support/memory.h"
 #include "weld/arguments.h"
-#include "weld/threads.h"
 
 namespace spotweld::cli {
 namespace {
@@ -73,7 +73,7 @@ class Session {
     }
     for (const weld::Tensor& input : inputs_.tensors) arguments_.push_back(weld::to_dlpack(input));
     weld::check_storage_offsets(program.contents().arguments, arguments_);
-    caller_.threads = invocation.threads > 0 ? invocation.threads : weld::default_thread_count();
+    caller_.threads = invocation.threads > 0 ? invocation.threads : runtime::default_thread_count();
     if (invocation.seed) caller_.draw_seed = weld::SeedSequence(*invocation.seed);
   }
 
@@ -203,7 +203,7 @@ std::string doctor() {
     cache = error.what();
   }
   return fmt::format("Runtime     {}, file format {}\nTargets     {}\nThreads     {} without PyTorch\nCache       {}\n",
-                     SPOTWELD_VERSION, weld::kFormatVersion, fmt::join(targets, ", "), weld::default_thread_count(),
+                     SPOTWELD_VERSION, weld::kFormatVersion, fmt::join(targets, ", "), runtime::default_thread_count(),
                      cache);
 }
 

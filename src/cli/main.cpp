@@ -4,8 +4,8 @@
 
 #include "cli/commands.h"
 #include "cli/numbers.h"
+#include "runtime/threads.h"
 #include "support/memory.h"
-#include "weld/threads.h"
 
 namespace {
 
@@ -25,7 +25,7 @@ void add_invocation(CLI::App& command, cli::Invocation& invocation) {
   command
       .add_option("--threads", invocation.threads,
                   "By default, OMP_NUM_THREADS or else the processors that may be used")
-      ->check(CLI::Range(1, weld::kMaxThreads));
+      ->check(CLI::Range(1, runtime::kMaxThreads));
   command.add_option("--seed", invocation.seed, "Makes random numbers repeatable");
 }
 

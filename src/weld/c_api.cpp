@@ -3,12 +3,12 @@
 
 #include <deque>
 
+#include "runtime/threads.h"
 #include "spotweld/runtime.h"
 #include "support/memory.h"
 #include "weld/arguments.h"
 #include "weld/fork_gate.h"
 #include "weld/program.h"
-#include "weld/threads.h"
 
 using namespace spotweld;
 
@@ -165,8 +165,8 @@ SpotweldStatus spotweld_run(SpotweldProgram* program, const DLTensor* inputs, si
 SpotweldStatus spotweld_set_threads(SpotweldProgram* program, int threads) {
   return attempt(SPOTWELD_INTERNAL, [&] {
     require(program, "program");
-    if (threads < 0 || threads > weld::kMaxThreads) {
-      fail(ErrorKind::Guard, "'threads' is {}, but must be between 0 and {}", threads, weld::kMaxThreads);
+    if (threads < 0 || threads > runtime::kMaxThreads) {
+      fail(ErrorKind::Guard, "'threads' is {}, but must be between 0 and {}", threads, runtime::kMaxThreads);
     }
     program->threads = threads;
   });

@@ -3,9 +3,9 @@
 #include <random>
 
 #include "runtime/gpu/device.h"
+#include "runtime/threads.h"
 #include "support/hash.h"
 #include "weld/arguments.h"
-#include "weld/threads.h"
 
 namespace spotweld::weld {
 
@@ -79,10 +79,10 @@ void Call::check_interrupt() {
 
 int64_t Call::draw_seed() { return caller_.draw_seed ? caller_.draw_seed() : SeedSequence()(); }
 
-int Call::thread_count() { return caller_.threads > 0 ? caller_.threads : default_thread_count(); }
+int Call::thread_count() { return caller_.threads > 0 ? caller_.threads : runtime::default_thread_count(); }
 
 void Call::fork_join(int threads, runtime::TeamBody body, void* context) {
-  weld::fork_join(caller_.openmp, threads, body, context);
+  runtime::fork_join(caller_.openmp, threads, body, context);
 }
 
 }  // namespace spotweld::weld

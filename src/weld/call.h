@@ -28,7 +28,7 @@ class SeedSequence {
 
 // What the one who calls a program may lend it.
 struct Caller {
-  int threads = 0;                             // 0 for default_thread_count().
+  int threads = 0;                             // 0 for runtime::default_thread_count().
   std::optional<runtime::OpenMp> openmp = {};  // Without it, the threads are Spotweld's own.
   std::function<int64_t()> draw_seed = {};     // Without it, seeds come from the system.
   std::function<void()> check_interrupt = {};  // Called now and then during a loop. It throws to end the call.

@@ -1,11 +1,11 @@
-#include "weld/threads.h"
+#include "runtime/threads.h"
 
 #include <gtest/gtest.h>
 
 #include <atomic>
 #include <thread>
 
-namespace spotweld::weld {
+namespace spotweld::runtime {
 namespace {
 
 // One bit for each thread of the team. Each waits for all, so they must run at the same time.
@@ -40,4 +40,4 @@ TEST(Threads, AForkedChildGetsItsOwn) {
 }
 
 }  // namespace
-}  // namespace spotweld::weld
+}  // namespace spotweld::runtime

@@ -3,7 +3,7 @@
 
 #include "runtime/openmp.h"
 
-namespace spotweld::weld {
+namespace spotweld::runtime {
 
 constexpr int kMaxThreads = 1024;
 
@@ -12,6 +12,6 @@ int default_thread_count();
 
 // Uses `openmp` if there is one. Otherwise one caller at a time has the threads. Any other works alone, since the cores
 // are busy anyway.
-void fork_join(const std::optional<runtime::OpenMp>& openmp, int threads, runtime::TeamBody body, void* context);
+void fork_join(const std::optional<OpenMp>& openmp, int threads, TeamBody body, void* context);
 
-}  // namespace spotweld::weld
+}  // namespace spotweld::runtime

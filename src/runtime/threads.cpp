@@ -1,4 +1,4 @@
-#include "weld/threads.h"
+#include "runtime/threads.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -17,7 +17,7 @@
 #include "runtime/spin.h"
 #include "support/cgroup.h"
 
-namespace spotweld::weld {
+namespace spotweld::runtime {
 namespace {
 
 // How long a thread spins before it sleeps: several times what waking it costs, so that calls in a row never pay that.
@@ -27,7 +27,7 @@ void await(const std::atomic<uint32_t>& counter, uint32_t wanted) {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (uint32_t seen = 0; (seen = counter.load(std::memory_order_acquire)) != wanted;) {
     if (std::chrono::steady_clock::now() < deadline) {
-      runtime::spin();
+      spin();
     } else {
       counter.wait(seen, std::memory_order_relaxed);
     }
@@ -42,7 +42,7 @@ uint32_t advance(std::atomic<uint32_t>& counter) {
 
 class Pool {
  public:
-  void fork_join(int threads, runtime::TeamBody body, void* context) {
+  void fork_join(int threads, TeamBody body, void* context) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return body(context, 0, 1);
     while (std::ssize(workers_) + 1 < threads && add_worker()) {
@@ -86,7 +86,7 @@ class Pool {
   std::mutex mutex_;
   std::deque<Worker> workers_;
   struct {
-    runtime::TeamBody body = nullptr;
+    TeamBody body = nullptr;
     void* context = nullptr;
     int size = 0;
   } work_;
@@ -124,7 +124,7 @@ int default_thread_count() {
   return count;
 }
 
-void fork_join(const std::optional<runtime::OpenMp>& openmp, int threads, runtime::TeamBody body, void* context) {
+void fork_join(const std::optional<OpenMp>& openmp, int threads, TeamBody body, void* context) {
   if (openmp) {
     openmp->fork_join(threads, body, context);
   } else {
@@ -132,4 +132,4 @@ void fork_join(const std::optional<runtime::OpenMp>& openmp, int threads, runtim
   }
 }
 
-}  // namespace spotweld::weld
+}  // namespace spotweld::runtime
