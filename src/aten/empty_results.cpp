@@ -5,21 +5,26 @@
 namespace spotweld::aten {
 namespace {
 
-// These operators test each index before they copy its slice, however short that is.
-void check_slice_indices(const Tensor& source, int axis, const Tensor& given, ErrorKind kind) {
+Expr slice_length(const Tensor& source, int axis) {
   Shape slice = source.shape();
   slice.erase(slice.begin() + axis);
-  if (element_count(slice).range().lo > 0) return;
+  return element_count(slice);
+}
+
+// These operators test each index before they copy its slice, however short that is.
+void check_slice_indices(const Tensor& source, int axis, const Tensor& given, ErrorKind kind) {
+  const Expr length = slice_length(source, axis);
+  if (length.range().lo > 0) return;
   const Tensor index = given.to(DType::I64);
   const Tensor inside = (index >= 0) & (index < size_like(index, source.size(axis)));
-  check(index, inside | (size_like(index, element_count(slice)) > 0), kind,
+  check(index, inside | (size_like(index, length) > 0), kind,
         fmt::format("index is out of bounds for dimension {} with size {}", axis, to_string(source.size(axis))));
 }
 
-// No index fits a dimension of size 0.
-void check_has_target(const Expr& size, const Tensor& index, ErrorKind kind) {
+// No index fits a dimension of size 0. Eager tests each index `uses` times.
+void check_has_target(const Expr& size, const Tensor& index, ErrorKind kind, const Expr& uses = 1) {
   if (size != 0) return;
-  index.builder().require(index.count(), 0, {kind, "index is out of bounds for a dimension with size 0"});
+  index.builder().require(index.count() * uses, 0, {kind, "index is out of bounds for a dimension with size 0"});
 }
 
 void check_subscripts(const Tensor& source, const std::vector<std::optional<Tensor>>& indices) {
@@ -52,7 +57,8 @@ void check_despite_empty_result(const Arguments& args) {
     if (is("index_select")) check_slice_indices(x, axis, index, ErrorKind::Runtime);
     if (is("index_reduce")) check_slice_indices(x, axis, index, ErrorKind::Index);
     if (is("index_add") && x.rank() == 1) check_has_target(x.size(axis), index, ErrorKind::Index);
-    if (!is("index_select", "index_reduce", "index_add")) check_has_target(x.size(axis), index, ErrorKind::Runtime);
+    if (is("index_copy", "index_fill")) check_has_target(x.size(axis), index, ErrorKind::Index, slice_length(x, axis));
+    if (is("scatter", "scatter_add", "scatter_reduce")) check_has_target(x.size(axis), index, ErrorKind::Runtime);
   } else if (name == "aten.pow.Tensor_Scalar" && !is_float(args.dtype())) {
     const Tensor exponent = args.tensor("exponent").to(DType::I64);
     check(exponent, exponent >= 0, ErrorKind::Runtime, "Integers to negative integer powers are not allowed.");

@@ -164,3 +164,19 @@ def test_a_view_with_corrected_strides_still_shares_a_written_argument(view, dyn
         return view(x)
 
     assert_identical(f, small(3, 1, 2), compiled=native(f, dynamic=dynamic))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda x, i: x.index_fill_(0, i, 1), lambda x, i: x.index_copy_(0, i, x.new_ones(1, *x.shape[1:]))],
+    ids=["index_fill", "index_copy"],
+)
+def test_writing_slices_along_an_empty_dimension(write):
+    def f(x, i):
+        return write(x.diagonal(2), i)
+
+    index = torch.tensor([0])
+    for function in (f, native(f)):
+        with pytest.raises(IndexError, match="out of bounds"):
+            function(torch.ones(2, 2), index)
+    assert_identical(write, torch.ones(0, 0), index)  # No slice has an element, so eager tests no index.
