@@ -52,10 +52,11 @@ class Arguments {
   Tensor self() const { return tensor("self"); }
   // Converted to the first result's dtype and widened for arithmetic, as eager treats the operands of most ops.
   Tensor promoted(std::string_view name) const { return tensor(name).rounded(dtype()); }
-  // A parameter that eager converts straight to the arithmetic type, so that a half result does not round it.
+  // A parameter that eager casts straight to the arithmetic type, so that a half result does not round it.
   Tensor parameter(std::string_view name) const { return tensor(name).to(arithmetic_type(dtype())); }
-  // Converted as eager converts a Scalar: a value that `to` cannot hold is a fault.
+  // Converted as eager converts a Scalar: a value that `to`, or else the arithmetic type, cannot hold is a fault.
   Tensor scalar(std::string_view name, DType to) const;
+  Tensor scalar(std::string_view name) const { return scalar(name, arithmetic_type(dtype())); }
   std::vector<Tensor> tensors(std::string_view name) const;
   std::vector<std::optional<Tensor>> optional_tensors(std::string_view name) const;
   const CallOperand& operand(std::string_view name) const;

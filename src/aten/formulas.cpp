@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 namespace spotweld::aten {
 namespace {
@@ -128,7 +129,9 @@ Tensor vector_norm(const Tensor& x, double order, const Axes& axes) {
   if (order == 2) return sqrt(sum(x * x, axes));
   if (order == kInfinity) return amax(abs(x), axes);
   if (order == -kInfinity) return amin(abs(x), axes);
-  return pow(sum(pow(abs(x), order), axes), 1 / order);
+  // Eager rounds the order to the arithmetic type, where it may become infinite.
+  const bool overflows = x.dtype() == DType::F32 && std::abs(order) > std::numeric_limits<float>::max();
+  return pow(sum(pow(abs(x), order), axes), overflows ? 0 : 1 / order);
 }
 
 }  // namespace spotweld::aten

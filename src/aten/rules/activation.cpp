@@ -28,8 +28,8 @@ Tensor gelu(const Tensor& x, const Arguments& args) {
 Tensor expm1(const Tensor& x) { return elementwise(Arith::Expm1, {x}); }
 
 Tensor elu(const Tensor& x, const Arguments& args) {
-  const Tensor scale = args.parameter("scale");
-  const Tensor negative = expm1(x * args.parameter("input_scale")) * (args.parameter("alpha") * scale);
+  const Tensor scale = args.scalar("scale");
+  const Tensor negative = expm1(x * args.scalar("input_scale")) * (args.scalar("alpha") * scale);
   return where(x < 0, negative, x * scale);
 }
 
@@ -37,13 +37,13 @@ Tensor celu(const Tensor& x, const Arguments& args) {
   const Tensor alpha = args.tensor("alpha").to(DType::F64);
   const Tensor rate =
       check(1 / alpha, ne(alpha, 0), ErrorKind::Runtime, "ZeroDivisionError: alpha cannot be 0 for CELU");
-  return where(x < 0, expm1(x * rate.to(x.dtype())) * alpha.to(x.dtype()), x);
+  return where(x < 0, expm1(x * rate.to(x.dtype())) * args.scalar("alpha"), x);
 }
 
 Tensor softplus(const Tensor& x, const Arguments& args) {
-  const Tensor beta = args.parameter("beta");
+  const Tensor beta = args.scalar("beta");
   const Tensor scaled = x * beta;
-  return where(scaled > args.parameter("threshold"), x, log1p(exp(scaled)) / beta);
+  return where(scaled > args.scalar("threshold"), x, log1p(exp(scaled)) / beta);
 }
 
 Tensor softshrink(const Tensor& x, const Arguments& args) {
@@ -83,10 +83,11 @@ void add_activation_rules(Rules& rules) {
   add_activation(rules, "glu", glu);
   add_activation(rules, "hardsigmoid", [](const Tensor& x, Args) { return clamp(x + 3, 0, 6) / 6; });
   add_activation(rules, "hardswish", [](const Tensor& x, Args) { return x * clamp(x + 3, 0, 6) / 6; });
-  add_activation(rules, "hardshrink",
-                 [](const Tensor& x, Args args) { return where(abs(x) <= args.promoted("lambd"), 0, x); });
+  add_activation(rules, "hardshrink", [](const Tensor& x, Args args) {
+    return where(abs(x) <= args.scalar("lambd", args.dtype()).widened(), 0, x);
+  });
   add_activation(rules, "leaky_relu",
-                 [](const Tensor& x, Args args) { return where(x > 0, x, x * args.parameter("negative_slope")); });
+                 [](const Tensor& x, Args args) { return where(x > 0, x, x * args.scalar("negative_slope")); });
   add_activation(rules, "_prelu_kernel",
                  [](const Tensor& x, Args args) { return where(x > 0, x, x * args.promoted("weight")); });
 }

@@ -85,12 +85,14 @@ Tensor power_of_number(const Arguments& args) {
   if (known) {
     if (const auto special = special_power(x, known->as_float(), args.dtype())) return *special;
   }
-  Tensor result = power(x, args.scalar("exponent", args.dtype()).widened());
+  // With float32 eager takes the exponent as a double, so none is too large.
+  const bool is_f32 = args.dtype() == DType::F32;
+  Tensor result = power(x, is_f32 ? given.to(DType::F32) : args.scalar("exponent", args.dtype()).widened());
   if (!is_float(x.dtype())) {
     if (known && known->as_int() >= 0) return result;
     return check(result, given >= 0, ErrorKind::Runtime, "Integers to negative integer powers are not allowed.");
   }
-  if (args.dtype() == DType::F32) result = with_whole_exponent(result, x, given);
+  if (is_f32) result = with_whole_exponent(result, x, given);
   if (known) return result;
   for (const double exponent : {2.0, 3.0, -2.0, 0.5, -0.5}) {
     const auto special = special_power(x, exponent, args.dtype());
@@ -128,7 +130,7 @@ Tensor clamp_between(const Arguments& args, std::string_view low, std::string_vi
 Tensor lerp(const Arguments& args) {
   const Tensor start = args.promoted("self");
   const Tensor end = args.promoted("end");
-  const Tensor weight = args.is_number("weight") ? args.parameter("weight") : args.promoted("weight");
+  const Tensor weight = args.is_number("weight") ? args.scalar("weight") : args.promoted("weight");
   const Tensor near_start = abs(weight) < 0.5;
   return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end));
 }
@@ -267,11 +269,11 @@ void add_arithmetic_rules(Rules& rules) {
 
   rules.add("lerp.Scalar lerp.Tensor", lerp);
   rules.add("addcmul", [](const Arguments& args) {
-    const Tensor scaled = args.parameter("value") * args.promoted("tensor1");
+    const Tensor scaled = args.scalar("value") * args.promoted("tensor1");
     return fma(scaled, args.promoted("tensor2"), args.promoted("self"));
   });
   rules.add("addcdiv", [](const Arguments& args) {
-    const Tensor scaled = args.parameter("value") * args.promoted("tensor1");
+    const Tensor scaled = args.scalar("value") * args.promoted("tensor1");
     return args.promoted("self") + scaled / args.promoted("tensor2");
   });
 

@@ -14,8 +14,8 @@ bool is_known(const Tensor& x, double value) {
 
 // beta * self + alpha * product. As in BLAS, a beta of zero ignores `self`, NaN included.
 Tensor add_product(const Arguments& args, const Tensor& product) {
-  const Tensor alpha = args.parameter("alpha");
-  const Tensor beta = args.parameter("beta");
+  const Tensor alpha = args.scalar("alpha");
+  const Tensor beta = args.scalar("beta");
   const Tensor scaled = is_known(alpha, 1) ? product : product * alpha;
   if (is_known(beta, 0)) return scaled;
   const Tensor addend = args.promoted("self");

@@ -58,7 +58,7 @@ Tensor nan_to_num(const Arguments& args) {
 Tensor logit(const Arguments& args) {
   Tensor x = args.promoted("self");
   if (args.has("eps")) {
-    const Tensor low = args.promoted("eps");
+    const Tensor low = args.scalar("eps", args.dtype()).widened();
     const Tensor high = (1 - low).rounded(args.dtype());
     x = where(low < 0, x, where(x < low, low, where(x > high, high, x)));
   }

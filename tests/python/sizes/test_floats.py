@@ -1,7 +1,8 @@
-"""A captured function's float argument beside a dynamic size."""
+"""A captured function's float argument, beside a dynamic size or out of range."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.export import Dim
 
 import spotweld
@@ -21,3 +22,32 @@ def test_a_condition_on_both_a_size_and_a_float(f, ratio):
     program = spotweld.capture(f, (torch.randn(4), ratio), dynamic_shapes=({0: Dim.AUTO}, None), fallback=False)
     for x in map(torch.randn, (4, 5, 12, 7, 2)):
         torch.testing.assert_close(program(x, ratio), f(x, ratio))
+
+
+BEYOND_FLOAT32 = {
+    "pow": torch.pow,
+    "vector_norm": lambda x, s: torch.linalg.vector_norm(x, s, 1),
+    "softplus_beta": F.softplus,
+    "softplus_threshold": lambda x, s: F.softplus(x, 1.0, s),
+    "elu": F.elu,
+    "celu": F.celu,
+    "leaky_relu": F.leaky_relu,
+    "logit": torch.logit,
+    "lerp": lambda x, s: x.lerp(-x, s),
+    "addcmul": lambda x, s: x.addcmul(x, x, value=s),
+    "addcdiv": lambda x, s: x.addcdiv(x, x, value=s),
+    "addmm_beta": lambda x, s: x.addmm(x, x, beta=s),
+    "addmm_alpha": lambda x, s: x.addmm(x, x, alpha=s),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_FLOAT32)
+def test_a_float_beyond_the_range_of_float32(name):
+    f, x = BEYOND_FLOAT32[name], torch.tensor([[0.5, -2.0], [1.0, -1.0]])
+    program = spotweld.capture(lambda x, s: f(x, s), (x, 0.25), fallback=False)
+    if name in ("pow", "vector_norm"):
+        assert torch.equal(program(x, 1e39), f(x, 1e39))
+    else:
+        for function in (f, program):
+            with pytest.raises(RuntimeError, match="without overflow"):
+                function(x, 1e39)
