@@ -67,7 +67,8 @@ nb::object Route::run(const nb::args& inputs) const {
 }
 
 nb::object Route::try_call(std::span<const nb::object> arguments) const {
-  if (!std::ranges::all_of(ambient_, [](const Probe& probe) { return are_equal(probe.function(), probe.expected); }))
+  if (!std::ranges::all_of(ambient_,
+                           [](const Probe& probe) { return is_same_constant(probe.function(), probe.expected); }))
     return {};
   if (lock_.is_none()) return call_if_guards_hold(arguments);
   const Holding held(lock_);

@@ -24,21 +24,6 @@ Enum enum_field(nb::handle object, const char* name) {
   return static_cast<Enum>(nb::cast<int>(object.attr(name)));
 }
 
-// Equal and of the same types, down to the items of tuples. The two zeros differ, and NaN is itself.
-bool is_same_constant(PyObject* a, PyObject* b) {
-  if (a == b) return true;
-  if (Py_TYPE(a) != Py_TYPE(b)) return false;
-  if (PyFloat_Check(a)) {
-    return std::bit_cast<uint64_t>(PyFloat_AsDouble(a)) == std::bit_cast<uint64_t>(PyFloat_AsDouble(b));
-  }
-  if (!PyTuple_Check(a)) return nb::handle(a).equal(nb::handle(b));
-  if (PyTuple_Size(a) != PyTuple_Size(b)) return false;
-  for (Py_ssize_t i = 0; i < PyTuple_Size(a); ++i) {
-    if (!is_same_constant(PyTuple_GetItem(a, i), PyTuple_GetItem(b, i))) return false;
-  }
-  return true;
-}
-
 // As a dict compares keys. The hashes come first, since two tensors do not compare to a bool.
 bool is_same_key(PyObject* a, PyObject* b) { return nb::hash(a) == nb::hash(b) && is_same_constant(a, b); }
 
@@ -109,8 +94,7 @@ bool StateGuard::accepts(const Entry& entry, PyObject* value, Reached& reached) 
     case Check::Any: return true;
     case Check::Absent: return false;
     case Check::Identical: return value == entry.value.ptr();
-    case Check::Equal:
-      return value == entry.value.ptr() || is_same_constant(nb::borrow(value).ptr(), entry.value.ptr());
+    case Check::Equal: return value == entry.value.ptr() || is_same_constant(nb::borrow(value), entry.value);
     case Check::Empty: return nb::handle(value).type().is(entry.value) && PyDict_Size(value) == 0;
     case Check::Node: break;
   }

@@ -5,7 +5,20 @@
 
 namespace spotweld::python {
 
-bool are_equal(nb::handle a, nb::handle b) { return a.is(b) || (a.type().is(b.type()) && a.equal(b)); }
+bool is_same_constant(nb::handle a, nb::handle b) {
+  if (a.is(b)) return true;
+  if (!a.type().is(b.type())) return false;
+  if (PyFloat_Check(a.ptr())) {
+    return std::bit_cast<uint64_t>(PyFloat_AsDouble(a.ptr())) == std::bit_cast<uint64_t>(PyFloat_AsDouble(b.ptr()));
+  }
+  if (!PyTuple_Check(a.ptr())) return a.equal(b);
+  const Py_ssize_t size = PyTuple_Size(a.ptr());
+  if (size != PyTuple_Size(b.ptr())) return false;
+  for (Py_ssize_t i = 0; i < size; ++i) {
+    if (!is_same_constant(PyTuple_GetItem(a.ptr(), i), PyTuple_GetItem(b.ptr(), i))) return false;
+  }
+  return true;
+}
 
 std::vector<nb::object> to_objects(nb::handle items) {
   std::vector<nb::object> objects;
@@ -41,14 +54,6 @@ bool Tree::has_type(nb::handle object) const {
   return types_.empty() || std::ranges::any_of(types_, [&](nb::handle type) { return object.type().is(type); });
 }
 
-bool Tree::equals_constant(nb::handle object) const {
-  if (object.is(value_) || by_identity_ || !object.type().is(value_.type())) return object.is(value_);
-  if (!PyFloat_Check(object.ptr())) return object.equal(value_);
-  // The two zeros differ, and NaN is itself.
-  return std::bit_cast<uint64_t>(PyFloat_AsDouble(object.ptr())) ==
-         std::bit_cast<uint64_t>(PyFloat_AsDouble(value_.ptr()));
-}
-
 bool Tree::flatten_items(nb::handle items, std::vector<nb::object>& leaves) const {
   if (nb::len(items) != children_.size()) return false;
   for (size_t i = 0; i < children_.size(); ++i) {
@@ -66,7 +71,9 @@ bool Tree::flatten_dict(nb::handle dict, std::vector<nb::object>& leaves) const 
     PyObject* item = nullptr;
     if (ordered_) {
       PyObject* key = nullptr;
-      if (PyDict_Next(dict.ptr(), &position, &key, &item) == 0 || !are_equal(nb::borrow(key), keys_[i])) return false;
+      if (PyDict_Next(dict.ptr(), &position, &key, &item) == 0 || !is_same_constant(nb::borrow(key), keys_[i])) {
+        return false;
+      }
     } else {
       item = PyDict_GetItem(dict.ptr(), keys_[i].ptr());
     }
@@ -78,12 +85,14 @@ bool Tree::flatten_dict(nb::handle dict, std::vector<nb::object>& leaves) const 
 bool Tree::flatten(nb::handle object, std::vector<nb::object>& leaves) const {
   if (!has_type(object)) return false;
   switch (kind_) {
-    case Kind::Number: leaves.push_back(nb::borrow(object)); return value_.is_none() || equals_constant(object);
+    case Kind::Number:
+      leaves.push_back(nb::borrow(object));
+      return value_.is_none() || is_same_constant(object, value_);
     case Kind::Tensor:
       leaves.push_back(nb::borrow(object));
       return std::ranges::all_of(probes_,
                                  [&](const Probe& probe) { return probe.function(object).is(probe.expected); });
-    case Kind::Constant: return equals_constant(object);
+    case Kind::Constant: return by_identity_ ? object.is(value_) : is_same_constant(object, value_);
     case Kind::Tuple:
     case Kind::List: return flatten_items(object, leaves);
     case Kind::Dict: return flatten_dict(object, leaves);

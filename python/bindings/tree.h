@@ -18,8 +18,8 @@ struct Probe {
 std::vector<Probe> to_probes(nb::handle pairs);
 std::vector<nb::object> to_objects(nb::handle items);
 
-// Whether they are equal and of one type.
-bool are_equal(nb::handle a, nb::handle b);
+// Equal and of the same types, down to the items of tuples. The two zeros differ, and NaN is itself.
+bool is_same_constant(nb::handle a, nb::handle b);
 
 // Takes over the new reference that a function of Python's C API returned, or throws its exception.
 nb::object checked(PyObject* result);
@@ -39,7 +39,6 @@ class Tree {
   enum class Kind : uint8_t { Tensor, Number, Constant, Tuple, List, Dict, Other };
 
   bool has_type(nb::handle object) const;
-  bool equals_constant(nb::handle object) const;
   bool flatten_items(nb::handle items, std::vector<nb::object>& leaves) const;
   bool flatten_dict(nb::handle dict, std::vector<nb::object>& leaves) const;
 
