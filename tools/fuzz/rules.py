@@ -5,10 +5,11 @@ aside), or else the error allowed in each element. It raises Undefined if eager'
 paths runs, so that nothing could match it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fuzz.program import Step, evaluate
@@ -23,8 +24,19 @@ def require(condition: Any, reason: str) -> None:
         raise Undefined(reason)
 
 
+_ADAPTIVE_AVERAGES = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}
+
+
+def _window_means(x: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
+    """Adaptive average pooling by `mean`, which sums pairwise."""
+    for dim, count in enumerate(sizes, -len(sizes)):
+        bounds = ((k * x.shape[dim] // count, -(-(k + 1) * x.shape[dim] // count)) for k in range(count))
+        x = torch.stack([x.narrow(dim, start, end - start).mean(dim) for start, end in bounds], dim)
+    return x
+
+
 class _InTwoPasses(TorchFunctionMode):
-    """Eager's running variances, norms and softmaxes of float64 are hundreds of last places off: no reference."""
+    """Eager's running variances, norms, softmaxes and pooled sums of float64 are hundreds of last places off."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,6 +52,9 @@ class _InTwoPasses(TorchFunctionMode):
             x, dim = args
             powers = (x - x.amax(dim, keepdim=True)).exp()
             return powers / powers.sum(dim, keepdim=True)
+        if func in _ADAPTIVE_AVERAGES and args[0].numel():
+            x, size = args
+            return _window_means(x, [size] * _ADAPTIVE_AVERAGES[func] if isinstance(size, int) else size)
         return func(*args, **kwargs)
 
 

@@ -68,6 +68,14 @@ def test_an_error_within_the_bound_is_followed():
     oracle.check(PROGRAM, edited("x0.exp()", "step_up(x0.exp(), 2)"))
 
 
+def test_a_long_float64_average_may_be_more_exact_than_eagers():
+    x = Step("x0", "torch.full((1, 1, 40_000), 0.1, dtype=torch.float64)")
+    program = Program((x,), (Step("v0", "F.adaptive_avg_pool1d(x0, 2)", "averages"),), ("v0",))
+    oracle.check(program, lambda x: [x[..., :2].clone()])
+    with pytest.raises(Mismatch, match="values"):
+        oracle.check(program, lambda x: [x[..., :2] + 1e-12])
+
+
 def test_a_missing_error_is_found():
     program = Program((Step("x0", "torch.arange(3)"),), (Step("v0", "x0 // x0", "division"),), ("v0",))
     oracle.check(program, program.function())
