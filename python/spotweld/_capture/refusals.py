@@ -12,6 +12,7 @@ from spotweld._capture.state.changes import Change
 from spotweld._capture.state.contents import RANDOM_STATE
 from spotweld._capture.state.optimizers import is_optimizer_state
 from spotweld._capture.state.search import State
+from spotweld._capture.state.unrepeatable import DRAWS
 from spotweld._torch.api.fakes import Untraceable
 from spotweld._torch.patches.draws import is_same_generator
 from spotweld._torch.patches.plain_numbers import PLAIN_TYPES
@@ -71,10 +72,7 @@ def check_storable(change: Change) -> None:
 def check_generators(changes: Sequence[Change], tracer: Tracer, state: State) -> None:
     for place, _ in changes:
         if place.key is RANDOM_STATE:
-            raise CaptureError(
-                f"the function draws from NumPy's generator ({place.name!r}), which would give the same numbers in "
-                "every call; draw with torch, or pass them as arguments"
-            )
+            raise CaptureError("the function " + DRAWS.format(f"NumPy's generator ({place.name!r})"))
     if not tracer.draws.states.keys().isdisjoint(tracer.lifted):
         raise CaptureError("the function computes with the random generator's state, which a trace does not have")
     known = [x.place.value for x in state.snapshots.values() if type(x.place.value) is torch.Generator]

@@ -1,7 +1,7 @@
 """Follows the calls that a function makes while it is traced, through Python's profiler hook.
 
-It tells the state which code is about to run, refuses a call whose effect no program could repeat before that call is
-made, and keeps the evidence by which the trace's changes are told from those of other threads.
+It tells the state which code is about to run, has each call checked before it is made, and keeps the evidence by
+which the trace's changes are told from those of other threads.
 """
 
 import contextlib
@@ -19,13 +19,13 @@ import torch
 from spotweld._base.bytecode import Uses, uses_of
 from spotweld._base.locations import Author, author_of_code
 from spotweld._calling.routes import Access
+from spotweld._capture.state import unrepeatable
 from spotweld._capture.state.contents import RANDOM_STATE
 from spotweld._capture.state.places import ABSENT, Place
 from spotweld._capture.state.search import Snapshot, State
 from spotweld._torch.api.fakes import Untraceable
 from spotweld._torch.api.frames import (
     around_dynamo,
-    is_cudas_own,
     is_modules_own,
     may_run_dynamos_code,
     profiled_by,
@@ -40,14 +40,7 @@ _MUTATORS = re.compile(
     r"(append|extend|pop)(left)?|add|clear|discard|fill|insert|move_to_end|popitem|remove|reverse|rotate|set(default)?"
     r"|sort|\w*update|__(set|del)item__"
 )
-_FROM_OUTSIDE = re.compile(
-    r"time\.(time|monotonic|perf_counter|process_time|thread_time|clock_gettime|localtime|gmtime)(_ns)?"
-    r"|\.(datetime|date)\.(now|utcnow|today)|posix\.(urandom|getrandom|putenv|unsetenv)|_?io\.open|builtins\.input"
-)
-_SEEDING = ("manual_seed", "manual_seed_all", "seed", "seed_all")
 _SETTING = re.compile(r"_?(get|is)_(?!inference_mode|torch_function|.*autocast)|initial_seed")
-_DRAWS = "it draws from {}, which would give the same numbers in every call; draw with torch, or pass them as arguments"
-_SEEDS = "it seeds the random generator {}; do that before calling the program"
 
 
 class _Code(NamedTuple):
@@ -131,7 +124,7 @@ class Execution:
                 self._guarded(self._enter, frame)
         elif known.author is not Author.TRACER:
             if event == "c_call":
-                self._guarded(self._check_builtin, frame, argument, known.author)
+                self._guarded(self._note_builtin, frame, argument, known.author)
             if known.shows_locals and event != "c_return":
                 self._guarded(self._note_locals, frame, known)
             if event == "return" and frame.f_back is not None and id(frame.f_back.f_code) in self._reflecting:
@@ -156,50 +149,44 @@ class Execution:
             self._codes[key] = _Code(code, author)
             if may_run_dynamos_code(code):
                 self._state.follow_all_code()
-        elif author is not Author.PYTHON or _caller_of(frame) is not Author.TRACER:
-            self._refuse_seeding(frame, author)
+        elif author is not Author.PYTHON or unrepeatable.caller_of(frame) is not Author.TRACER:
             self._note(frame, author)
-
-    def _refuse_seeding(self, frame: types.FrameType, author: Author) -> None:
-        code = frame.f_code
-        if author is Author.TORCH and code.co_name in _SEEDING:
-            raise Untraceable(_SEEDS.format("of PyTorch"))
-        if code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
-            raise Untraceable(_DRAWS.format("a `random` generator that has no seed"))
-        if isinstance(frame.f_locals.get("self") if code.co_filename == random.__file__ else None, random.SystemRandom):
-            raise Untraceable(_DRAWS.format("the system's random source"))
 
     def _note(self, frame: types.FrameType, author: Author) -> None:
         code, uses = frame.f_code, uses_of(frame.f_code)
-        if author is Author.USER and self._state.lacks_closure_of(code):  # Only C or the tracer holds the function.
-            for function in gc.get_referrers(code):
-                if type(function) is types.FunctionType:
-                    self._state.add_root(function, "")
-        self._state.note_code(code, frame.f_globals)
-        self._stores |= uses.stores
-        self.had_company |= code is threading.Thread.start.__code__
-        if uses.reflects and author <= Author.LIBRARY:
-            self._reflecting.add(id(code))
-        if uses.changes_items:
-            self._changed_labels |= uses.names | uses.strings
-        if author <= Author.LIBRARY and {"seed", "set_state"} & (uses.methods | uses.attributes | uses.variables):
-            for snapshot in self._state.snapshots.values():
-                if RANDOM_STATE in snapshot.fields and snapshot.place.name.rpartition(".")[2] in uses.names:
-                    raise Untraceable(_SEEDS.format(f"{snapshot.place.name!r} of NumPy"))
+        self._note_reads(frame, author, uses)
+        self._note_writes(code, uses)
+        unrepeatable.check_frame(self._state, frame, author, uses)
         known = _Code(code, author, uses, uses.reflects or uses.changes_items)
         if code.co_filename != random.__file__:  # Each of its calls is checked.
             self._codes[id(code), id(frame.f_globals)] = known
-        else:
-            self._refuse_draw(frame.f_locals.get("self"))
         if "type" in uses.variables and author <= self._deceived:
             self._numbers.hide_types_from(frame.f_globals)
         if known.shows_locals:
             self._note_locals(frame, known)
 
+    def _note_reads(self, frame: types.FrameType, author: Author, uses: Uses) -> None:
+        """Has the state reach what the code can use."""
+        code = frame.f_code
+        if author is Author.USER and self._state.lacks_closure_of(code):  # Only C or the tracer holds the function.
+            for function in gc.get_referrers(code):
+                if type(function) is types.FunctionType:
+                    self._state.add_root(function, "")
+        self._state.note_code(code, frame.f_globals)
+        if uses.reflects and author <= Author.LIBRARY:
+            self._reflecting.add(id(code))
+
+    def _note_writes(self, code: types.CodeType, uses: Uses) -> None:
+        """Keeps the evidence for `may_have_made`."""
+        self._stores |= uses.stores
+        self.had_company |= code is threading.Thread.start.__code__
+        if uses.changes_items:
+            self._changed_labels |= uses.names | uses.strings
+
     def _note_locals(self, frame: types.FrameType, known: _Code) -> None:
         """They are what reflection or a subscript may be applied to, and the names that it may use."""
         assert known.uses is not None
-        if known.author is Author.PYTHON and _caller_of(frame) is Author.TRACER:
+        if known.author is Author.PYTHON and unrepeatable.caller_of(frame) is Author.TRACER:
             return
         values = list(frame.f_locals.values())
         if known.uses.changes_items:
@@ -211,44 +198,18 @@ class Execution:
             # A module's own methods pass each name that they look up.
             self._state.note_reflection(() if is_modules_own(known.code) else values, names)
 
-    def _refuse_draw(self, generator: object) -> None:
-        is_shared = generator is random.random.__self__  # type: ignore[attr-defined]
-        if is_shared or (isinstance(generator, random.Random) and id(generator) in self._state.snapshots):
-            place = self._state.place_of(generator)
-            name = "Python's `random`" if is_shared or place is None else f"the generator {place.name!r}"
-            raise Untraceable(_DRAWS.format(name))
-
-    def _check_builtin(self, frame: types.FrameType, function: Any, author: Author) -> None:
-        owner, name = function.__self__, function.__name__
-        if _MUTATORS.fullmatch(name):
-            self._changed.add(id(owner))
-        elif isinstance(owner, random.Random):
-            self._refuse_draw(owner)
-        elif isinstance(owner, torch.Generator) and name.endswith(("seed", "set_state", "set_offset")):
-            if name == "initial_seed":
-                self.settings.add(function)
-            elif not is_cudas_own(frame.f_code):  # A checkpoint rewinds the GPU's to where it is.
-                place = self._state.place_of(owner)
-                raise Untraceable(_SEEDS.format(repr(place.name) if place else "that it draws from"))
-        elif (function.__module__ in ("torch", "torch._C") and _SETTING.match(name)) or (
-            function is torch.is_inference_mode_enabled and author is Author.USER
-        ):
+    def _note_builtin(self, frame: types.FrameType, function: Any, author: Author) -> None:
+        if _MUTATORS.fullmatch(function.__name__):
+            self._changed.add(id(function.__self__))
+        elif _reads_setting(function, author):
             self.settings.add(function)
-        elif _reaches_outside(function) and (_caller_of(frame) if author is Author.PYTHON else author) is Author.USER:
-            raise Untraceable(
-                f"it calls {function.__qualname__}(), which a program would not do again; call it outside the function"
-            )
+        else:
+            unrepeatable.check_builtin(self._state, frame, author, function)
 
 
-def _reaches_outside(function: Any) -> bool:
-    return _FROM_OUTSIDE.fullmatch(f"{function.__module__ or ''}.{function.__qualname__}") is not None
-
-
-def _caller_of(frame: types.FrameType) -> Author:
-    """Of the nearest frame outside Python's library."""
-    caller = frame.f_back
-    while caller is not None:
-        if (author := author_of_code(caller.f_code.co_filename, caller.f_globals)) is not Author.PYTHON:
-            return author
-        caller = caller.f_back
-    return Author.PYTHON
+def _reads_setting(function: Any, author: Author) -> bool:
+    if isinstance(function.__self__, torch.Generator):
+        return bool(function.__name__ == "initial_seed")
+    if function is torch.is_inference_mode_enabled:
+        return author is Author.USER
+    return function.__module__ in ("torch", "torch._C") and _SETTING.match(function.__name__) is not None
