@@ -8,12 +8,10 @@
 #include <span>
 
 #include "plan/plan.h"
+#include "runtime/team_body.h"
 #include "runtime/workspace.h"
 
 namespace spotweld::runtime {
-
-// Runs once on each of `size` threads, all at the same time. The caller's thread is number 0.
-using TeamBody = void (*)(void* context, int thread, int size);
 
 // What PyTorch's users may ask of the libraries. The defaults are PyTorch's.
 struct GpuSettings {
