@@ -10,7 +10,9 @@ from collections.abc import Sequence
 import torch
 
 from spotweld._base.layouts import extent
-from spotweld._torch.api.tensors import WatchedStorage, empty_strided
+from spotweld._torch.api import storages
+from spotweld._torch.api.storages import WatchedStorage
+from spotweld._torch.api.tensors import empty_strided
 
 MAX_STORAGES = 64
 MAX_BYTES = 512 << 20
@@ -27,7 +29,7 @@ class Recycler:
     def allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = extent(shape, strides) * dtype.itemsize
         # Waiting could deadlock a forked child, or a finaliser that runs a program.
-        if size > MAX_BYTES or not self._lock.acquire(blocking=False):
+        if size > MAX_BYTES or storages.IDLE_COUNTS is None or not self._lock.acquire(blocking=False):
             return empty_strided(shape, strides, dtype)
         try:
             free = next((held for held in reversed(self._recent) if held.size == size and held.is_unused()), None)

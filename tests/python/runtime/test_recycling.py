@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from spotweld._runtime import recycling
+from spotweld._torch.api import storages
 
 
 def test_a_dropped_result_is_reused():
@@ -47,3 +48,18 @@ def test_a_result_of_a_new_size_takes_the_place_of_a_dropped_one():
     for size in range(1, 10):
         recycler.allocate((size,), (1,), torch.uint8)
     assert len(recycler._recent) == 1
+
+
+def test_the_counts_are_proved_on_import():
+    assert storages.IDLE_COUNTS is not None
+
+
+@pytest.mark.parametrize("blind", [lambda own, _: (own, 2), lambda _, pythons: (1, pythons > 0)])
+def test_counts_that_miss_a_use_turn_it_off(blind, monkeypatch):
+    counts = storages.WatchedStorage.counts
+    monkeypatch.setattr(storages.WatchedStorage, "counts", lambda watched: blind(*counts(watched)))
+    monkeypatch.setattr(storages, "IDLE_COUNTS", storages.prove_counts())
+    assert storages.IDLE_COUNTS is None
+    recycler = recycling.Recycler()
+    recycler.allocate((100,), (1,), torch.float32)
+    assert recycler._recent == []

@@ -1,7 +1,13 @@
-"""Warns, before any private API is touched, of a version of PyTorch that Spotweld has not been tested with."""
+"""All that differs between the versions of PyTorch that Spotweld supports.
 
+Importing this warns of an untested version, so it touches no private API until it is asked to.
+"""
+
+import contextlib
 import re
 import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -9,9 +15,15 @@ OLDEST, NEWEST = (2, 11), (2, 16)
 RANGE = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
 
 
-def is_tested(version: str) -> bool:
-    return OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
+
+def is_tested(version: str) -> bool:
+    return OLDEST <= release(version) <= NEWEST
+
+
+IS_OLDER = release(torch.__version__) < NEWEST
 
 if not is_tested(torch.__version__):
     warnings.warn(
@@ -19,3 +31,75 @@ if not is_tested(torch.__version__):
         "SPOTWELD_CHECK=1 compares each call with eager.",
         stacklevel=1,
     )
+
+
+class PatchError(RuntimeError):
+    """A patch does not fit this PyTorch."""
+
+    def __init__(self, patch: str, cause: str) -> None:
+        advice = (
+            "Another library may have changed PyTorch."
+            if is_tested(torch.__version__)
+            else f"Spotweld is tested with PyTorch {RANGE}; install one of those, or a Spotweld that supports this one."
+        )
+        super().__init__(f"Spotweld's patch {patch!r} does not fit PyTorch {torch.__version__}: {cause}. {advice}")
+
+
+# Targets of patches that some older versions lack, and that the newest has.
+_ADDED = re.compile(r"torch\._higher_order_ops\.switch\..*|.*\.(ProcessGroup|Backend)\.\w+_single")
+# Those that the newest version lacks.
+_REMOVED = re.compile(r"torch\.compiler\._is_compiling_flag")
+# Patches for faults that the newest version no longer has.
+_OUTGROWN = ("one_hot", "compiling flag")
+
+
+def may_lack(target: str) -> bool:
+    """Whether this PyTorch is expected to do without a patch's target. Any other missing target is an error."""
+    is_unbuilt = "_distributed_c10d" in target and not torch.distributed.is_available()
+    return is_unbuilt or (IS_OLDER and bool(_ADDED.fullmatch(target) or _REMOVED.fullmatch(target)))
+
+
+def needs_patch(name: str) -> bool:
+    return IS_OLDER or name not in _OUTGROWN
+
+
+def _added(owner: Any, name: str, otherwise: Any) -> Any:
+    return getattr(owner, name, otherwise) if IS_OLDER else getattr(owner, name)
+
+
+@contextlib.contextmanager
+def compile_session() -> Iterator[None]:
+    """Tells PyTorch that this thread traces without Dynamo, and traces through compiled functions."""
+    with (
+        _added(torch.compiler, "_compile_session_context", contextlib.nullcontext)(),
+        _added(torch.compiler, "_non_strict_tracing_context", contextlib.nullcontext)(),
+        _added(torch._dynamo.eval_frame, "_use_eager_on_nested_compile", contextlib.nullcontext)(),
+    ):
+        yield
+
+
+def decompositions_of(proxy_mode: Any) -> Mapping[Any, Any]:
+    """Those that `make_fx` applies. Older versions keep them in a global."""
+    table = _added(proxy_mode, "decomposition_table", None)
+    return vars(torch.fx.experimental.proxy_tensor)["CURRENT_DECOMPOSITION_TABLE"] if table is None else table  # type: ignore[no-any-return]
+
+
+def earlier_source(source: Any) -> Any:
+    """Where `make_fx` had found a symbol before it found it in `source`, if it remembers."""
+    return _added(source, "prev", None)
+
+
+_OLDER_COLLECTIVES = {"all_gather_single": "all_gather_into_tensor", "reduce_scatter_single": "reduce_scatter_tensor"}
+
+
+def collective(name: str) -> Any:
+    """A function of `torch.distributed` that has been renamed."""
+    return _added(torch.distributed, name, None) or getattr(torch.distributed, _OLDER_COLLECTIVES[name])
+
+
+_OLDER_PARAMETERS = {(f"aten::_{kind}dist_backward", "grad"): "grad_output" for kind in "cp"}
+
+
+def parameter_name(operator: str, name: str) -> str:
+    """As the newest version calls it, and so do the compiler's rules."""
+    return _OLDER_PARAMETERS.get((operator, name), name)

@@ -1,10 +1,8 @@
 """Running and tracing operators on fake tensors."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._decomp
@@ -15,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from spotweld._base.layouts import extent
+from spotweld._base.silence import without_logs, without_warnings
 
 DataDependent = (
     fake_tensor.DataDependentOutputException,
@@ -40,11 +39,21 @@ def compiling() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         # Fake tensors log each failure, and deprecation warnings would blame the user for a decomposition.
-        mock.patch.object(fake_tensor.log, "disabled", True),
-        warnings.catch_warnings(),
+        without_logs(fake_tensor.log),
+        without_warnings(),
     ):
-        warnings.simplefilter("ignore")
         yield
+
+
+@contextlib.contextmanager
+def fake_mode_with(mode: Any, **options: bool) -> Iterator[None]:
+    """Changes options of the mode of one of Spotweld's traces."""
+    before = {name: getattr(mode, name) for name in options}
+    vars(mode).update(options)
+    try:
+        yield
+    finally:
+        vars(mode).update(before)
 
 
 def make_fake(

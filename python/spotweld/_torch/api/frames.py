@@ -2,12 +2,10 @@
 
 import contextlib
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 import torch._dynamo
@@ -26,26 +24,30 @@ def skipped_by_dynamo(function: _Function) -> _Function:
     return function
 
 
+_enclosures: list[Callable[[], contextlib.AbstractContextManager[object]]] = [contextlib.nullcontext]
+
+
 @contextlib.contextmanager
 def around_dynamo(enclose: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
-    """Dynamo then compiles within `enclose` and without the profiler hook, and fills `interpreted_by_dynamo`."""
-    compiler = torch._dynamo.convert_frame.CatchErrorsWrapper
-    interpreter = torch._dynamo.symbolic_convert.InstructionTranslatorBase
-    compile_frame, run, thread = compiler.__call__, interpreter.run, threading.get_ident()
-
-    def compile_unseen(*args: Any) -> Any:
-        with enclose() if threading.get_ident() == thread else contextlib.nullcontext():
-            return compile_frame(*args)
-
-    def note_and_run(translator: Any) -> None:
-        interpreted_by_dynamo.add(translator.f_code)
-        run(translator)
-
-    with (
-        mock.patch.object(compiler, "__call__", lambda *args: unprofiled(compile_unseen, *args)),
-        mock.patch.object(interpreter, "run", note_and_run),
-    ):
+    """While `capture` runs a function: Dynamo then compiles within `enclose`."""
+    _enclosures.append(enclose)
+    try:
         yield
+    finally:
+        _enclosures.pop()
+
+
+def compile_unseen(usual: Callable[..., Any], *args: Any) -> Any:
+    def enclosed() -> Any:
+        with _enclosures[-1]():
+            return usual(*args)
+
+    return unprofiled(enclosed)
+
+
+def note_interpreted(usual: Callable[[Any], None], translator: Any) -> None:
+    interpreted_by_dynamo.add(translator.f_code)
+    usual(translator)
 
 
 def may_run_dynamos_code(code: CodeType) -> bool:

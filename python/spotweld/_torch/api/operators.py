@@ -8,6 +8,9 @@ import torch
 import torch._decomp
 import torch._dynamo
 
+from spotweld._base.nests import leaves
+from spotweld._torch.api.compatibility import parameter_name
+
 Operator: TypeAlias = torch._ops.OpOverload[..., Any]
 
 
@@ -18,8 +21,6 @@ class Parameter(NamedTuple):
     default: Any
 
 
-# Arguments that older versions of PyTorch call otherwise than the rules do.
-_RENAMED = {(f"aten::_{kind}dist_backward", "grad"): "grad_output" for kind in "cp"}
 _ENUMERATIONS: dict[str, list[Any]] = {
     "ScalarType": [
         *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -48,7 +49,7 @@ def parameters(op: Operator) -> list[Parameter]:
         default = argument.default_value
         if kind in _ENUMERATIONS and isinstance(default, int):
             default = _ENUMERATIONS[kind][default]
-        name = _RENAMED.get((op._schema.name, argument.name), argument.name)
+        name = parameter_name(op._schema.name, argument.name)
         found.append(Parameter(name, kind, argument.N, default))  # type: ignore[attr-defined]
     return found
 
@@ -66,6 +67,11 @@ def bind(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 
 def mutates(target: Any) -> bool:
     return is_operator(target) and bool(target._schema.is_mutable)
+
+
+def written_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    given = bind(op, args, kwargs)
+    return leaves([given[x.name] for x in op._schema.arguments if x.is_write])
 
 
 def decomposition_tables() -> list[Mapping[Any, Callable[..., Any]]]:

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +40,11 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, fake_tensor.FakeTensor)
 
 
+def is_mask(index: torch.Tensor) -> bool:
+    """Whether, as an index, it chooses elements and holds no positions."""
+    return index.dtype in (torch.bool, torch.uint8)
+
+
 def suggests_channels_last(tensor: torch.Tensor) -> bool:
     return torch._prims_common.suggest_memory_format(tensor) != torch.contiguous_format
 
@@ -50,24 +54,6 @@ def storage_id(value: object) -> int | None:
     if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
         return int(value.untyped_storage()._cdata)
     return None
-
-
-class WatchedStorage:
-    """Holds the storage of a new tensor, and tells when it is the last to do so."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.storage = tensor.untyped_storage()
-        self.size = self.storage.nbytes()
-        self._address = self.storage.data_ptr()
-
-    def is_unused(self) -> bool:
-        """No tensor and no Python reference is left, and nobody moved the memory or lent it to NumPy."""
-        return (
-            torch._C._storage_Use_Count(self.storage._cdata) == 1
-            and sys.getrefcount(self.storage) == 2  # This object's, and the argument's.
-            and (self.storage.data_ptr(), self.storage.nbytes()) == (self._address, self.size)
-            and self.storage.resizable()
-        )
 
 
 def is_wrapped(tensor: torch.Tensor) -> bool:

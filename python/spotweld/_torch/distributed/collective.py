@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spotweld._torch.api import compatibility
+
 GATHERS = ("all_gather", "gather")
 SCATTERS = ("reduce_scatter", "scatter")
 # These have a size for each rank's part. The last two stand for the calls that take a list of parts.
@@ -116,12 +118,12 @@ class Collective:
             case "broadcast":
                 return dist.broadcast(target, group_src=self.root, **options)
             case "all_gather":
-                return _newest("all_gather_single", "all_gather_into_tensor")(target, source, **options)
+                return compatibility.collective("all_gather_single")(target, source, **options)
             case "gather":
                 parts = list(target.tensor_split(self.ranks)) if is_root else None
                 return dist.gather(source, parts, group_dst=self.root, **options)
             case "reduce_scatter":
-                return _newest("reduce_scatter_single", "reduce_scatter_tensor")(target, source, **options)
+                return compatibility.collective("reduce_scatter_single")(target, source, **options)
             case "scatter":
                 parts = list(source.tensor_split(self.ranks)) if is_root else None
                 return dist.scatter(target, parts, group_src=self.root, **options)
@@ -141,10 +143,6 @@ class Collective:
         """After its wait. Only the root has a result of these, and PyTorch's gradients count on zeros elsewhere."""
         if self.pattern in ("reduce", "gather") and group.rank() != self.root:
             target.zero_()
-
-
-def _newest(name: str, older: str) -> Any:
-    return getattr(dist, name, None) or getattr(dist, older)
 
 
 def new_result(*arguments: Any) -> torch.Tensor:

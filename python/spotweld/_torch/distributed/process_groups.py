@@ -4,15 +4,11 @@ That is below the functions' own checks of their arguments, and also meets the c
 make during a backward pass, which no mode would see. Nothing is communicated.
 """
 
-import contextlib
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spotweld._torch.api.fakes import Untraceable
@@ -182,7 +178,7 @@ def _barrier(group: Any, opts: Any = None) -> _Work:
     return _Work([])
 
 
-_METHODS: dict[str, Callable[..., _Work]] = {
+METHODS: dict[str, Callable[..., _Work]] = {
     "allreduce": functools.partial(_in_place, "all_reduce"),
     "allreduce_coalesced": _all_reduce_coalesced,
     "reduce": functools.partial(_in_place, "reduce"),
@@ -202,46 +198,22 @@ _METHODS: dict[str, Callable[..., _Work]] = {
 }
 
 
-def _refuse_wrapper(*args: Any, **kwargs: Any) -> _Work:
+def refuse_wrapper(*args: Any, **kwargs: Any) -> _Work:
     raise Untraceable(
         "DistributedDataParallel communicates from C++; capture the module inside it and all-reduce the gradients, "
         "or use torch.compile"
     )
 
 
-def _stand_in(usual: Callable[..., Any], record: Callable[..., _Work], thread: int) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return usual(*args, **kwargs)
+def stand_in(name: str) -> Callable[..., _Work]:
+    def method(*args: Any, **kwargs: Any) -> _Work:
         with torch.no_grad():
-            return record(*args, **kwargs)
+            return METHODS[name](*args, **kwargs)
 
     return method
 
 
-def _lookup(usual: Callable[[Any, str], Any], thread: int) -> Callable[[Any, str], Any]:
-    """A `__getattribute__` that finds the recording methods, whichever class has overridden them."""
-
-    def lookup(group: Any, name: str) -> Any:
-        found = usual(group, name)
-        if name not in _METHODS or threading.get_ident() != thread:
-            return found
-        return functools.partial(_stand_in(found, _METHODS[name], thread), group)
-
-    return lookup
-
-
-@contextlib.contextmanager
-def recording_collectives() -> Iterator[None]:
-    """Other threads go on communicating. Users' classes are left alone, since `capture` guards what they hold."""
-    thread, wrapper = threading.get_ident(), torch.nn.parallel.DistributedDataParallel
-    patches = [(wrapper, "forward", _stand_in(wrapper.forward, _refuse_wrapper, thread))]
-    bases: list[Any] = [dist.ProcessGroup, torch._C._distributed_c10d.Backend] if dist.is_available() else []
-    for base in bases:
-        patches.append((base, "__getattribute__", _lookup(base.__getattribute__, thread)))
-        own = (name for name in _METHODS if name in vars(base))  # For `super()`, and for calls through the class.
-        patches += [(base, name, _stand_in(getattr(base, name), _METHODS[name], thread)) for name in own]
-    with contextlib.ExitStack() as stack:
-        for cls, name, method in patches:
-            stack.enter_context(mock.patch.object(cls, name, method))
-        yield
+def look_up(usual: Callable[[Any, str], Any], group: Any, name: str) -> Any:
+    """Finds the stand-ins, whichever class overrides the methods. Users' classes are guarded, and so left alone."""
+    found = usual(group, name)
+    return functools.partial(stand_in(name), group) if name in METHODS else found

@@ -4,21 +4,20 @@ There PyTorch would choose among three, each with results that only its own back
 cannot take, such as dropout, is traced as plain arithmetic.
 """
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 
+from spotweld._torch.api.operators import Operator
 from spotweld._torch.api.symints import empty_like_example, example, has_example
+from spotweld._torch.patches.patching import COMPOSITE
+from spotweld._torch.strides.results import like_fused_attention
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 Tensor = torch.Tensor
 
 
@@ -104,15 +103,6 @@ def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is
     return bool(heads and (query.shape[0], query.shape[3]) == (key.shape[0], key.shape[3]) and key.numel() > 0)
 
 
-def _laid_out_like(query: Tensor, result: Tensor) -> Tensor:
-    """As eager's fused kernels have it, which a later `view` may count on."""
-    strides = [*map(example, query.stride())]
-    if query.dim() != result.dim() or not all(strides):
-        return result
-    order = sorted(range(query.dim()), key=lambda dim: -strides[dim])
-    return result.permute(order).contiguous().permute([*map(order.index, range(query.dim()))])
-
-
 def _is_fused_at_the_example(arguments: tuple[Any, ...], grouped: bool) -> bool:
     """On the CPU, a trace takes plain arithmetic where it cannot prove that sizes are equal, or that none is 0."""
     numbers = [number for x in arguments if isinstance(x, Tensor) for number in (*x.shape, *x.stride())]
@@ -130,7 +120,8 @@ def _is_fused_at_the_example(arguments: tuple[Any, ...], grouped: bool) -> bool:
     return bool(choice == SDPBackend.FLASH_ATTENTION.value)
 
 
-def _attend(
+def attend(
+    op: Operator,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -139,31 +130,20 @@ def _attend(
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    usual = functools.partial(aten.scaled_dot_product_attention.default._op_dk, _COMPOSITE)
+    usual = functools.partial(op._op_dk, COMPOSITE)
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     grouped = options.get("enable_gqa", False)
     if query.is_nested:
         return usual(*arguments, **options)
     if not query.is_cuda:
         result = usual(*arguments, **options)
-        return _laid_out_like(query, result) if _is_fused_at_the_example(arguments, grouped) else result
+        return like_fused_attention(query, result) if _is_fused_at_the_example(arguments, grouped) else result
     if dropout_p != 0 or not _is_plain(query, key, value, attn_mask, is_causal, grouped):
         with sdpa_kernel(SDPBackend.MATH):
-            return _laid_out_like(query, usual(*arguments, **options))
+            return like_fused_attention(query, usual(*arguments, **options))
     _give_eager_kernels()
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -math.inf)
     return aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=options.get("scale")
     )[0]
-
-
-@contextlib.contextmanager
-def one_attention_operator() -> Iterator[None]:
-    op = aten.scaled_dot_product_attention.default
-    try:
-        with mock.patch.dict(op.py_kernels, {_COMPOSITE: _attend}):
-            op._dispatch_cache.clear()
-            yield
-    finally:
-        op._dispatch_cache.clear()

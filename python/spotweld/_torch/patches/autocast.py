@@ -4,12 +4,9 @@ AOTAutograd traces it ahead of that call, by default in the state of the forward
 autocast, and a call under autocast gets a copy of the graph with the casts added.
 """
 
-import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -17,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from spotweld._torch.api.fakes import tracing_lock
 from spotweld._torch.api.operators import is_operator
+from spotweld._torch.patches.patching import state
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 _SETS_OWN = "sets_own_autocast"  # In a node's meta: a custom backward function has chosen the state, as by custom_bwd.
@@ -32,37 +30,33 @@ def autocast_state() -> AutocastState:
     return tuple(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None for device in _KEYS)
 
 
-@contextlib.contextmanager
-def tracing_backward_without_autocast() -> Iterator[None]:
-    autocast: Any = torch.autocast
-    enter, leave = autocast.__enter__, autocast.__exit__
-    outer_task = torch._C._current_graph_task_id()
-    starts: dict[int, tuple[torch.fx.Graph, int]] = {}
+class Autocasts:
+    """Follows the `torch.autocast` blocks of one run of AOTAutograd."""
 
-    def noting_start(context: Any) -> Any:
-        mode: Any = get_proxy_mode()
-        if mode is not None and torch._C._current_graph_task_id() != outer_task:
-            starts[id(context)] = mode.tracer.graph, len(mode.tracer.graph.nodes)
-        return enter(context)
-
-    def marking_nodes(context: Any, *error: Any) -> Any:
-        if id(context) in starts:
-            graph, count = starts.pop(id(context))
-            for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - count):
-                node.meta[_SETS_OWN] = True
-        return leave(context, *error)
-
-    with (
-        torch._functorch.config.patch(backward_pass_autocast="off"),
-        mock.patch.multiple(autocast, __enter__=noting_start, __exit__=marking_nodes),
-    ):
-        yield
+    def __init__(self) -> None:
+        self.outer_task = torch._C._current_graph_task_id()
+        self.starts: dict[int, tuple[torch.fx.Graph, int]] = {}  # Of the blocks that a backward pass is in.
+        self.has_traced = False  # AOTAutograd then makes its wrappers.
 
 
-def leaving_autocast_on() -> contextlib.AbstractContextManager[object]:
-    """While AOTAutograd makes its wrappers, which would turn autocast off before the compiled graphs can see it."""
-    usual, thread = torch._C._is_any_autocast_enabled, threading.get_ident()
-    return mock.patch.object(torch._C, "_is_any_autocast_enabled", lambda: threading.get_ident() != thread and usual())
+def note_start(usual: Callable[..., Any], context: Any) -> Any:
+    mode: Any = get_proxy_mode()
+    if mode is not None and torch._C._current_graph_task_id() != state(Autocasts).outer_task:
+        state(Autocasts).starts[id(context)] = mode.tracer.graph, len(mode.tracer.graph.nodes)
+    return usual(context)
+
+
+def mark_nodes(usual: Callable[..., Any], context: Any, *error: Any) -> Any:
+    if start := state(Autocasts).starts.pop(id(context), None):
+        graph, count = start
+        for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - count):
+            node.meta[_SETS_OWN] = True
+    return usual(context, *error)
+
+
+def hide_from_wrappers(usual: Callable[[], bool]) -> bool:
+    """They would turn autocast off before the compiled graphs can see it."""
+    return not state(Autocasts).has_traced and usual()
 
 
 def _follows_autocast(node: torch.fx.Node) -> bool:

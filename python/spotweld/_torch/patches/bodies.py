@@ -1,34 +1,22 @@
-"""Changes to how PyTorch traces the bodies of higher-order operators.
+"""Corrects what PyTorch finds out about the body of a higher-order operator.
 
-- It looks for a body's writes only among the positional arguments of the body's own operators, and drops any other.
-- It refuses operands and results that share memory. Spotweld copies them, and refuses only if one is written.
-- Dynamo cannot follow `x.float()` and the like on the functional tensors that `capture` traces with.
+It looks for a body's writes only among the positional arguments of the body's own operators, and drops any other. It
+also refuses operands and results that share memory. Spotweld copies them, and refuses only if one is written.
 """
 
-import contextlib
-import importlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from spotweld._torch.api.operators import is_higher_order, mutates
+from spotweld._torch.api.operators import is_higher_order, mutates, written_arguments
 from spotweld._torch.api.tensors import storage_id
-from spotweld._torch.patches.functional_bodies import tracing_bodies_once
-
-_ANALYSIS = "check_input_alias_and_mutation_return_outputs"
-_USERS = ("utils", "cond", "switch", "associative_scan", "base_hop")
-_CONVERSIONS = ("to", "cpu", "bool", "byte", "char", "int", "long", "half", "bfloat16", "float", "double")
 
 
 def _written_arguments(node: torch.fx.Node) -> list[Any]:
     if mutates(node.target):
-        parameters = node.target._schema.arguments  # type: ignore[union-attr]
-        given = dict(zip((x.name for x in parameters), node.args, strict=False)) | dict(node.kwargs)
-        return pytree.tree_leaves([given.get(x.name) for x in parameters if x.is_write])
+        return written_arguments(node.target, node.args, node.kwargs)  # type: ignore[arg-type]
     if not is_higher_order(node.target):
         return []
     # An operator's last arguments are those of its graphs.
@@ -54,20 +42,6 @@ def _written_inputs(module: torch.fx.GraphModule) -> list[int]:
     return [k for k, node in enumerate(module.graph.find_nodes(op="placeholder")) if storage(node) in written]
 
 
-@contextlib.contextmanager
-def correcting_bodies() -> Iterator[None]:
-    analyse = getattr(torch._higher_order_ops.utils, _ANALYSIS)
-
-    def thoroughly(module: torch.fx.GraphModule) -> tuple[Any, ...]:
-        *_aliases, written, outputs = analyse(module)
-        return ({}, {}, {}, sorted({*written, *_written_inputs(module)}), outputs)
-
-    with contextlib.ExitStack() as stack:
-        for name in _USERS:
-            with contextlib.suppress(ImportError, AttributeError):  # Older versions lack some.
-                user = importlib.import_module(f"torch._higher_order_ops.{name}")
-                stack.enter_context(mock.patch.object(user, _ANALYSIS, thoroughly))
-        for name in _CONVERSIONS:
-            stack.enter_context(mock.patch.object(FunctionalTensor, name, getattr(torch.Tensor, name)))
-        stack.enter_context(tracing_bodies_once())
-        yield
+def find_writes(usual: Callable[..., Any], module: torch.fx.GraphModule) -> tuple[Any, ...]:
+    *_aliases, written, outputs = usual(module)
+    return ({}, {}, {}, sorted({*written, *_written_inputs(module)}), outputs)

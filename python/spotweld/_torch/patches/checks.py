@@ -1,15 +1,12 @@
 """Keeps the operators that check their data in a trace, even if nothing uses their results."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 
 from spotweld._torch.api.operators import is_higher_order, is_operator
 from spotweld._torch.api.symints import has_example
-from spotweld._torch.patches.corrections import composed_by
 
 aten = torch.ops.aten
 
@@ -65,8 +62,7 @@ def drop_repeated_checks(backward: torch.fx.GraphModule) -> None:
     backward.recompile()
 
 
-def _one_hot(labels: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
-    """Older versions of PyTorch trace it without its checks."""
+def one_hot(_op: object, labels: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
     if labels.dtype != torch.int64:
         raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
     if isinstance(num_classes, int) and num_classes == -1:
@@ -76,16 +72,15 @@ def _one_hot(labels: torch.Tensor, num_classes: Any = -1) -> torch.Tensor:
     return (labels.unsqueeze(-1) == torch.arange(num_classes, device=labels.device)).to(torch.int64)
 
 
-@contextlib.contextmanager
-def keeping_checks() -> Iterator[None]:
-    """A gradient's formula repeats only checks that its forward operator has made, so it stays dead code."""
-    usual = torch.fx.Node.is_impure
+def is_unused_check(node: torch.fx.Node) -> bool:
+    """A check that has users may still be merged with an equal one, or be computed again.
 
-    def is_impure(node: torch.fx.Node, *args: Any, **kwargs: Any) -> bool:
-        if usual(node, *args, **kwargs) or node.target is aten._assert_async.default:
-            return True
-        # One that has users may still be merged with an equal one, or be computed again.
-        return not node.users and not _is_in_backward(node) and _may_raise(node)
+    A gradient's formula repeats only checks that its forward operator has made, so it stays dead code.
+    """
+    return node.target is aten._assert_async.default or (
+        not node.users and not _is_in_backward(node) and _may_raise(node)
+    )
 
-    with mock.patch.object(torch.fx.Node, "is_impure", is_impure), composed_by(aten.one_hot.default, _one_hot):
-        yield
+
+def is_impure(usual: Callable[..., bool], node: torch.fx.Node, *args: Any, **kwargs: Any) -> bool:
+    return usual(node, *args, **kwargs) or is_unused_check(node)

@@ -4,11 +4,9 @@ PyTorch traces each body twice more only to find out whether it writes, and does
 Here the one trace that is needed finds that out, and a call that does write starts again in PyTorch's way.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
@@ -21,8 +19,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sym
 from spotweld._torch.api.symints import as_symbol, example, expression, has_example
 from spotweld._torch.api.tensors import is_dense
 
+_BRANCHES = ("cond", "switch")
 # The last argument of each lists what it passes on to its bodies unchanged.
-_OPERATORS = ("cond", "switch", "while_loop", "scan", "map_impl", "associative_scan")
+_OPERATORS = (*_BRANCHES, "while_loop", "scan", "map_impl", "associative_scan")
 
 
 class _Writes(Exception):
@@ -82,9 +81,11 @@ def _drop_unused(count: int) -> None:
         body.recompile()
 
 
-def _functionalize(op: Any, usual: Callable[..., Any], mode: FunctionalTensorMode, *args: Any, **kwargs: Any) -> Any:
+def functionalize(usual: Callable[..., Any], mode: FunctionalTensorMode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if op.name() not in _OPERATORS:
+        return usual(mode, op, *args, **kwargs)
     if any(kwargs.values()) or has_user_subclass(args, allowed_subclasses=(FakeTensor, FunctionalTensor)):
-        return usual(mode, *args, **kwargs)
+        return usual(mode, op, *args, **kwargs)
     context = PythonFunctionalizeAPI(mode)
     *others, passed = context.unwrap_tensors(args)
     sizes = _other_sizes([x for x in pytree.tree_leaves(others) if callable(x)], passed)
@@ -94,7 +95,7 @@ def _functionalize(op: Any, usual: Callable[..., Any], mode: FunctionalTensorMod
     try:
         results = op(*others, type(passed)((*passed, *sizes)))
     except _Writes:
-        return usual(mode, *args, **kwargs)
+        return usual(mode, op, *args, **kwargs)
     if sizes:
         _drop_unused(len(sizes))
     return context.wrap_tensors(results)
@@ -131,38 +132,25 @@ def _example(tensor: Any) -> Any:
     return tensor.dtype, shape, moving if example(tensor.storage_offset()) == 0 else object()
 
 
-def _merge(usual: Callable[..., Any], mode: FakeTensorMode, choice: Any, *args: Any) -> Any:
+def merge_branches(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where branches give equal sizes by different formulas, PyTorch would make up a size that data decides."""
-    *branches, operands = args
-    if mode.shape_env is None or torch._guards.TracingContext.try_get() is not None:  # Dynamo has decided.
-        return usual(mode, choice, *args)
+    has_dynamo_decided = torch._guards.TracingContext.try_get() is not None
+    if op.name() not in _BRANCHES or mode.shape_env is None or has_dynamo_decided:
+        return usual(mode, op, *args, **kwargs)
+    choice, *branches, operands = args
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
         results = {branch: branch(*operands) for branch in pytree.tree_leaves(branches)}
         first, *others = results.values()
         types = pytree.tree_map(_example, first)
         if any(pytree.tree_map(_example, other) != types for other in others) or not others:
-            return usual(mode, choice, *pytree.tree_map(lambda x: lambda *_: results[x], branches), operands)
+            return usual(mode, op, choice, *pytree.tree_map(lambda x: lambda *_: results[x], branches), operands)
         for other in others:
             for a, b in zip(pytree.tree_leaves(first), pytree.tree_leaves(other), strict=True):
                 torch._check(sym_eq(a.shape, b.shape))
         return pytree.tree_map(_like, first)
 
 
-def _fake(usual: Callable[..., Any], mode: FakeTensorMode, *args: Any, **kwargs: Any) -> Any:
-    args = pytree.tree_map_only(torch.fx.GraphModule, lambda body: functools.partial(_without_running, body), args)
-    return usual(mode, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def tracing_bodies_once() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for op in filter(None, (getattr(torch.ops.higher_order, name, None) for name in _OPERATORS)):
-            table = op.python_key_table
-            fake = table[FakeTensorMode]
-            fake = functools.partial(_merge, fake) if op.name() in ("cond", "switch") else fake
-            own = {
-                FunctionalTensorMode: functools.partial(_functionalize, op, table[FunctionalTensorMode]),
-                FakeTensorMode: functools.partial(_fake, fake),
-            }
-            stack.enter_context(mock.patch.dict(table, own))
-        yield
+def reuse_results(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if op.name() in _OPERATORS:
+        args = pytree.tree_map_only(torch.fx.GraphModule, lambda body: functools.partial(_without_running, body), args)
+    return usual(mode, op, *args, **kwargs)

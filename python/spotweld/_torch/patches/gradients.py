@@ -1,25 +1,23 @@
 """Operators that PyTorch differentiates by way of tensors that kernels cannot hold, written another way."""
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from spotweld._torch.api.fakes import fake_mode_with
 from spotweld._torch.api.operators import Operator
-from spotweld._torch.patches.corrections import AUTOGRAD, composed_by
 from spotweld._torch.patches.draws import is_draw
+from spotweld._torch.patches.patching import AUTOGRAD
 
 aten = torch.ops.aten
 _loops: Any = importlib.import_module("torch._higher_order_ops.while_loop")
 
 
-def _index_fill(op: Operator, x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> Any:
+def index_fill(op: Operator, x: torch.Tensor, dim: int, index: torch.Tensor, value: torch.Tensor) -> Any:
     """PyTorch's gradient of the value would take the distinct indices."""
     if not (value.requires_grad and torch.is_grad_enabled()):
         return op._op_dk(AUTOGRAD, x, dim, index, value)
@@ -27,12 +25,12 @@ def _index_fill(op: Operator, x: torch.Tensor, dim: int, index: torch.Tensor, va
     return op(x, dim, index, value.detach()).masked_fill_(chosen, value)
 
 
-def _masked_select(op: Operator, x: torch.Tensor, mask: torch.Tensor) -> Any:
+def masked_select(op: Operator, x: torch.Tensor, mask: torch.Tensor) -> Any:
     """The trace would assume no more results than `x` has elements before broadcasting."""
     return op._op_dk(AUTOGRAD, *torch.broadcast_tensors(x, mask))
 
 
-def _sgn(op: Operator, x: torch.Tensor) -> Any:
+def sgn(op: Operator, x: torch.Tensor) -> Any:
     """PyTorch's gradient of a real number's would be zeros that have no memory."""
     if x.is_complex() or not x.requires_grad:
         return op._op_dk(AUTOGRAD, x)
@@ -48,11 +46,12 @@ def _draws(function: Any, arguments: tuple[Any, ...]) -> bool:
 @contextlib.contextmanager
 def _reading_numbers() -> Iterator[None]:
     """Without `fullgraph=True`, an `.item()` would end the trace."""
-    with mock.patch.object(ShapeEnv, "allow_scalar_outputs", True):
+    mode = torch._guards.detect_fake_mode()
+    with contextlib.nullcontext() if mode is None else fake_mode_with(mode, allow_scalar_outputs=True):
         yield
 
 
-def _stack_states(usual: Callable[..., Any], cond: Any, body: Any, first: Sequence[Any], passed: Sequence[Any]) -> Any:
+def stack_states(usual: Callable[..., Any], cond: Any, body: Any, first: Sequence[Any], passed: Sequence[Any]) -> Any:
     """The state after each iteration of a `while_loop`. One loop counts the iterations, and another keeps them."""
     is_recorded = get_proxy_mode() is not None and all(isinstance(x, torch.Tensor) for x in first)
     if not is_recorded or any(_draws(function, (*first, *passed)) for function in (cond, body)):
@@ -76,20 +75,6 @@ def _stack_states(usual: Callable[..., Any], cond: Any, body: Any, first: Sequen
     return results[1 : 1 + count]
 
 
-@contextlib.contextmanager
-def plain_gradients() -> Iterator[None]:
-    kernels: dict[Any, Callable[..., Any]] = {
-        aten.index_fill.int_Tensor: _index_fill,
-        aten.index_fill_.int_Tensor: _index_fill,
-        aten.masked_select.default: _masked_select,
-        aten.sgn.default: _sgn,
-        aten.sgn_.default: _sgn,
-    }
-    stack_states = functools.partial(_stack_states, _loops.while_loop_stack_output_op)
-    with contextlib.ExitStack() as stack:
-        for op, kernel in kernels.items():
-            stack.enter_context(composed_by(op, functools.partial(kernel, op), [AUTOGRAD]))
-        stack.enter_context(mock.patch.object(_loops, "while_loop_stack_output_op", stack_states))
-        loop = _loops.WhileLoopAutogradOp
-        stack.enter_context(mock.patch.object(loop, "backward", staticmethod(_reading_numbers()(loop.backward))))
-        yield
+def loop_backward(usual: Callable[..., Any], *args: Any) -> Any:
+    with _reading_numbers():
+        return usual(*args)

@@ -3,13 +3,10 @@
 Having Dynamo trace each call takes five times as long as tracing through it and then moving its nodes to a graph.
 """
 
-import contextlib
-import importlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
@@ -18,6 +15,7 @@ from torch.fx.experimental import proxy_tensor
 
 from spotweld._torch.api.operators import mutates
 from spotweld._torch.api.tensors import is_dense, storage_id
+from spotweld._torch.patches.patching import state
 
 Node = torch.fx.Node
 
@@ -65,27 +63,25 @@ def _outline(nodes: list[Node], returned: list[Node], name: str) -> None:
         outer.erase_node(node)
 
 
-@contextlib.contextmanager
-def keeping_repeated_regions() -> Iterator[None]:
-    """Around `make_fx`, whose graph it changes on the way out."""
-    regions: list[tuple[list[Node], list[Node]]] = []  # The nodes of each, and those that it returns.
+class Regions(list[tuple[list[Node], list[Node]]]):
+    """The nodes of each region in a trace, and those that it returns."""
 
-    def traced_through(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        mode: Any = proxy_tensor.get_proxy_mode()
-        if mode is None:
-            return function(*args, **kwargs)
-        graph, count = mode.tracer.graph, len(regions)
-        before = len(graph.nodes)
-        result = function(*args, **kwargs)
-        tensors = (x.from_functional() for x in pytree.tree_leaves(result) if isinstance(x, FunctionalTensor))
-        slots = [proxy_tensor.get_proxy_slot(x, mode.tracer, None) for x in tensors]
-        added = itertools.islice(reversed(graph.nodes), len(graph.nodes) - before)
-        nodes = [node for node in added if node.op != "placeholder"][::-1]
-        regions[count:] = [(nodes, [slot.proxy.node for slot in slots if slot])]  # It takes in those within it.
-        return result
+    def outline(self) -> None:
+        """Once the trace has ended."""
+        for number, (nodes, returned) in enumerate(self):
+            _outline(nodes, returned, f"region{number}")
 
-    module = importlib.import_module("torch._higher_order_ops.invoke_subgraph")
-    with mock.patch.object(module, "invoke_subgraph_placeholder", traced_through):
-        yield
-    for number, (nodes, returned) in enumerate(regions):
-        _outline(nodes, returned, f"region{number}")
+
+def trace_through(_usual: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode: Any = proxy_tensor.get_proxy_mode()
+    if mode is None:
+        return function(*args, **kwargs)
+    graph, regions = mode.tracer.graph, state(Regions)
+    before, count = len(graph.nodes), len(regions)
+    result = function(*args, **kwargs)
+    tensors = (x.from_functional() for x in pytree.tree_leaves(result) if isinstance(x, FunctionalTensor))
+    slots = [proxy_tensor.get_proxy_slot(x, mode.tracer, None) for x in tensors]
+    added = itertools.islice(reversed(graph.nodes), len(graph.nodes) - before)
+    nodes = [node for node in added if node.op != "placeholder"][::-1]
+    regions[count:] = [(nodes, [slot.proxy.node for slot in slots if slot])]  # It takes in those within it.
+    return result

@@ -1,9 +1,7 @@
 """The symbolic sizes of a trace: making them, and working with them after the trace has ended."""
 
 import contextlib
-import functools
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -11,196 +9,47 @@ from unittest import mock
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_impls import _compute_stride, op_implementations_dict
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import dynamic_shapes
-from torch.fx.experimental import _config, symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spotweld._torch.api.symints import example, has_example
+from spotweld._torch.api.fakes import fake_mode_with
 from spotweld._torch.api.symints import expression as expression
-from spotweld._torch.patches.copies import Copies, is_contiguous
-from spotweld._torch.patches.corrections import COMPOSITE, composed_by
-from spotweld._torch.patches.sampling import by_example
+from spotweld._torch.patches.copies import Copies
+from spotweld._torch.patches.modes import adopt
+from spotweld._torch.patches.patching import Stage
+from spotweld._torch.patches.sizes import Assumptions
+from spotweld._torch.patches.sizes import example_has_view as example_has_view
+from spotweld._torch.patches.table import patched
 
-_SQRT = math.sqrt
 DimHint = dynamic_shapes._DimHint  # Dim.AUTO, Dim.DYNAMIC and Dim.STATIC.
 unrecorded: Callable[[], contextlib.AbstractContextManager[object]] = _disable_current_modes
 
 
-def _is_about_small_size(condition: torch.SymBool) -> bool:
-    """Whether it compares a constant with a computed size, such as `n - 2`, that is 0 or 1 in the example.
-
-    The way that suits every size may then not suit the example, which broadcasts, say.
-    """
-    assert condition.node.shape_env is not None
-    examples = condition.node.shape_env.backed_var_to_val
-    sides = (relation.args for relation in expression(condition).atoms(sympy.Rel))
-    sizes = (b if a.is_Integer else a for a, b in sides if a.is_Integer or b.is_Integer)
-    return any(not size.is_Symbol and size.xreplace(examples) in (0, 1) for size in sizes)
-
-
-def _by_sign_of_example(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For an index such as `n - 1` or `-n`, whose sign is open, PyTorch would make up a size that data decides."""
-    indices = [x for x in (*args, *kwargs.values()) if has_example(x)]
-    if all(symbolic_shapes.statically_known_true(x >= 0 if example(x) >= 0 else x < 0) for x in indices):
-        return usual(*args, **kwargs)
-    with _asking_the_example():
-        return usual(*args, **kwargs)
-
-
-def _asking_the_example() -> contextlib.AbstractContextManager[object]:
-    return _config.patch(backed_size_oblivious=False)  # type: ignore[attr-defined, no-any-return]
-
-
-@contextlib.contextmanager
-def allowing_zero_and_one(allowed: bool = True) -> Iterator[None]:
-    """Operators then take the way that suits every size, where they would ask whether one is 0 or 1."""
-    usual = symbolic_shapes._guard_or
-
-    def guard_or(condition: Any, default: bool) -> bool:
-        if not has_example(condition) or not _config.backed_size_oblivious:
-            return usual(condition, default)
-        if condition.node.hint == default:  # No proof could give anything else.
-            return default
-        return bool(condition) if _is_about_small_size(condition) else usual(condition, default)
-
-    with contextlib.ExitStack() as stack:
-        if allowed:
-            stack.enter_context(_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
-            stack.enter_context(mock.patch.object(symbolic_shapes, "_guard_or", guard_or))
-            indexing = (torch.ops.aten.slice.Tensor, torch.ops.aten.select.int)
-            kernels = {op: functools.partial(_by_sign_of_example, op_implementations_dict[op]) for op in indexing}
-            stack.enter_context(mock.patch.dict(op_implementations_dict, kernels))
-        yield
-
-
-def _examples(numbers: Sequence[Any]) -> list[Any]:
-    return [*map(example, numbers)]
-
-
-def example_has_view(source: torch.Tensor, shape: Sequence[Any]) -> bool | None:
-    """Whether eager's `reshape` gives a view at the example's sizes. None if data decides them."""
-    sizes, strides, wanted = (_examples(numbers) for numbers in (source.shape, source.stride(), shape))
-    if None in (*sizes, *strides, *wanted):
-        return None
-    return _compute_stride(sizes, strides, torch._prims_common.infer_size(wanted, math.prod(sizes))) is not None
-
-
-def _reshape(copies: Copies, source: torch.Tensor, shape: Sequence[Any]) -> Any:
-    """PyTorch's own asks which sizes are 0 or 1, where a view may do."""
-    aten = torch.ops.aten
-    shape = torch._prims_common.infer_size(list(shape), source.numel())
-    has_view = example_has_view(source, shape)
-    if has_view is False:
-        return copies.make(source, torch.contiguous_format, shape)
-    with unrecorded():
-        always_views = _compute_stride(source.shape, source.stride(), shape, size_oblivious=True) is not None
-    if always_views:
-        return aten.view(source, shape)
-    if has_view is None:
-        return aten.reshape.default._op_dk(COMPOSITE, source, shape)
-    with _asking_the_example():
-        return aten.view(source, shape)  # It assumes what makes the example's a view.
-
-
-def _flatten(copies: Copies, source: torch.Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
-    """PyTorch's own would pass `_reshape` by."""
-    first, last = (torch._prims_common.canonicalize_dim(source.dim(), dim) for dim in (start_dim, end_dim))
-    if first >= last:
-        return torch.ops.aten.flatten.using_ints._op_dk(COMPOSITE, source, start_dim, end_dim)
-    sizes = source.shape
-    return _reshape(copies, source, [*sizes[:first], math.prod(sizes[first : last + 1]), *sizes[last + 1 :]])
-
-
-def _contiguous(
-    copies: Copies, source: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format
-) -> Any:
-    """Likewise: it copies unless the example needs no copy."""
-    shape, strides = _examples(source.shape), _examples(source.stride())
-    has_examples = source._has_symbolic_sizes_strides and None not in (*shape, *strides)
-    if has_examples and not is_contiguous(shape, strides, memory_format):
-        return copies.make(source, memory_format)
-    return torch.Tensor.contiguous(source, memory_format=memory_format)
-
-
-def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-    """PyTorch's own asks whether sizes of 0 or 1 make the input contiguous after all."""
-    if bias is None or input.dim() <= 2 or torch._prims_common.is_contiguous_or_false(input):
-        return torch.ops.aten.linear.default._op_dk(COMPOSITE, input, weight, bias)
-    return torch.matmul(input, weight.t()) + bias
-
-
-def _solving_soundly() -> contextlib.AbstractContextManager[object]:
-    """From `a * b == b` PyTorch would conclude that `a` is 1, even where `b` is 0."""
-    usual = vars(symbolic_shapes)["try_solve"]
-
-    def solve(relation: Any, unknown: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(relation, sympy.Eq):
-            factor = sympy.expand_mul(relation.lhs - relation.rhs).coeff(unknown)
-            if factor.is_zero is None:
-                return None
-        return usual(relation, unknown, *args, **kwargs)
-
-    return mock.patch.object(symbolic_shapes, "try_solve", solve)
-
-
-def _dividing(name: str) -> contextlib.AbstractContextManager[object]:
-    """PyTorch takes it for granted that a symbolic divisor is not 0. In the user's code, that needs a guard."""
-    usual = getattr(torch.SymInt, name)
-
-    def divide(number: torch.SymInt, other: Any) -> Any:
-        divisor = number if name.startswith("__r") else other
-        is_pytorchs = sys._getframe(1).f_globals.get("__name__", "").startswith(("torch.", "spotweld."))
-        if not is_pytorchs and isinstance(other, int | torch.SymInt) and has_example(divisor):
-            bool(divisor != 0)
-        return usual(number, other)
-
-    return mock.patch.object(torch.SymInt, name, divide)
-
-
-def _with_plain_scales(resize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`interpolate` passes its scale factors last, and PyTorch's parser refuses symbolic ones. This guards them."""
-    *others, scales = args
-    if len(others) > 1 and others[1] is None and isinstance(scales, list | tuple):
-        args = *others, [float(int(x) if isinstance(x, torch.SymInt) else x) for x in scales]
-    return resize(*args, **kwargs)
+def allowing_zero_and_one(allowed: bool = True) -> contextlib.AbstractContextManager[object]:
+    """For the importer. Operators then take the way that suits every size, where they would ask if one is 0 or 1."""
+    return patched(Stage.SMALL_IMPORT) if allowed else contextlib.nullcontext()
 
 
 @torch._dynamo.dont_skip_tracing  # Dynamo meets it in the bodies of control flow.
-def _root(x: Any) -> Any:
-    return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else _SQRT(x)
+def _root(x: Any, usual: Any = math.sqrt) -> Any:
+    return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else usual(x)
 
 
 @contextlib.contextmanager
-def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
+def keeping_sizes_symbolic(zero_and_one: bool, shortcuts: bool = True) -> Iterator[None]:
     """While a function is traced: spares it assumptions about sizes that nothing needs."""
-    copies = Copies()
+    copies, stages = Copies(), Stage.SIZES
+    if zero_and_one:
+        stages |= Stage.SMALL_SIZES
+    if shortcuts:
+        stages |= Stage.SHORTCUTS
     torch._dynamo.trace_rules.get_torch_obj_rule_map()  # Dynamo lists the functions that it knows once, and by name.
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._dynamo.convert_frame.compile_lock)  # The patches are process-wide.
-        stack.enter_context(mock.patch.object(math, "sqrt", _root))
-        for name in ("__floordiv__", "__rfloordiv__", "__mod__", "__rmod__"):
-            stack.enter_context(_dividing(name))
-        for name, resize in [*vars(torch._C._nn).items()]:
-            if "upsample" in name:
-                stack.enter_context(
-                    mock.patch.object(torch._C._nn, name, functools.partial(_with_plain_scales, resize))
-                )
-        stack.enter_context(by_example())
-        stack.enter_context(_solving_soundly())
-        if zero_and_one:
-            stack.enter_context(allowing_zero_and_one())
-            stack.enter_context(
-                mock.patch.object(
-                    FunctionalTensor, "contiguous", lambda *args, **kwargs: _contiguous(copies, *args, **kwargs)
-                )
-            )
-            stack.enter_context(composed_by(torch.ops.aten.reshape.default, functools.partial(_reshape, copies)))
-            stack.enter_context(composed_by(torch.ops.aten.flatten.using_ints, functools.partial(_flatten, copies)))
-            stack.enter_context(composed_by(torch.ops.aten.linear.default, _linear))
+    with (
+        patched(stages, copies),
+        mock.patch.object(math, "sqrt", _root),
+    ):
         yield
     copies.guard_written()
 
@@ -229,7 +78,7 @@ class Symbols:
     """Of one trace."""
 
     def __init__(self, mode: Any) -> None:
-        self.mode = mode
+        self.mode = adopt(mode)
         self._environment = self.mode.shape_env
 
     @staticmethod
@@ -277,26 +126,11 @@ class Symbols:
     @contextlib.contextmanager
     def noting(self, conditions: list[Any]) -> Iterator[None]:
         """Operators may run on the trace's fake tensors. What they assume goes to `conditions`, not to the trace."""
-        environment = self._environment
-        evaluate = environment.evaluate_expr
-
-        def note(formula: Any, *args: Any, **kwargs: Any) -> Any:
-            answer = evaluate(formula, *args, **kwargs)
-            from_examples = formula.free_symbols <= environment.backed_var_to_val.keys()
-            if formula.free_symbols and from_examples and environment._maybe_evaluate_static(formula) is None:
-                is_truth = isinstance(answer, bool | sympy.logic.boolalg.BooleanAtom)
-                conditions.append(
-                    (formula if answer else sympy.Not(formula)) if is_truth else sympy.Eq(formula, answer)
-                )
-            return answer
-
         with (
-            by_example(),
-            environment.suppress_guards(),
-            environment.ignore_fresh_unbacked_symbols(),
-            mock.patch.object(environment, "evaluate_expr", note),
-            mock.patch.object(environment, "_check_frozen", lambda *_: None),
-            mock.patch.object(self.mode, "cache_enabled", False),  # A remembered result would skip its conditions.
-            mock.patch.object(self.mode, "allow_fallback_kernels", False),
+            patched(Stage.IMPORT, Assumptions(self._environment, conditions)),
+            self._environment.suppress_guards(),
+            self._environment.ignore_fresh_unbacked_symbols(),
+            # A remembered result would skip its conditions.
+            fake_mode_with(self.mode, cache_enabled=False, allow_fallback_kernels=False),
         ):
             yield

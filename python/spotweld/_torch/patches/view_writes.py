@@ -5,11 +5,9 @@ do. That of `expand` adds a difference, which rounds. `as_strided` has none if i
 another view. Such a write goes to the tensor that owns the memory instead, at the coordinates that the strides give.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
@@ -18,7 +16,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from spotweld._base.layouts import extent, may_overlap_itself
 from spotweld._torch.api.fakes import Untraceable
-from spotweld._torch.api.operators import Operator, bind, is_operator
+from spotweld._torch.api.operators import Operator, is_operator, written_arguments
 from spotweld._torch.api.symints import example
 from spotweld._torch.api.tensors import storage_id
 
@@ -141,40 +139,33 @@ def _share_memory(mode: FunctionalTensorMode, run: Callable[[], Any], target: An
     return target
 
 
-def writing_through_views() -> contextlib.AbstractContextManager[object]:
-    usual = FunctionalTensorMode.__torch_dispatch__
-
-    def dispatch(mode: FunctionalTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = functools.partial(usual, mode, op, types, args, kwargs)
-        if not is_operator(op):
+def write_through_views(usual: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    run = functools.partial(usual, mode, op, types, args, kwargs)
+    if not is_operator(op):
+        return run()
+    if not op.is_view and not op._schema.is_mutable:
+        result = run()
+        if type(result) is FunctionalTensor and not op._can_decompose():
+            result._spotweld_made = True  # type: ignore[attr-defined]
+        return result
+    if op.is_view:
+        results = run()
+        is_plain = type(args[0]) is FunctionalTensor and op is not aten.lift_fresh.default
+        if is_plain and results is not NotImplemented and not op._can_decompose():
+            _note_views(op, args[0], results)
+        return results
+    if op is aten.set_.source_Tensor:
+        return _share_memory(mode, run, *args)
+    if op.overloadpacket is aten.set_:
+        raise Untraceable("it calls set_ with something other than one tensor; use a view or as_strided instead")
+    if torch.Tag.inplace_view in op.tags:
+        return run()
+    try:
+        if not (targets := [x for x in written_arguments(op, args, kwargs) if _lacks_inverse(x)]):
             return run()
-        if not op.is_view and not op._schema.is_mutable:
-            result = run()
-            if type(result) is FunctionalTensor and not op._can_decompose():
-                result._spotweld_made = True  # type: ignore[attr-defined]
-            return result
-        if op.is_view:
-            results = run()
-            is_plain = type(args[0]) is FunctionalTensor and op is not aten.lift_fresh.default
-            if is_plain and results is not NotImplemented and not op._can_decompose():
-                _note_views(op, args[0], results)
-            return results
-        if op is aten.set_.source_Tensor:
-            return _share_memory(mode, run, *args)
-        if op.overloadpacket is aten.set_:
-            raise Untraceable("it calls set_ with something other than one tensor; use a view or as_strided instead")
-        if torch.Tag.inplace_view in op.tags:
-            return run()
-        given = bind(op, args, kwargs or {})
-        written = pytree.tree_leaves([given[x.name] for x in op._schema.arguments if x.is_write])
-        try:
-            if not (targets := [x for x in written if _lacks_inverse(x)]):
-                return run()
-            with mode:
-                return _write_to_owners(op, targets, args, kwargs or {})
-        except RuntimeError as error:
-            if "frozen storage" not in str(error):
-                raise
-            raise Untraceable(_TAKEN) from None
-
-    return mock.patch.object(FunctionalTensorMode, "__torch_dispatch__", dispatch)
+        with mode:
+            return _write_to_owners(op, targets, args, kwargs)
+    except RuntimeError as error:
+        if "frozen storage" not in str(error):
+            raise
+        raise Untraceable(_TAKEN) from None

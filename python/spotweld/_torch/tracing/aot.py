@@ -5,15 +5,12 @@ import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch._decomp
 import torch._dynamo
-import torch._functorch._aot_autograd.graph_compile as aot_graph_compile
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -22,16 +19,17 @@ from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.api.tensors import is_fake
 from spotweld._torch.distributed.functional_collectives import keeping_collectives
 from spotweld._torch.patches.autocast import (
+    Autocasts,
     AutocastState,
     autocast_state,
-    leaving_autocast_on,
-    tracing_backward_without_autocast,
     under_autocast,
     without_autocast,
 )
 from spotweld._torch.patches.checks import drop_repeated_checks
 from spotweld._torch.patches.draws import is_draw
-from spotweld._torch.patches.shared import like_eager
+from spotweld._torch.patches.modes import FakeMode, adopt
+from spotweld._torch.patches.patching import Stage
+from spotweld._torch.patches.table import patched
 from spotweld._torch.tracing.saved_layouts import save_channels_last
 
 
@@ -41,8 +39,7 @@ def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if is_draw(node.target):
             for drawn in (node, *(user for user in node.users if user.target is operator.getitem)):
                 drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    # A matmul's operands are packed anyway, so one that is cheap to compute again need not be saved.
-    with keeping_collectives(joint) as parts, torch._functorch.config.patch(ban_recompute_materialized_backward=False):
+    with keeping_collectives(joint) as parts:
         parts += min_cut_rematerialization_partition(joint, *args, **kwargs)
     forward, backward = parts
     drop_repeated_checks(backward)
@@ -103,6 +100,7 @@ def functionalize(
 ) -> tuple[Callable[..., Any], FunctionalGraph]:
     """Lowers Dynamo's graph with AOTAutograd. Returns what stands for the graph, and its forward part."""
     made: list[tuple[Callable[..., Any], FunctionalGraph]] = []
+    autocasts = Autocasts()
 
     def for_inference(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
         graph = _describe(functional, len(examples))
@@ -114,7 +112,7 @@ def functionalize(
         graph = dataclasses.replace(_describe(functional, len(examples)), weights=frozenset(), needs_wrapper=True)
         compiled = compiler(graph)
         made.append((compiled, graph))
-        late_patches.enter_context(leaving_autocast_on())
+        autocasts.has_traced = True
 
         def boxed(arguments: list[Any]) -> Any:
             with without_autocast():
@@ -136,14 +134,8 @@ def functionalize(
 
         return _boxed(boxed)
 
-    # AOTAutograd would turn floats into 0-d tensors, which promote differently, or else recompile for each value.
-    with (
-        mock.patch.object(aot_graph_compile, "tensorify_python_scalars", lambda *_: None, create=True),
-        like_eager(),
-        tracing_backward_without_autocast(),
-        _as_a_whole_graph(),
-        contextlib.ExitStack() as late_patches,
-    ):
+    adopt(torch._guards.TracingContext.get().fake_mode)  # Dynamo makes one for the back end.
+    with patched(Stage.AOT, autocasts), _as_a_whole_graph():
         wrapped = aot_module_simplified(
             module,
             examples,
@@ -163,12 +155,7 @@ def functionalize_again(
     module: torch.fx.GraphModule, arguments: Sequence[Any], compiler: Callable[[FunctionalGraph], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """As `functionalize`, once Dynamo has finished, for exactly these arguments and the memory that they share."""
-    mode = fake_tensor.FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
-    with (
-        torch._dynamo.convert_frame.compile_lock,
-        torch._guards.tracing(torch._guards.TracingContext(mode)),
-        # For arguments that it has merged, AOTAutograd would replay an output's views on the wrong tensor.
-        torch._functorch.config.patch(view_replay_for_aliased_outputs=False),
-    ):
+    mode = FakeMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True)
+    with patched(Stage.SHARING), torch._guards.tracing(torch._guards.TracingContext(mode)):
         fakes = [mode.from_tensor(value) if isinstance(value, torch.Tensor) else value for value in arguments]
         return functionalize(module, fakes, compiler)[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from spotweld._torch.api.compatibility import PatchError
 from spotweld._torch.api.dynamo import is_autocast_enabled
 from spotweld._torch.api.fakes import Untraceable
 from spotweld._torch.api.functional_graph import FunctionalGraph
@@ -70,6 +71,8 @@ def trace_inference(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Fu
     try:
         with torch._guards.tracing(None):
             graph = tracer.trace(body)
+    except PatchError:
+        raise
     except Exception:
         return None
     if not all(_is_static(node.meta.get("val")) for node in graph.module.graph.nodes):

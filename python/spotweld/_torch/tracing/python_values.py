@@ -5,20 +5,20 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from spotweld._torch.api.fakes import Untraceable
 from spotweld._torch.api.symints import Symbolic
-from spotweld._torch.patches.plain_numbers import PlainNumbers, ReadsData, is_pytorchs, python_is_asking
+from spotweld._torch.patches.patching import Stage
+from spotweld._torch.patches.plain_numbers import PlainNumbers, ReadsData, is_pytorchs
 from spotweld._torch.patches.shapes import floats_beside_sizes
+from spotweld._torch.patches.table import patched
 from spotweld._torch.tracing.layout_questions import QUESTIONS, LayoutQuestions
 from spotweld._torch.tracing.tracer import Input, Tracer
 
@@ -47,18 +47,6 @@ def _needs_operators(data: Any) -> bool:
     return isinstance(data, Symbolic)
 
 
-class _Guards(list[Any]):
-    """The shape environment's list, which notes the guards that the user's own code has caused."""
-
-    def __init__(self) -> None:
-        self.from_python: list[Any] = []
-
-    def append(self, guard: Any) -> None:
-        super().append(guard)
-        if python_is_asking():
-            self.from_python.append(guard)
-
-
 class PythonValues(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -69,29 +57,19 @@ class PythonValues(TorchFunctionMode):
         self.numbers = PlainNumbers()
         self._tracer = tracer
         self._floats: dict[Any, int] = {}  # The position of each float argument among the inputs, by its symbol.
-        self._refusal: Exception | None = None
         self._branching: set[Any] = set()
-        self._guards = tracer.shape_env.guards = _Guards()
+        self._guards = tracer.shape_env.guards
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Around the user's function."""
-        usual = self._tracer.shape_env._make_data_dependent_error
-
-        def make_error(*args: Any, **kwargs: Any) -> Exception:
-            error = usual(*args, **kwargs)
-            self._refusal = error if python_is_asking() else self._refusal
-            return error
-
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(self._tracer.shape_env, "_make_data_dependent_error", make_error))
-            stack.enter_context(self.numbers.passing())
-            # A traced tensor's own would read past the tracer.
-            stack.enter_context(mock.patch.object(FunctionalTensor, "tolist", torch.Tensor.tolist))
-            with self:
+        try:
+            with patched(Stage.CAPTURE, self.numbers), self:
                 yield
-        if self._refusal is not None:  # The function caught it, and went on in a way that eager would not.
-            raise self._refusal
+        finally:
+            self.numbers.shadows.show(False)
+        if refusal := self._tracer.shape_env.refusal:  # The function caught it, and went on as eager would not.
+            raise refusal
 
     def add_float(self, value: float, position: int, branches: bool = False) -> Input:
         """With `branches`, Python may branch on it, and other values that take the same branches will do."""
@@ -146,7 +124,7 @@ class PythonValues(TorchFunctionMode):
         try:
             return self._call(func, args, kwargs)
         except (*NeedsData, Untraceable) as error:
-            self._refusal = error
+            self._tracer.shape_env.refusal = error
             raise
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -154,9 +132,6 @@ class PythonValues(TorchFunctionMode):
         self.reads_requires_grad |= getattr(func, "__self__", func) in _REQUIRES_GRAD
         if getattr(func, "__self__", None) is torch.Tensor.data and len(args) == 2:
             raise Untraceable("it assigns to a tensor's .data; use copy_ instead")
-        if func is torch.lstm:  # Otherwise it is one operator of oneDNN's.
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-                return func(*args, **kwargs)
         if func in _EXPORTS or (func is torch.Tensor.tolist and args[0].numel() > _MAX_LISTED):
             raise ReadsData
         # These would read memory without the dispatcher.

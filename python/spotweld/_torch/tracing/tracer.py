@@ -12,9 +12,9 @@ import torch
 import torch._dynamo
 import torch._higher_order_ops.effects
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, is_accessor_node
+from torch.fx.experimental.symbolic_shapes import is_accessor_node
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -24,10 +24,12 @@ from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.api.operators import is_higher_order, is_operator
 from spotweld._torch.api.symints import Symbolic
 from spotweld._torch.api.tensors import is_dense, storage_id
-from spotweld._torch.patches.checks import keeping_checks
+from spotweld._torch.patches.checks import is_unused_check
 from spotweld._torch.patches.draws import Draws
+from spotweld._torch.patches.modes import FakeMode, FunctionalMode
 from spotweld._torch.tracing.environment import tracing
 from spotweld._torch.tracing.lifting import Lifting
+from spotweld._torch.tracing.shape_environment import ShapeEnvironment
 
 aten = torch.ops.aten
 
@@ -65,19 +67,20 @@ def _is_removable(node: torch.fx.Node) -> bool:
         return False
     if is_operator(node.target) and node.meta.get("val") is None:
         return False  # It is there to raise.
-    return not is_higher_order(node.target) and (is_accessor_node(node) or not node.is_impure())
+    is_kept = not is_accessor_node(node) and (node.is_impure() or is_unused_check(node))
+    return not is_higher_order(node.target) and not is_kept
 
 
 class Tracer:
     """For one trace. `stack` tells where the program is, in the form of a traceback."""
 
     def __init__(self, stack: Callable[[], str | None]) -> None:
-        self.shape_env = ShapeEnv(specialize_zero_one=True, duck_shape=False)
-        self.fake_mode = fake_tensor.FakeTensorMode(shape_env=self.shape_env, static_shapes=True)
+        self.shape_env = ShapeEnvironment()
+        self.fake_mode = FakeMode(shape_env=self.shape_env, static_shapes=True)
         self.lifted: dict[int, Lifted] = {}  # By the id of the real tensor.
         self.draws = Draws()
         self._stack = stack
-        self._functional = FunctionalTensorMode()
+        self._functional = FunctionalMode()
         self._recorder: Any = None
 
     def add_input(self, fake: Any) -> Input:
@@ -135,7 +138,7 @@ class Tracer:
         def whole() -> list[Any]:
             self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
             with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)):
-                with self._functional, Lifting(self), self.draws.following():
+                with self._functional, Lifting(self):
                     inputs, outputs = body()
                 order.extend(inputs)
                 storages = {storage_id(x.traced) for x in inputs} - {None}
@@ -147,7 +150,7 @@ class Tracer:
 
         grad = torch.is_grad_enabled()
         try:
-            with torch.inference_mode(False), torch.set_grad_enabled(grad), tracing(), self.fake_mode:
+            with torch.inference_mode(False), torch.set_grad_enabled(grad), tracing(self.draws), self.fake_mode:
                 module: torch.fx.GraphModule = proxy_tensor.make_fx(whole)()
         finally:
             for lifted in self.lifted.values():
@@ -177,10 +180,9 @@ class Tracer:
         if self.shape_env.deferred_runtime_asserts:
             with self.fake_mode, _disable_current_modes():
                 insert_deferred_runtime_asserts(module, self.shape_env, "capture", export=True)
-        with keeping_checks():
-            for node in reversed(graph.nodes):
-                if _is_removable(node):
-                    graph.erase_node(node)
+        for node in reversed(graph.nodes):
+            if _is_removable(node):
+                graph.erase_node(node)
         module.recompile()
 
 

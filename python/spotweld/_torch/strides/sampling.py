@@ -4,13 +4,10 @@ PyTorch proves each step of finding a layout in SymPy, which takes ten times as 
 result's sizes are plain from its operands', the example's sizes give its dtype and the order of its dimensions.
 """
 
-import contextlib
 import functools
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils._pytree as pytree
@@ -128,23 +125,15 @@ def _laid_out_by_example(mode: FakeTensorMode, op: Any, types: Any, args: Any, k
     return FakeTensor(mode, meta, sample.fake_device)
 
 
-def by_example() -> contextlib.AbstractContextManager[object]:
-    usual, thread = FakeTensorMode.dispatch, threading.get_ident()
-
-    def dispatch(mode: FakeTensorMode, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        shape_of, given = _shape_of(op), (*args, *kwargs.values())
-        symbolic = shape_of is not None and any(getattr(x, "_has_symbolic_sizes_strides", False) for x in given)
-        if shape_of and symbolic and threading.get_ident() == thread and all(_is_typical(mode, x) for x in given):
-            samples = tuple(map(_sample, args)), {name: _sample(x) for name, x in kwargs.items()}
-            sample = mode._dispatch_impl(op, types, *samples)
-            if (shape := shape_of(*args, **kwargs)) is not None and (result := _generalized(sample, shape)) is not None:
-                return result
-        if op is torch.ops.aten.convolution.default and has_example(channels := args[0].shape[1]):
-            bool(channels == 0)  # A guard: eager's result then has no channels either, which PyTorch assumes away.
-        result = usual(mode, op, types, args, kwargs)
-        if op in _FORMATTED and threading.get_ident() == thread:
-            return _laid_out_by_example(mode, op, types, args, kwargs, result)
-        return result
-
-    return mock.patch.object(FakeTensorMode, "dispatch", dispatch)
+def by_example(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    shape_of, given = _shape_of(op), (*args, *kwargs.values())
+    symbolic = shape_of is not None and any(getattr(x, "_has_symbolic_sizes_strides", False) for x in given)
+    if shape_of and symbolic and all(_is_typical(mode, x) for x in given):
+        samples = tuple(map(_sample, args)), {name: _sample(x) for name, x in kwargs.items()}
+        sample = mode._dispatch_impl(op, types, *samples)
+        if (shape := shape_of(*args, **kwargs)) is not None and (result := _generalized(sample, shape)) is not None:
+            return result
+    if op is torch.ops.aten.convolution.default and has_example(channels := args[0].shape[1]):
+        bool(channels == 0)  # A guard: eager's result then has no channels either, which PyTorch assumes away.
+    result = usual(mode, op, types, args, kwargs)
+    return _laid_out_by_example(mode, op, types, args, kwargs, result) if op in _FORMATTED else result

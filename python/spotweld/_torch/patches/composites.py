@@ -1,0 +1,22 @@
+"""Chooses the operators that a trace writes interpolations and LSTMs with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._decomp
+
+from spotweld._torch.api.operators import Operator
+
+
+def resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
+    """The overload that takes a list of scales, in terms of the one that has a kernel."""
+    *flags, scales = options
+    size = torch._decomp.decompositions.upsample_compute_output_size(image.shape, size, scales)
+    if isinstance(image.shape[0], int) and image.shape[0] == 0:  # Eager takes an empty batch, but fake tensors fail.
+        return image.new_empty(0, image.shape[1], *size)
+    return op.overloadpacket.default(image, size, *flags, *(scales or ()))
+
+
+def plain_lstm(*_: Any) -> Callable[..., Any]:
+    return torch._decomp.decompositions.one_layer_lstm
