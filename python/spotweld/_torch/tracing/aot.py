@@ -30,6 +30,7 @@ from spotweld._torch.patches.draws import is_draw
 from spotweld._torch.patches.modes import FakeMode, adopt
 from spotweld._torch.patches.patching import Stage
 from spotweld._torch.patches.table import patched
+from spotweld._torch.tracing.retyped_views import keep_retyped_views
 from spotweld._torch.tracing.saved_layouts import save_channels_last
 
 
@@ -104,13 +105,13 @@ def functionalize(
 
     def for_inference(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
         graph = _describe(functional, len(examples))
-        made.append((compiler(graph), graph))
+        made.append((keep_retyped_views(functional, compiler(graph)), graph))
         return made[0][0]
 
     def forward(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
         # Weights that are being trained are not worth freezing.
         graph = dataclasses.replace(_describe(functional, len(examples)), weights=frozenset(), needs_wrapper=True)
-        compiled = compiler(graph)
+        compiled = keep_retyped_views(functional, compiler(graph))
         made.append((compiled, graph))
         autocasts.has_traced = True
 
