@@ -16,7 +16,7 @@ import torch
 
 from spotweld import _core
 from spotweld._compile.agreement import Agreement, Voter, digest
-from spotweld._importer.importer import Importer
+from spotweld._importer.builder import Builder
 from spotweld._importer.sites import locate
 from spotweld._runtime import rehearsal
 from spotweld._torch.distributed.collective import Collective, find_group, membership
@@ -79,8 +79,8 @@ class Communicator:
         return rehearsal.Loopback() if rehearsal.is_on() else Exchange(self)
 
 
-def for_program(importer: Importer, program: _core.Program, is_whole: bool) -> Communicator | None:
-    sites = (importer.sites[id][0] for id in importer.graph.collective_ids())
+def for_program(builder: Builder, program: _core.Program, is_whole: bool) -> Communicator | None:
+    sites = (builder.sites[id][0] for id in builder.graph.collective_ids())
     written = [Written(Collective.of(x.args), x.args[0].fake.dtype, x.args[0].fake.device, x.stack) for x in sites]
     return Communicator(written, program.buckets, is_whole) if written else None
 

@@ -19,7 +19,7 @@ from spotweld._compile.in_eager import with_views_of_inputs
 from spotweld._compile.verification import reference
 from spotweld._compile.verification.every_call import Checker
 from spotweld._compile.verification.first_call import FirstCall
-from spotweld._importer.importer import Importer
+from spotweld._importer.builder import Builder
 from spotweld._importer.passes import run_passes
 from spotweld._importer.propagation import Results
 from spotweld._importer.regions import Decomposer
@@ -28,6 +28,7 @@ from spotweld._importer.sizes.policy import Sizing
 from spotweld._importer.sizes.symbols import MustBeFixed, Sizes
 from spotweld._importer.specialization import Specialization
 from spotweld._importer.values import NumberValue, TensorValue
+from spotweld._importer.visitor import Visitor
 from spotweld._runtime import freezing, host
 from spotweld._runtime.watching import Origin
 from spotweld._torch.api import symints
@@ -131,7 +132,7 @@ class Specializer:
         self._writes = find_writes(graph.module)
         self._written = set(self._writes.values())
         self._check_overlap = check_overlap
-        self.first_import: Importer | None = None  # Kept for a graph whose inputs the user has named.
+        self.first_import: Builder | None = None  # Kept for a graph whose inputs the user has named.
         self._sizing = Sizing.of(graph.module, conditions)
         self._sized_numbers = self._sizing.numbers if self._sizing else set()
         self._baked = _numbers_in_sizes(graph.module, torch.SymFloat)
@@ -193,51 +194,51 @@ class Specializer:
     def _specialize(self, arguments: Sequence[Any], symbolic: bool) -> _core.Variant | None:
         try:
             with compiling():
-                importer = self._import_best(arguments, symbolic)
+                builder = self._import_best(arguments, symbolic)
         except NotFunctional as operator_name:
             self._reporter.graph(f"{operator_name} changes a tensor in place")
             return None
-        self._edit(importer)
+        self._edit(builder)
         if self._graph.names is not None and self.first_import is None:
-            self.first_import = importer
-        if importer.refusals and {refusal.site.name for refusal in importer.refusals} <= set(_core.operator_names()):
+            self.first_import = builder
+        if builder.refusals and {refusal.site.name for refusal in builder.refusals} <= set(_core.operator_names()):
             self._reporter.raise_as_eager(self._graph.module, arguments)  # Rules also decline what eager refuses.
-        whole_graph = bool(importer.refusals) and not importer.has_native_work and not self._options.passes
-        self._reporter.operators(importer.refusals, whole_graph)
+        whole_graph = bool(builder.refusals) and not builder.has_native_work and not self._options.passes
+        self._reporter.operators(builder.refusals, whole_graph)
         if whole_graph:
             return None
         try:
-            program = program_cache.cache.program_for(importer.graph, self.device, self._options, self._environment)
+            program = program_cache.cache.program_for(builder.graph, self.device, self._options, self._environment)
         except UnsupportedError as error:
-            if importer.propagator.sizes is not None:
+            if builder.propagator.sizes is not None:
                 return self._specialize(arguments, symbolic=False)
             if self._options.passes:  # Eager would run the graph as it was before them.
                 raise
             self._reporter.graph(str(error))
             return None
-        self._baked |= importer.baked
-        epilogue = _Epilogue(importer.number_outputs, importer.eager_writes, self._written)
+        self._baked |= builder.baked
+        epilogue = _Epilogue(builder.number_outputs, builder.eager_writes, self._written)
         if self._options.freeze:
             freezing.watch_optimizers()
-        origin = self._origin(importer, program)
-        sites = {id: importer.sites[id] for id in program.opaque_ids}
+        origin = self._origin(builder, program)
+        sites = {id: builder.sites[id] for id in program.opaque_ids}
         if isinstance(origin.check, FirstCall):
             sites = {id: (reference.guarded(site), count) for id, (site, count) in sites.items()}
         return _core.Variant(
             self.framework,
             program,
             freezing.prepared_sets(program, self.device),
-            importer.constants,
+            builder.constants,
             {id: in_eager(*site) for id, site in sites.items()},
             epilogue if epilogue.numbers or self._written else None,
-            communicator.for_program(importer, program, self._graph.is_whole),
+            communicator.for_program(builder, program, self._graph.is_whole),
             origin,
             origin.check is not None,
         )
 
-    def _origin(self, importer: Importer, program: _core.Program) -> Origin:
+    def _origin(self, builder: Builder, program: _core.Program) -> Origin:
         """It must not refer to this specialiser, which the garbage collector could then never free."""
-        opaque = [importer.sites[id] for id in program.opaque_ids]
+        opaque = [builder.sites[id] for id in program.opaque_ids]
         repeatable = not program.buckets and not any(site.has_effect(count) for site, count in opaque)
         check: Checker | FirstCall | None = None
         if self._environment.check:
@@ -250,7 +251,7 @@ class Specializer:
                 self._graph, self._writes, self.device, has_effects, self._options, self._reporter, dispatcher
             )
         fusing = self._options.single_op_fusion
-        return Origin(importer.graph, program, fusing, self._written, repeatable, describe(importer.refusals), check)
+        return Origin(builder.graph, program, fusing, self._written, repeatable, describe(builder.refusals), check)
 
     def _frozen(self, arguments: Sequence[Any]) -> set[int]:
         # A change to a weight may count no version, and only waiting for the GPU would show it there.
@@ -260,7 +261,7 @@ class Specializer:
 
     def for_saving(
         self, numbers: Mapping[int, float], weights: Sequence[torch.Tensor], conditions: Sequence[Any]
-    ) -> Importer:
+    ) -> Builder:
         """The graph as it was traced. Its last inputs are `weights`, and they are constant unless it writes them."""
         count = len(self._inputs) - len(weights)
         arguments = [numbers.get(k, node.meta["val"]) for k, node in enumerate(self._inputs[:count])]
@@ -268,20 +269,20 @@ class Specializer:
         sizing = Sizing.of(self._graph.module, conditions)
         try:
             with compiling():
-                importer = sizing.attempt(sizing.examples(), set(), run) if sizing else run(None)
-                if sizes := importer.propagator.sizes:
-                    sizes.guard(importer.graph, conditions_for_copies(self._graph.module.graph), _WOULD_VIEW)
-                    sizes.guard(importer.graph, conditions_for_formats(self._graph.module.graph), _OTHER_FORMAT)
+                builder = sizing.attempt(sizing.examples(), set(), run) if sizing else run(None)
+                if sizes := builder.propagator.sizes:
+                    sizes.guard(builder.graph, conditions_for_copies(self._graph.module.graph), _WOULD_VIEW)
+                    sizes.guard(builder.graph, conditions_for_formats(self._graph.module.graph), _OTHER_FORMAT)
         except MustBeFixed as error:
             raise UnsupportedError(f"cannot save the program for dynamic shapes, because {error}") from None
-        self._edit(importer)
-        return importer
+        self._edit(builder)
+        return builder
 
-    def _edit(self, importer: Importer) -> None:
+    def _edit(self, builder: Builder) -> None:
         if self._options.passes:
-            run_passes(importer, self._options.passes)
+            run_passes(builder, self._options.passes)
 
-    def _import_best(self, arguments: Sequence[Any], symbolic: bool) -> Importer:
+    def _import_best(self, arguments: Sequence[Any], symbolic: bool) -> Builder:
         run = functools.partial(self._import, arguments, self._frozen(arguments))
         if symbolic and self._sizing and (values := self._sizing.values(arguments, self.uses_offsets)) is not None:
             return self._sizing.best(values, run) or run(None)
@@ -289,72 +290,71 @@ class Specializer:
 
     def _import(
         self, arguments: Sequence[Any], constant: set[int], sizes: Sizes | None, saving: bool = False
-    ) -> Importer:
+    ) -> Builder:
         fakes = Fakes(sizes and sizes.symbols.mode, devices.device_at(self.device))
         with Specialization(arguments, self._sized_numbers) as specialization:
-            importer = Importer(fakes, Decomposer(fakes, sizes), sizes, specialization=specialization)
-            importer.without_python = saving
-            self._add_inputs(importer, constant, sizes)
-            self._add_calls(importer)
-        return importer
+            builder = Builder(fakes, Decomposer(fakes, sizes), sizes, specialization=specialization)
+            builder.without_python = saving
+            visitor = Visitor(builder)
+            self._add_inputs(visitor, constant, sizes)
+            self._add_calls(visitor)
+        return builder
 
-    def _add_inputs(self, importer: Importer, constant: set[int], sizes: Sizes | None) -> None:
+    def _add_inputs(self, visitor: Visitor, constant: set[int], sizes: Sizes | None) -> None:
         fixed = self._baked if sizes else self._baked | self._sized_numbers | _numbers_in_sizes(self._graph.module)
         for position, node in enumerate(self._inputs):
             name = self._graph.names[position] if self._graph.names is not None else node.name
             if sizes:
                 sizes.name(node.meta.get("val"), name)
             if sizes and position in self._sized_numbers:
-                importer.add_size(node, name)
+                visitor.add_size(node, name)
             else:
                 is_constant = position in constant and position not in self._written
-                importer.add_argument(node, position, name, is_constant, position in fixed)
+                visitor.add_argument(node, position, name, is_constant, position in fixed)
 
-    def _add_calls(self, importer: Importer) -> None:
+    def _add_calls(self, visitor: Visitor) -> None:
+        builder = visitor.builder
         for node in self._graph.module.graph.nodes:
             if node in self._writes:
-                importer.values[node] = importer.values[self._inputs[self._writes[node]]]
-            elif node.op not in ("placeholder", "output"):
-                importer.visit(node)
+                visitor.values[node] = visitor.values[self._inputs[self._writes[node]]]
+            else:
+                visitor.visit(node)
 
         outputs = []
         for position, output in enumerate(leaves(self._graph.module.graph.output_node().args)):
-            view = self._as_view_of_input(importer, output) if position in self._graph.input_views else None
-            output = view or (importer.values[output] if isinstance(output, torch.fx.Node) else output)
-            outputs.append(importer.as_value(output))
-        importer.number_outputs = [k for k, output in enumerate(outputs) if isinstance(output, NumberValue)]
+            view = self._as_view_of_input(visitor, output) if position in self._graph.input_views else None
+            output = view or (visitor.values[output] if isinstance(output, torch.fx.Node) else output)
+            outputs.append(builder.as_value(output))
+        builder.number_outputs = [k for k, output in enumerate(outputs) if isinstance(output, NumberValue)]
         for node, position in self._writes.items():
-            site = importer.site_of(node, importer.values)
+            site = visitor.site_of(node)
             target, source = site.args[:2]
             # The compiler cannot tell that a view made in eager shows the memory that a write changes.
-            if not importer.has_opaque_view:
+            if not builder.has_opaque_view:
                 known = target.fake if isinstance(target, TensorValue) else None
-                outcome = importer.add_native(site, Results([target.traced], [known], [0]))
+                outcome = builder.add_native(site, Results([target.traced], [known], [0]))
                 if not isinstance(outcome, str):
                     continue
-                importer.refusals.append(Refusal(site, outcome))
+                builder.refusals.append(Refusal(site, outcome))
             outputs.append(source)
-            importer.eager_writes.append(position)
-        importer.set_outputs(outputs)
+            builder.eager_writes.append(position)
+        builder.set_outputs(outputs)
 
-    def _as_view_of_input(self, importer: Importer, node: torch.fx.Node) -> Any:
+    def _as_view_of_input(self, visitor: Visitor, node: torch.fx.Node) -> Any:
         """The trace has a view of a written input's new value. Made of the input itself, it needs no second copy."""
         for write, position in self._writes.items():
             if node is write.args[1]:
-                value = importer.values[self._inputs[position]]
+                value = visitor.values[self._inputs[position]]
                 return dataclasses.replace(value, traced=None) if isinstance(value, TensorValue) else None
         if not makes_view(node.target):
             return None
         source = node.args[0]
-        if not isinstance(source, torch.fx.Node) or (base := self._as_view_of_input(importer, source)) is None:
+        if not isinstance(source, torch.fx.Node) or (base := self._as_view_of_input(visitor, source)) is None:
             return None
-        values = {other: importer.values[other] for other in node.all_input_nodes} | {source: base}
-        view = importer.evaluate(importer.site_of(node, values), node.meta.get("val"))
-        if (
-            isinstance(view, TensorValue)
-            and isinstance(base, TensorValue)
-            and importer.propagator.fakes.owns(base.fake)
-        ):
+        values = {other: visitor.values[other] for other in node.all_input_nodes} | {source: base}
+        view = visitor.evaluate(visitor.site_of(node, values), node.meta.get("val"))
+        fakes = visitor.builder.propagator.fakes
+        if isinstance(view, TensorValue) and isinstance(base, TensorValue) and fakes.owns(base.fake):
             # A copy would have the input's old elements.
             return view if storage_id(view.fake) == storage_id(base.fake) else None
         return view

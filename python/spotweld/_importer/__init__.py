@@ -1,1 +1,1 @@
-"""From a functional fx graph to the compiler's graph."""
+"""From a functional fx graph to the compiler's graph: a visitor walks the one, and a builder makes the other."""

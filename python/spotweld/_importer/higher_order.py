@@ -14,6 +14,7 @@ from spotweld import _core
 from spotweld._base.errors import InternalError
 from spotweld._base.layouts import may_overlap_itself
 from spotweld._base.nests import leaves, map_leaves
+from spotweld._importer.builder import Builder
 from spotweld._importer.propagation import Results
 from spotweld._importer.sites import NotFunctional, Refusal, Site, locate, spell_argument
 from spotweld._importer.values import Number, NumberValue, TensorValue, Value
@@ -23,7 +24,7 @@ from spotweld._torch.api.operators import is_higher_order
 from spotweld._torch.patches.shapes import expression
 
 if TYPE_CHECKING:
-    from spotweld._importer.importer import Importer
+    from spotweld._importer.visitor import Visitor
 
 aten = torch.ops.aten
 
@@ -115,37 +116,38 @@ def _as_lists(nest: Any) -> Any:
 
 @dataclasses.dataclass
 class _Region:
-    importer: "Importer"
+    builder: Builder
     outputs: list[Value] = dataclasses.field(default_factory=list)
     writes: set[int] = dataclasses.field(default_factory=set)  # The positions of the inputs.
     obstacle: str | None = None  # Why it cannot run natively.
 
 
 def _import_region(
-    importer: "Importer", module: Any, arguments: Sequence[Any], constants: Sequence[Any], models: Sequence[Any]
+    visitor: "Visitor", module: Any, arguments: Sequence[Any], constants: Sequence[Any], models: Sequence[Any]
 ) -> _Region:
     """`constants` are those of the regions before it, since all regions of a call take the same inputs.
 
     Its first results are meant to have the sizes of `models`.
     """
-    region = _Region(importer)
+    builder = visitor.builder
+    region = _Region(builder)
     placeholders = module.graph.find_nodes(op="placeholder")
     if len(placeholders) != len(arguments):
         region.obstacle = "its graph takes other arguments than the call"
         return region
     for node, argument in zip(placeholders, arguments, strict=True):
-        importer.add_parameter(node, argument)
+        visitor.add_parameter(node, argument)
     for constant in constants:
-        importer.add_constant(constant)
+        builder.add_constant(constant)
     try:
         for node in module.graph.nodes:
             if node.target is aten.copy_.default and node.args[0] in placeholders:
                 region.writes.add(placeholders.index(node.args[0]))
-                importer.values[node] = importer.evaluate(importer.site_of(node, importer.values), node.meta.get("val"))
+                visitor.values[node] = visitor.evaluate(visitor.site_of(node), node.meta.get("val"))
             elif node.op not in ("placeholder", "output"):
                 if region.writes:
                     raise NotFunctional(str(aten.copy_.default))
-                importer.visit(node)
+                visitor.visit(node)
     except (InternalError, _Malformed):
         raise
     except NotFunctional as name:
@@ -153,17 +155,16 @@ def _import_region(
     except (IndexError, RuntimeError, ValueError) as error:  # Eager raises it only if the region runs.
         region.obstacle = str(error).partition("\n")[0]
     else:
-        outputs = leaves(importer.site_of(module.graph.output_node(), importer.values).args)
-        region.outputs = [_as_value(importer, x) for x in outputs if x is not None]
+        region.outputs = [_as_value(builder, x) for x in visitor.outputs_of(module.graph) if x is not None]
         for position, (output, model) in enumerate(zip(region.outputs, models, strict=False)):
-            region.outputs[position] = _sized_like(importer, output, model)
-        importer.set_outputs(region.outputs)
+            region.outputs[position] = _sized_like(builder, output, model)
+        builder.set_outputs(region.outputs)
     return region
 
 
-def _sized_like(importer: "Importer", output: Value, model: object) -> Any:
+def _sized_like(builder: Builder, output: Value, model: object) -> Any:
     """Equal sizes may have different formulas, such as `n` and `2 * (n // 2)` once a reshape has made `n` even."""
-    sizes = importer.propagator.sizes
+    sizes = builder.propagator.sizes
     if sizes is None or not isinstance(output, TensorValue) or not isinstance(model, TensorValue):
         return output
     own, wanted = output.fake.shape, model.fake.shape
@@ -171,25 +172,25 @@ def _sized_like(importer: "Importer", output: Value, model: object) -> Any:
         return output
     if not sizes.assume_equal(own, wanted):
         return output
-    fake = importer.propagator.fakes.run(
-        aten.empty_like.default, [importer.propagator.own_fake(model)], {"dtype": output.fake.dtype}
+    fake = builder.propagator.fakes.run(
+        aten.empty_like.default, [builder.propagator.own_fake(model)], {"dtype": output.fake.dtype}
     )
     site = Site(aten._reshape_copy.default, (output, list(wanted)), {})
-    return importer.define(site, Results([fake], [fake], [-1]))[0]
+    return builder.define(site, Results([fake], [fake], [-1]))[0]
 
 
-def _as_value(importer: "Importer", output: Any) -> Value:
-    output = importer.as_value(output)
+def _as_value(builder: Builder, output: Any) -> Value:
+    output = builder.as_value(output)
     if not isinstance(output, Number):
-        return output if isinstance(output, Value) else importer.add_constant(output)
+        return output if isinstance(output, Value) else builder.add_constant(output)
     same = Site(operator.eq, (output, True), {}) if isinstance(output, bool) else Site(operator.mul, (output, 1), {})
-    return importer.define(same, Results([output], [output], [-1]))[0]
+    return builder.define(same, Results([output], [output], [-1]))[0]
 
 
 class _Call:
-    def __init__(self, importer: "Importer", site: Site, traced: Any) -> None:
-        self._importer = importer
-        self._fakes = importer.propagator.fakes
+    def __init__(self, visitor: "Visitor", site: Site, traced: Any) -> None:
+        self._visitor, self._builder = visitor, visitor.builder
+        self._fakes = self._builder.propagator.fakes
         self._stack = site.stack
         call = unwrap_higher_order(site.target, site.args, site.kwargs)
         self._name = call.operator.name()
@@ -208,8 +209,8 @@ class _Call:
     def _apply(self, target: Any, *args: Any) -> Any:
         """For a call that the trace lacks, so that what it says of shared memory does not hold."""
         site = Site(target, (dataclasses.replace(args[0], traced=None), *args[1:]), {}, self._stack)
-        example = site.replace(self._importer.propagator.examples(site, []).__getitem__)
-        return self._importer.evaluate(site, self._fakes.run(target, example.args, {}))
+        example = site.replace(self._builder.propagator.examples(site, []).__getitem__)
+        return self._visitor.evaluate(site, self._fakes.run(target, example.args, {}))
 
     def _view(self, written: WrittenView) -> Any:
         base = self._bases[written.base]
@@ -219,9 +220,9 @@ class _Call:
         """The results, flat."""
         regions = self._regions()
         if self._name in _NATIVE:
-            self._importer.refusals += [refusal for region in regions for refusal in region.importer.refusals]
+            self._builder.refusals += [refusal for region in regions for refusal in region.builder.refusals]
         self._settle_sizes(regions)
-        self._importer.has_opaque_call |= any(region.importer.has_opaque_call for region in regions)
+        self._builder.has_opaque_call |= any(region.builder.has_opaque_call for region in regions)
         try:
             values = iter(self._add(regions, self._obstacle(regions)))
         except _Malformed as error:
@@ -237,7 +238,7 @@ class _Call:
 
     def _settle_sizes(self, regions: Sequence[_Region]) -> None:
         """The trace gives a result a new size wherever it cannot prove its branches' sizes equal."""
-        sizes = self._importer.propagator.sizes
+        sizes = self._builder.propagator.sizes
         if sizes is None or self._name not in ("cond", "switch") or any(region.obstacle for region in regions):
             return
         present = (x for x in self._traced if x is not None)
@@ -249,21 +250,21 @@ class _Call:
                         sizes.learn(merged, size)
 
     def _add(self, regions: Sequence[_Region], obstacle: str | None) -> list[Value]:
-        importer, opaque = self._importer, obstacle is not None
+        builder, opaque = self._builder, obstacle is not None
         results = self._traced_results() if opaque else self._results(regions)
         for argument in self._written:
-            known = importer.propagator.fake_for(argument.fake) if isinstance(argument, TensorValue) else None
+            known = builder.propagator.fake_for(argument.fake) if isinstance(argument, TensorValue) else None
             results = Results([*results.traced, argument.traced], [*results.known, known], [*results.aliases, -1])
-        site = importer.with_numbers(self._site) if opaque else self._site
-        call = importer.spell(site, results, opaque)
-        for constant in regions[-1].importer.constants:
-            call.add_operand(importer.add_constant(constant).id)
+        site = builder.with_numbers(self._site) if opaque else self._site
+        call = builder.spell(site, results, opaque)
+        for constant in regions[-1].builder.constants:
+            call.add_operand(builder.add_constant(constant).id)
         for region in regions:
-            call.add_region(region.importer.graph)
+            call.add_region(region.builder.graph)
         if obstacle is not None:
-            importer.refusals.append(Refusal(site, obstacle))
+            builder.refusals.append(Refusal(site, obstacle))
         try:
-            return importer.add_spelled(site, results, call, opaque)
+            return builder.add_spelled(site, results, call, opaque)
         except ValueError as error:
             raise _Malformed(f"{error}, at {':'.join(map(str, locate(self._stack)))}") from None
 
@@ -273,17 +274,17 @@ class _Call:
         regions: list[_Region] = []
         for module in filter(_is_graph, leaves((self._site.args, self._site.kwargs))):
             check_nesting(module, depth=1)
-            constants = regions[-1].importer.constants if regions else []
+            constants = regions[-1].builder.constants if regions else []
             models = regions[0].outputs if regions and not carried else carried
-            regions.append(_import_region(self._importer.enclosure(), module, arguments, constants, models))
+            regions.append(_import_region(self._visitor.enclosure(), module, arguments, constants, models))
         for region in regions:
-            for constant in regions[-1].importer.constants[len(region.importer.constants) :]:
-                region.importer.add_constant(constant)
+            for constant in regions[-1].builder.constants[len(region.builder.constants) :]:
+                region.builder.add_constant(constant)
         return regions
 
     def _fresh(self, fake: torch.Tensor) -> torch.Tensor:
         """A new tensor, laid out as a clone would be."""
-        return self._fakes.run(aten.empty_like.default, [self._importer.propagator.fake_for(fake)], {})  # type: ignore[no-any-return]
+        return self._fakes.run(aten.empty_like.default, [self._builder.propagator.fake_for(fake)], {})  # type: ignore[no-any-return]
 
     def _state(self, first: Any) -> Any:
         """Of a loop's state, only the type is known."""
@@ -301,7 +302,7 @@ class _Call:
         if self._name not in _NATIVE:
             return "Spotweld does not know this higher-order operator"
         for region in regions:
-            inner = region.importer
+            inner = region.builder
             if region.obstacle is not None:
                 return region.obstacle
             # What is not control flow is inlined, so that only the operators that Spotweld lacks run in eager.
@@ -312,14 +313,13 @@ class _Call:
         if len(self._written) != len({x for region in regions for x in region.writes}):
             return "it changes an argument in place"
         if any(
-            isinstance(x, torch.Tensor) and self._importer.propagator.substitute(x.numel()) is None
-            for x in self._traced
+            isinstance(x, torch.Tensor) and self._builder.propagator.substitute(x.numel()) is None for x in self._traced
         ):
             return "the size of a result depends on data"
         return None
 
     def _traced_results(self) -> Results:
-        return self._importer.propagator.results(self._site, [x for x in self._traced if x is not None])
+        return self._builder.propagator.results(self._site, [x for x in self._traced if x is not None])
 
     def _results(self, regions: Sequence[_Region]) -> Results:
         """With the strides that the last graph gives them."""
@@ -335,11 +335,11 @@ class _Call:
                 fake = self._fakes.run(aten.empty.memory_format, [shape], {"dtype": fake.dtype, "device": fake.device})
             elif _is_sized_by_data(fake) or may_overlap_itself(fake.shape, fake.stride()):
                 fake = self._fresh(fake)
-            known.append(self._importer.propagator.fake_for(fake, was))
+            known.append(self._builder.propagator.fake_for(fake, was))
         return Results(traced, known, [-1] * len(known))
 
 
-def evaluate(importer: "Importer", site: Site, traced: Any) -> Any:
+def evaluate(visitor: "Visitor", site: Site, traced: Any) -> Any:
     """The call's results, nested as `traced` is."""
-    results = iter(list(_Call(importer, site, traced).run()))
+    results = iter(list(_Call(visitor, site, traced).run()))
     return None if traced is None else map_leaves(lambda _: next(results), traced)

@@ -10,18 +10,19 @@ from spotweld._base import devices, locations
 from spotweld._base.errors import UnsupportedError
 from spotweld._base.nests import leaves, map_leaves
 from spotweld._graph.graph import Graph, Value
-from spotweld._importer.importer import Importer
+from spotweld._importer.builder import Builder
 from spotweld._importer.regions import Decomposer
 from spotweld._importer.sizes.for_passes import InsertedSizes
 from spotweld._importer.values import type_of
+from spotweld._importer.visitor import Visitor
 from spotweld._torch.api.fakes import Fakes, compiling
 from spotweld._torch.patches.shapes import unrecorded
 from spotweld._torch.tracing.tracer import Input, Tracer, is_traced
 
 
 class Inserter:
-    def __init__(self, importer: Importer, root: _core.Editor) -> None:
-        self._importer = importer
+    def __init__(self, builder: Builder, root: _core.Editor) -> None:
+        self._builder = builder
         self._root = root
 
     def _trace(
@@ -50,35 +51,35 @@ class Inserter:
     def insert(self, graph: Graph, function: Callable[..., Any], call: Any, before: int) -> Any:
         editor = graph._editable
         values = list(dict.fromkeys(leaf for leaf in leaves(call) if isinstance(leaf, Value)))
-        sizes = InsertedSizes(self._importer.propagator.sizes, Tracer(locations.current_stack))
+        sizes = InsertedSizes(self._builder.propagator.sizes, Tracer(locations.current_stack))
         module, examples, result = self._trace(function, call, values, sizes)
         if module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
             raise ValueError("what is inserted may not write to its arguments, because a graph's values never change")
         with compiling(), sizes.importing() as own:
-            fakes = Fakes(own and own.symbols.mode, self._importer.propagator.fakes.device)
-            part = Importer(fakes, Decomposer(fakes, own), own, outermost=False)
-            part.sites = self._importer.sites  # So that its calls get ids of their own.
+            fakes = Fakes(own and own.symbols.mode, self._builder.propagator.fakes.device)
+            part = Builder(fakes, Decomposer(fakes, own), own, outermost=False)
+            part.sites = self._builder.sites  # So that its calls get ids of their own.
+            visitor = Visitor(part)
             for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
                 if position < len(examples):
-                    part.add_operand(node, examples[position])
+                    visitor.add_operand(node, examples[position])
                 else:
-                    part.values[node] = node.meta["val"]
+                    visitor.values[node] = node.meta["val"]
             for node in module.graph.nodes:
-                if node.op not in ("placeholder", "output"):
-                    part.visit(node)
-            part.set_outputs(leaves(part.site_of(module.graph.output_node(), part.values).args))
+                visitor.visit(node)
+            part.set_outputs(visitor.outputs_of(module.graph))
             sizes.guard(own, part.graph)
 
         constants = [*examples[len(values) :], *part.constants]
         if editor is not self._root and (constants or part.has_opaque_call):
             raise UnsupportedError("a region cannot gain a tensor from outside, or an operator that runs in eager")
-        self._importer.refusals += part.refusals
+        self._builder.refusals += part.refusals
         arguments = [value._id for value in values] + [self._add_constant(constant) for constant in constants]
         outputs = editor.insert(part.graph, arguments, before)
         return map_leaves(lambda x: Value(graph, outputs[x]) if type(x) is _Output else x, result)
 
     def _add_constant(self, constant: torch.Tensor) -> int:
-        constants = self._importer.constants
+        constants = self._builder.constants
         constants.append(constant.clone() if constant.is_inference() else constant.detach())
         return self._root.add_input(f"constant{len(constants) - 1}", type_of(constants[-1]), True)
 

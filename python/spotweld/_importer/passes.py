@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 from spotweld import _core
 from spotweld._graph.graph import Graph, Node
-from spotweld._importer.importer import Importer
+from spotweld._importer.builder import Builder
 from spotweld._importer.insertion import Inserter
 
 
-def open_graph(importer: Importer) -> Graph:
+def open_graph(builder: Builder) -> Graph:
     """An editable copy of its graph."""
-    editor = _core.Editor(importer.graph)
-    return Graph(editor, Inserter(importer, editor))
+    editor = _core.Editor(builder.graph)
+    return Graph(editor, Inserter(builder, editor))
 
 
 def _calls_from_last(graph: Graph) -> Iterator[Node]:
@@ -22,8 +22,8 @@ def _calls_from_last(graph: Graph) -> Iterator[Node]:
         yield node
 
 
-def run_passes(importer: Importer, passes: Sequence[Callable[[Graph], object]]) -> None:
-    graph = open_graph(importer)
+def run_passes(builder: Builder, passes: Sequence[Callable[[Graph], object]]) -> None:
+    graph = open_graph(builder)
     only_raising = {node for node in _calls_from_last(graph) if not node.users}  # Tracing kept them for their checks.
     for function in passes:
         name = getattr(function, "__name__", type(function).__name__)
@@ -37,6 +37,6 @@ def run_passes(importer: Importer, passes: Sequence[Callable[[Graph], object]]) 
         for node in () if graph.keep_dead_code else _calls_from_last(graph):
             if not node.users and not node.has_effect and node not in only_raising:
                 node._graph.erase(node)
-    importer.graph = graph._editor.finish()
-    left = {id(importer.sites[node._facts.opaque_id][0]) for node in graph if node.falls_back}
-    importer.refusals = [refusal for refusal in importer.refusals if id(refusal.site) in left]
+    builder.graph = graph._editor.finish()
+    left = {id(builder.sites[node._facts.opaque_id][0]) for node in graph if node.falls_back}
+    builder.refusals = [refusal for refusal in builder.refusals if id(refusal.site) in left]

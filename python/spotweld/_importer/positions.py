@@ -3,16 +3,14 @@
 `x[i]` and `x[i : i + 4]` are views at an unknown offset, so they are read as copies.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from spotweld._importer.builder import Builder
 from spotweld._importer.propagation import Results
 from spotweld._importer.sites import Site
 from spotweld._importer.values import NumberValue, TensorValue, Value
-
-if TYPE_CHECKING:
-    from spotweld._importer.importer import Importer
 
 aten = torch.ops.aten
 
@@ -37,15 +35,14 @@ def _length(site: Site, traced: Any) -> Any:
     return part.shape[site.arguments["dim"]] if isinstance(part, torch.Tensor) else None
 
 
-def gather_or_scatter(importer: "Importer", site: Site, traced: Any) -> Value:
-    fakes = importer.propagator.fakes
+def gather_or_scatter(builder: Builder, site: Site, traced: Any) -> Value:
+    fakes = builder.propagator.fakes
     source = site.arguments["self"]
     axis = site.arguments["dim"] % source.fake.dim()
 
     def add(target: Any, args: tuple[Any, ...], fake: torch.Tensor, was: Any = None, **kwargs: Any) -> Value:
-        return importer.define(
-            Site(target, args, kwargs, site.stack), Results([fake if was is None else was], [fake], [-1])
-        )[0]
+        results = Results([fake if was is None else was], [fake], [-1])
+        return builder.define(Site(target, args, kwargs, site.stack), results)[0]
 
     sliced = "start" in site.arguments
     first = site.arguments["start" if sliced else "index"]
@@ -57,7 +54,7 @@ def gather_or_scatter(importer: "Importer", site: Site, traced: Any) -> Value:
         positions = add(aten.scalar_tensor.default, (first,), index, dtype=torch.int64)
     indices = [None] * axis + [positions]
     if site.target in _WRITES:
-        whole = importer.propagator.fake_for(source.fake, traced)
+        whole = builder.propagator.fake_for(source.fake, traced)
         return add(aten.index_put.default, (source, indices, site.arguments["src"]), whole, traced)
     shape, strides = list(source.fake.shape), list(source.fake.stride())
     shape[axis : axis + 1] = lengths

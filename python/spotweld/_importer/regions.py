@@ -8,12 +8,13 @@ import torch
 from spotweld._base.errors import InternalError
 from spotweld._base.nests import leaves
 from spotweld._importer import decompositions
-from spotweld._importer.importer import Importer, Region
+from spotweld._importer.builder import Builder, Region
 from spotweld._importer.propagation import Propagator, Results
 from spotweld._importer.sites import NotFunctional, Site
 from spotweld._importer.sizes.symbols import MustBeFixed, Sizes
 from spotweld._importer.specialization import Specialization
 from spotweld._importer.values import TensorValue, Value
+from spotweld._importer.visitor import Visitor
 from spotweld._torch.api.fakes import Fakes
 from spotweld._torch.api.operators import is_operator, mutates
 from spotweld._torch.api.tensors import is_fake
@@ -94,28 +95,28 @@ class Decomposer:
         except Exception:  # It declines, or it branches on data. Either way eager can run the operator.
             return None
 
-        importer = Importer(self._fakes, self, self._sizes, outermost=False)
+        builder = Builder(self._fakes, self, self._sizes, outermost=False)
+        visitor = Visitor(builder)
         placeholders = module.graph.find_nodes(op="placeholder")
         for node, example in zip(placeholders, examples, strict=False):
-            importer.add_operand(node, example)
-        importer.values.update(zip(placeholders[len(examples) :], site.symbolic, strict=True))
+            visitor.add_operand(node, example)
+        visitor.values.update(zip(placeholders[len(examples) :], site.symbolic, strict=True))
         try:
             for node in module.graph.nodes:
-                if node.op not in ("placeholder", "output"):
-                    importer.visit(node)
-                if importer.has_opaque_call:
+                visitor.visit(node)
+                if builder.has_opaque_call:
                     return None
         except InternalError:
             raise
         except (NotFunctional, MustBeFixed, IndexError, RuntimeError, ValueError):  # Eager knows if it raises too.
             return None
-        outputs = leaves(importer.site_of(module.graph.output_node(), importer.values).args)
+        outputs = visitor.outputs_of(module.graph)
         if len(outputs) != len(results.known) or not all(map(_stands_for, outputs, results.known)):
             return None
-        if any(is_fake(constant) for constant in importer.constants):
+        if any(is_fake(constant) for constant in builder.constants):
             return None
-        importer.set_outputs(outputs)
-        return Region(importer.graph, importer.constants)
+        builder.set_outputs(outputs)
+        return Region(builder.graph, builder.constants)
 
 
 def _stands_for(output: object, expected: object) -> bool:

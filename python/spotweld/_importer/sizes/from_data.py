@@ -1,10 +1,11 @@
 """Imports what makes a size depend on data: a number taken from a tensor, a mask, or an operator that eager runs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from spotweld._core import Size
+from spotweld._importer.builder import Builder
 from spotweld._importer.propagation import Results
 from spotweld._importer.sites import NUMBER_CHECKS, Site, locate
 from spotweld._importer.sizes.symbols import Sizes, layout_of, symbols_in
@@ -12,9 +13,6 @@ from spotweld._importer.values import NumberValue, TensorValue, Value
 from spotweld._runtime import host
 from spotweld._torch.api import symints
 from spotweld._torch.patches.shapes import expression
-
-if TYPE_CHECKING:
-    from spotweld._importer.importer import Importer
 
 aten = torch.ops.aten
 
@@ -43,8 +41,8 @@ def _from_the_start(position: Size, size: Size) -> Size:
 class DataSizes:
     """Each method adds what must run before, or after, one site."""
 
-    def __init__(self, importer: "Importer", sizes: Sizes) -> None:
-        self._importer = importer
+    def __init__(self, builder: Builder, sizes: Sizes) -> None:
+        self._builder = builder
         self._sizes = sizes
 
     def _settle(self, number: int | torch.SymInt, size: Size, site: Site) -> None:
@@ -57,14 +55,14 @@ class DataSizes:
         margins += [size - lowest] if lowest is not None and lowest > -(2**62) else []
         margins += [-size + highest] if highest is not None and highest < 2**62 else []
         for margin in margins:
-            self._importer.graph.require(
+            self._builder.graph.require(
                 margin, f"a size that depends on data is not {number}", False, *locate(site.stack)
             )
 
     def read(self, value: Value, number: int | torch.SymInt, site: Site, is_index: bool = False) -> None:
         """`value`, an integer that a kernel or eager gives, is what the trace calls `number`."""
         size = self._sizes.new_for(number)
-        self._importer.graph.read_size(value.id, size, is_index, *locate(site.stack))
+        self._builder.graph.read_size(value.id, size, is_index, *locate(site.stack))
         self._settle(number, size, site)
 
     def check(self, site: Site) -> bool:
@@ -79,7 +77,7 @@ class DataSizes:
             margins = [size - lowest] if lowest is not None else []
             margins += [-size + highest] if highest is not None and highest < 2**62 else []
         for margin in margins:
-            self._importer.graph.require(margin, message, False, *locate(site.stack))
+            self._builder.graph.require(margin, message, False, *locate(site.stack))
         return True
 
     def prepare(self, site: Site, traced: Any, may_read: bool) -> None:
@@ -99,17 +97,18 @@ class DataSizes:
             if len(indices) == 1 and indices[0][1].fake.dtype in (torch.bool, torch.uint8):
                 self._count(indices[0][1], traced.shape[indices[0][0]], site)
 
-    def _count(self, mask: TensorValue, number: int | torch.SymInt, site: Site) -> None:
-        fake = self._importer.propagator.fakes.make(torch.int64, (), (), 0)
+    def _count(self, mask: Value, number: int | torch.SymInt, site: Site) -> None:
+        fake = self._builder.propagator.fakes.make(torch.int64, (), (), 0)
         counting = Site(aten.count_nonzero.default, (mask,), {}, site.stack)
-        self.read(self._importer.define(counting, Results([fake], [fake], [-1]))[0], number, site)
+        self.read(self._builder.define(counting, Results([fake], [fake], [-1]))[0], number, site)
 
     def _count_broadcast(self, site: Site, number: int | torch.SymInt) -> None:
         source, mask = site.args
         shape = torch.broadcast_shapes(source.fake.shape, mask.fake.shape)
-        wide = self._importer.propagator.fakes.run(aten.expand.default, (mask.fake, shape), {})
+        wide = self._builder.propagator.fakes.run(aten.expand.default, (mask.fake, shape), {})
         expanding = Site(aten.expand.default, (mask, list(shape)), {}, site.stack)
-        self._count(self._importer.evaluate(expanding, wide), number, site)
+        results = self._builder.propagator.results(expanding, [wide])
+        self._count(self._builder.define(expanding, results)[0], number, site)
 
     def _place(self, site: Site, traced: torch.Tensor) -> None:
         """PyTorch gives a new symbol to the offset and the length of a slice whose bounds may count from the end."""
@@ -138,16 +137,16 @@ class DataSizes:
 
     def adopt(self, value: Value, site: Site) -> Value:
         """Asks a tensor that eager has made for its sizes, so that kernels can go on with it."""
-        traced, importer = value.traced, self._importer
+        traced, builder = value.traced, self._builder
         if type(value) is not Value or not host.is_native(traced):
             return value
         for dim, number in enumerate(traced.shape):
             if self._sizes.unknown(number):
                 asking = Site(aten.sym_size.int, (value, dim), {}, site.stack)
-                self.read(importer.define(asking, Results([number], [number], [-1]))[0], number, site)
+                self.read(builder.define(asking, Results([number], [number], [-1]))[0], number, site)
         if not self._sizes.describes([*layout_of(traced), traced.storage_offset()]):
             return value
-        return importer.define_opaque(Site(_itself, (value,), {}, site.stack), Results([traced], [traced], [-1]))[0]
+        return builder.define_opaque(Site(_itself, (value,), {}, site.stack), Results([traced], [traced], [-1]))[0]
 
 
 def _itself(value: object) -> object:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from spotweld._base.nests import leaves
-from spotweld._importer.importer import Importer
+from spotweld._importer.builder import Builder
 from spotweld._importer.sizes.symbols import MustBeFixed, Sizes, holds, solve, symbols_in
 from spotweld._runtime import host
 from spotweld._torch.api import symints
 from spotweld._torch.patches.shapes import Symbols, allowing_zero_and_one, expression
 
 
-def _suspects(importer: Importer, given: set[Any]) -> Iterator[set[Any]]:
+def _suspects(builder: Builder, given: set[Any]) -> Iterator[set[Any]]:
     """The symbols that may be why operators were refused: theirs without the batch sizes, all theirs, and then all."""
-    sites = [refusal.site for refusal in importer.refusals if refusal.site.may_compile]
+    sites = [refusal.site for refusal in builder.refusals if refusal.site.may_compile]
     traced = [*(x.traced for site in sites for x in site.operands), *(x for site in sites for x in site.symbolic)]
     every = symbols_in(traced)
     yield every - symbols_in(x.shape[0] for x in traced if isinstance(x, torch.Tensor) and x.dim() > 1)
@@ -74,8 +74,8 @@ class Sizing:
         return values
 
     def attempt(
-        self, values: dict[Any, int], fixed: set[Any], run: Callable[[Sizes], Importer], tied: Container[Any] = ()
-    ) -> Importer:
+        self, values: dict[Any, int], fixed: set[Any], run: Callable[[Sizes], Builder], tied: Container[Any] = ()
+    ) -> Builder:
         """With guards for all that the graph assumes. Raises MustBeFixed."""
         offsets = symbols_in(x.storage_offset() for x in self._inputs if host.is_native(x))
         others = symbols_in(x for x in self._inputs if isinstance(x, torch.Tensor))
@@ -87,21 +87,21 @@ class Sizing:
             tied,
         )
         with self._symbols.noting(sizes.conditions), allowing_zero_and_one(self._small):
-            importer = run(sizes)
-        sizes.guard(importer.graph, [*self._conditions, *sizes.conditions])
-        return importer
+            builder = run(sizes)
+        sizes.guard(builder.graph, [*self._conditions, *sizes.conditions])
+        return builder
 
-    def best(self, values: dict[Any, int], run: Callable[[Sizes], Importer]) -> Importer | None:
+    def best(self, values: dict[Any, int], run: Callable[[Sizes], Builder]) -> Builder | None:
         """None if no import with symbols suits these values."""
 
-        def attempt(fixed: set[Any], tied: Container[Any] = ()) -> Importer | None:
+        def attempt(fixed: set[Any], tied: Container[Any] = ()) -> Builder | None:
             try:
-                importer = self.attempt(values, fixed, run, tied)
+                builder = self.attempt(values, fixed, run, tied)
             except MustBeFixed as error:
                 more = error.symbols & values.keys() - fixed
                 return attempt(fixed | more, tied) if more else None
-            assert importer.propagator.sizes is not None
-            return importer if all(holds(x, values) for x in importer.propagator.sizes.conditions) else None
+            assert builder.propagator.sizes is not None
+            return builder if all(holds(x, values) for x in builder.propagator.sizes.conditions) else None
 
         best = attempt(set())
         groups = [symbols & values.keys() for symbols in _suspects(best, set(values))] if best else []
