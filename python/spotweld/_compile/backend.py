@@ -14,6 +14,7 @@ from spotweld._compile.fallback import Reporter
 from spotweld._compile.specializer import dispatcher, find_writes
 from spotweld._importer.higher_order import check_nesting
 from spotweld._runtime import host
+from spotweld._torch.api.compatibility import PatchError
 from spotweld._torch.api.dynamo import DynamoSignal
 from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.distributed.functional_collectives import is_whole_function
@@ -52,7 +53,7 @@ def compile_graph(
     try:
         with progress.doing("tracing"):
             compiled, graph = _functionalize(module, examples, compiler)
-    except (TooLarge, *DynamoSignal):
+    except (TooLarge, PatchError, *DynamoSignal):
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

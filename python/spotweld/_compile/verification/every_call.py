@@ -3,7 +3,6 @@
 import bisect
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from spotweld._base.errors import MismatchError
 from spotweld._base.nests import leaves
+from spotweld._base.silence import without_warnings
 from spotweld._compile.verification import first_call
 from spotweld._compile.verification.differences import Eager, Judge
 from spotweld._importer.sites import Site, locate
@@ -114,8 +114,7 @@ class Checker:
             alive = [x for x in nodes[:count] if x is wrong or not later.isdisjoint(x.users)]
             alive = [x for x in alive if x.op == "call_function" and isinstance(reference.values[x], torch.Tensor)]
             try:
-                with warnings.catch_warnings(), first_call.skipped():
-                    warnings.simplefilter("ignore")
+                with without_warnings(), first_call.skipped():
                     results = self._compile(self._part(nodes[:count], alive))(*reference.arguments)
             except Exception:  # The user's passes may expect the whole graph.
                 return None
