@@ -2,12 +2,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
 
 #include "cli/tensor_files.h"
 #include "support/digest.h"
 #include "support/error.h"
+#include "support/scanner.h"
 
 namespace spotweld::cli {
 namespace {
@@ -50,61 +50,51 @@ void swap_bytes(const weld::Tensor& dense) {
   for (int64_t at = 0; at < end; at += bytes) std::reverse(dense.data + at, dense.data + at + bytes);
 }
 
-class HeaderScanner {
- public:
-  explicit HeaderScanner(std::string_view text) : rest_(text) {}
+std::string read_string(Scanner& in) { return in.quoted(in.at("\"") ? '"' : '\''); }
 
-  bool accept(std::string_view token) {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
-    if (!rest_.starts_with(token)) return false;
-    rest_.remove_prefix(token.size());
-    return true;
+bool read_bool(Scanner& in) {
+  if (in.accept_word("True")) return true;
+  if (!in.accept_word("False")) in.expected("True or False");
+  return false;
+}
+
+std::vector<int64_t> read_tuple(Scanner& in) {
+  std::vector<int64_t> numbers;
+  for (in.expect("("); !in.accept(")"); in.accept(",")) {
+    numbers.push_back(in.integer<int64_t>());
+    in.accept("L");  // From Python 2.
   }
+  return numbers;
+}
 
-  void expect(std::string_view token) {
-    if (!accept(token)) malformed();
-  }
-
-  std::string_view string() {
-    const std::string_view quote = accept("\"") ? "\"" : "'";
-    if (quote == "'") expect(quote);
-    const std::string_view text = rest_.substr(0, rest_.find(quote));
-    rest_.remove_prefix(text.size());
-    expect(quote);
-    return text;
-  }
-
-  Description description() {
-    if (accept("[")) fail(ErrorKind::Value, "it holds a structured array. Save one of its fields");
-    return parse_description(string());
-  }
-
-  bool boolean() {
-    if (accept("True")) return true;
-    expect("False");
-    return false;
-  }
-
-  std::vector<int64_t> tuple() {
-    std::vector<int64_t> numbers;
-    expect("(");
-    while (!accept(")")) {
-      const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), numbers.emplace_back());
-      if (error != std::errc()) malformed();
-      rest_.remove_prefix(end - rest_.data());
-      accept("L");  // From Python 2.
-      accept(",");
-    }
-    return numbers;
-  }
-
-  [[noreturn]] void malformed() const {
-    fail(ErrorKind::Value, "its header is malformed at {:?}", rest_.substr(0, 20));
-  }
-
- private:
-  std::string_view rest_;
+struct Header {
+  std::optional<std::string> description;
+  std::optional<bool> column_major;
+  std::optional<std::vector<int64_t>> shape;
+  bool is_structured = false;  // Then the rest is not read.
 };
+
+Header parse_header(std::string_view text) try {
+  Header header;
+  Scanner in(text);
+  for (in.expect("{"); !in.accept("}"); in.accept(",")) {
+    const std::string key = read_string(in);
+    in.expect(":");
+    if (key == "descr") {
+      if (in.at("[")) return {.is_structured = true};
+      header.description = read_string(in);
+    } else if (key == "fortran_order") {
+      header.column_major = read_bool(in);
+    } else if (key == "shape") {
+      header.shape = read_tuple(in);
+    } else {
+      Scanner::malformed("descr, fortran_order or shape", key);
+    }
+  }
+  return header;
+} catch (const Error& error) {
+  fail(ErrorKind::Value, "its header is malformed: {}", error.what());
+}
 
 }  // namespace
 
@@ -122,28 +112,13 @@ weld::Tensor parse_npy(std::span<const std::byte> file) {
   const size_t start = kMagic.size() + 2 + length_bytes;
   if (length > text.size() - start) fail(ErrorKind::Value, "it is truncated");
 
-  std::optional<Description> description;
-  std::optional<bool> column_major;
-  std::optional<std::vector<int64_t>> shape;
-  HeaderScanner header(text.substr(start, length));
-  header.expect("{");
-  for (; !header.accept("}"); header.accept(",")) {
-    const std::string_view key = header.string();
-    header.expect(":");
-    if (key == "descr") {
-      description = header.description();
-    } else if (key == "fortran_order") {
-      column_major = header.boolean();
-    } else if (key == "shape") {
-      shape = header.tuple();
-    } else {
-      header.malformed();
-    }
-  }
+  const auto [description, column_major, shape, is_structured] = parse_header(text.substr(start, length));
+  if (is_structured) fail(ErrorKind::Value, "it holds a structured array. Save one of its fields");
   if (!description || !column_major || !shape)
     fail(ErrorKind::Value, "its header lacks the dtype, the order or the shape");
-  weld::Tensor tensor = read_dense(description->dtype, *shape, *column_major, file.subspan(start + length));
-  if (description->is_big_endian) swap_bytes(tensor);
+  const auto [dtype, is_big_endian] = parse_description(*description);
+  weld::Tensor tensor = read_dense(dtype, *shape, *column_major, file.subspan(start + length));
+  if (is_big_endian) swap_bytes(tensor);
   return tensor;
 }
 

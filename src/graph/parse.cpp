@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "graph/attributes.h"
-#include "graph/scanner.h"
 #include "graph/text.h"
 #include "index/parse.h"
+#include "support/scanner.h"
 
 namespace spotweld {
 namespace {
@@ -20,12 +20,14 @@ op::Kind kind_at(size_t index, std::index_sequence<Index...> /*all*/) {
 
 class Parser {
  public:
-  explicit Parser(Scanner& in) : in_(in) {}
+  explicit Parser(std::string_view text) : later_(text) {}
+
+  int line() const { return line_; }
 
   Graph read_all() {
-    for (advance(); in_.accept("size"); advance()) read_size();
+    for (advance(); in_.accept_word("size"); advance()) read_size();
     Graph graph = read_graph(0);
-    if (in_.next_line()) Scanner::malformed("nothing after 'return'", in_.rest());
+    if (next_line()) in_.expected("nothing after 'return'");
     return graph;
   }
 
@@ -40,8 +42,23 @@ class Parser {
     }
   };
 
+  bool at_line_end() { return in_.rest().empty() || in_.at("#"); }
+
+  // Moves past empty lines and comments, once the current line is used up. False at the end of the text.
+  bool next_line() {
+    if (!at_line_end()) in_.expected("the end of the line");
+    while (!later_.empty()) {
+      const std::string_view line = later_.substr(0, later_.find('\n'));
+      later_.remove_prefix(std::min(line.size() + 1, later_.size()));
+      in_ = Scanner(line);
+      ++line_;
+      if (!at_line_end()) return true;
+    }
+    return false;
+  }
+
   void advance() {
-    if (!in_.next_line()) fail(ErrorKind::Value, "the text ends before the graph does");
+    if (!next_line()) fail(ErrorKind::Value, "the text ends before the graph does");
   }
 
   static void check_depth(int depth) {
@@ -52,10 +69,10 @@ class Parser {
     const std::string_view name = in_.word();
     if (!name.starts_with('s')) Scanner::malformed("a size such as s0", name);
     const int id = Scanner::convert<int>(name.substr(1));
-    if (!in_.accept("in")) Scanner::malformed("'in'", in_.rest());
+    if (!in_.accept_word("in")) in_.expected("'in'");
     const auto [lo, hi] = read_pair<int64_t>();
     if (id < 0 || lo > hi) fail(ErrorKind::Value, "the size {} has no possible value", name);
-    const int64_t example = in_.accept("like") ? in_.number<int64_t>() : 0;
+    const int64_t example = in_.accept_word("like") ? in_.number<int64_t>() : 0;
     if (!sizes_.emplace(id, Expr(Var{VarKind::Size, id, {lo, hi}, example})).second)
       Scanner::malformed("a new size", name);
   }
@@ -63,9 +80,9 @@ class Parser {
   Graph read_graph(int depth) {
     check_depth(depth);
     Scope scope;
-    for (; !in_.accept("return"); advance()) {
+    for (; !in_.accept_word("return"); advance()) {
       domain_.clear();
-      if (in_.accept("input")) {
+      if (in_.accept_word("input")) {
         read_input(scope);
       } else {
         read_op(scope, depth);
@@ -86,13 +103,13 @@ class Parser {
   void read_op(Scope& scope, int depth) {
     std::vector<std::string_view> names;
     std::vector<Type> types;
-    if (in_.at('%')) {
+    if (in_.at("%")) {
       do {
         auto [name, type] = read_definition();
         names.push_back(name);
         types.push_back(std::move(type));
-      } while (in_.accept(','));
-      in_.expect('=');
+      } while (in_.accept(","));
+      in_.expect("=");
     }
     op::Kind kind = read_kind();
     std::vector<Value> operands = read_values(scope);
@@ -103,17 +120,17 @@ class Parser {
     }
     read_attributes(kind, types);
     Location location;
-    if (in_.accept('@')) {
+    if (in_.accept("@")) {
       read(location.file);
-      in_.expect(':');
+      in_.expect(":");
       read(location.line);
     }
     std::vector<Graph> regions;
-    while (in_.accept('{')) {
+    while (in_.accept("{")) {
       advance();
       regions.push_back(read_graph(depth + 1));
       advance();
-      in_.expect('}');
+      in_.expect("}");
     }
     const Op& op = scope.graph.add_op(std::move(kind), std::move(operands), std::move(types), std::move(location),
                                       std::move(regions));
@@ -141,41 +158,41 @@ class Parser {
 
   std::vector<Value> read_values(const Scope& scope) {
     std::vector<Value> values;
-    if (!in_.at('%')) return values;
+    if (!in_.at("%")) return values;
     do {
-      in_.expect('%');
+      in_.expect("%");
       const std::string_view name = in_.word();
       const auto found = scope.names.find(name);
       if (found == scope.names.end()) Scanner::malformed("a value that is defined above", name);
       values.push_back(found->second);
-    } while (in_.accept(','));
+    } while (in_.accept(","));
     return values;
   }
 
   std::pair<std::string_view, Type> read_definition() {
-    in_.expect('%');
+    in_.expect("%");
     const std::string_view name = in_.word();
-    in_.expect(':');
+    in_.expect(":");
     Type type;
-    if (in_.accept("number")) {
+    if (in_.accept_word("number")) {
       type.form = Form::Number;
-    } else if (in_.accept("object")) {
+    } else if (in_.accept_word("object")) {
       type.form = Form::Object;
     }
     type.dtype = read_dtype();
     read(type.shape);
     if (type.shape.size() > kMaxRank) fail(ErrorKind::Value, "the rank is limited to {}", kMaxRank);
-    if (in_.accept('{')) {
+    if (in_.accept("{")) {
       Layout& layout = type.layout.emplace();
-      if (!in_.at('}') && !in_.at(';')) read_items(layout.strides);
-      if (in_.accept(';')) read(layout.offset);
-      in_.expect('}');
+      if (!in_.at("}") && !in_.at(";")) read_items(layout.strides);
+      if (in_.accept(";")) read(layout.offset);
+      in_.expect("}");
     }
-    if (in_.accept("on")) {
+    if (in_.accept_word("on")) {
       const std::string_view device = in_.word();
       if (device != "cpu" && device != "cuda") Scanner::malformed("cpu or cuda", device);
       type.device.kind = device == "cpu" ? Device::Kind::Cpu : Device::Kind::Cuda;
-      in_.expect(':');
+      in_.expect(":");
       read(type.device.index);
     }
     return {name, std::move(type)};
@@ -183,11 +200,11 @@ class Parser {
 
   template <class T>
   void attribute(std::string_view name, T& value) {
-    if (!name.empty() && !in_.accept(name)) return;
+    if (!name.empty() && !in_.accept_word(name)) return;
     if constexpr (std::is_same_v<T, bool>) {
       value = true;
     } else {
-      if (!name.empty()) in_.expect('=');
+      if (!name.empty()) in_.expect("=");
       read(value);
     }
   }
@@ -216,21 +233,21 @@ class Parser {
   void read_items(std::vector<T>& items) {
     do {
       read(items.emplace_back());
-    } while (in_.accept(','));
+    } while (in_.accept(","));
   }
 
   template <class T>
   void read(std::vector<T>& items) {
     constexpr bool kCall = std::is_same_v<T, op::NamedArgument>;
-    constexpr char kClose = kCall ? ')' : ']';
+    constexpr std::string_view kClose = kCall ? ")" : "]";
     items.clear();
-    in_.expect(kCall ? '(' : '[');
+    in_.expect(kCall ? "(" : "[");
     if (!in_.at(kClose)) read_items(items);
     in_.expect(kClose);
   }
   template <class T>
   void read(std::optional<T>& maybe) {
-    if (in_.accept("_")) return;
+    if (in_.accept_word("_")) return;
     T value{};
     read(value);
     maybe = std::move(value);
@@ -255,7 +272,7 @@ class Parser {
   }
 
   void read(Expr& e) {
-    e = parse_expr(in_.rest(), [&](VarKind kind, int id) {
+    e = parse_expr(in_, [&](VarKind kind, int id) {
       if (kind == VarKind::Dim && static_cast<size_t>(id) < domain_.size()) return Expr::counter(kind, id, domain_[id]);
       const auto size = sizes_.find(id);
       if (kind != VarKind::Size || size == sizes_.end()) {
@@ -273,33 +290,33 @@ class Parser {
 
   void read(Fault& fault) {
     read(fault.kind);
-    in_.expect(':');
+    in_.expect(":");
     read(fault.message);
   }
 
   void read(op::NamedArgument& named) {
-    named.name = in_.at('"') ? in_.quoted() : std::string(in_.word());
-    in_.expect('=');
+    named.name = in_.at("\"") ? in_.quoted() : std::string(in_.word());
+    in_.expect("=");
     read(named.argument);
   }
 
   void read(op::Argument& argument) {
     auto& value = argument.value;
     const std::string_view word = in_.peek_word();
-    if (in_.at('[')) {
+    if (in_.at("[")) {
       check_depth(++list_depth_);
       std::vector<op::Argument> items;
       read(items);
       value = std::move(items);
       --list_depth_;
-    } else if (in_.at('"')) {
+    } else if (in_.at("\"")) {
       value = in_.quoted();
-    } else if (in_.accept('(')) {
+    } else if (in_.accept("(")) {
       read(value.emplace<Expr>());
-      in_.expect(')');
-    } else if (in_.accept('$')) {
+      in_.expect(")");
+    } else if (in_.accept("$")) {
       value = op::Argument::Operand{in_.number<int>()};
-    } else if (in_.accept('^')) {
+    } else if (in_.accept("^")) {
       value = op::Argument::Region{in_.number<int>()};
     } else if (word == "true" || word == "false") {
       value = in_.word() == "true";
@@ -307,12 +324,14 @@ class Parser {
       value = read_dtype();
     } else if (word.find_first_not_of("-0123456789") == std::string_view::npos) {
       value = in_.number<int64_t>();
-    } else if (!in_.accept("none")) {
+    } else if (!in_.accept_word("none")) {
       value = in_.scalar(DType::F64).as_float();
     }
   }
 
-  Scanner& in_;
+  Scanner in_{""};  // The current line.
+  std::string_view later_;
+  int line_ = 0;
   std::map<int, Expr> sizes_;
   Shape domain_;                      // Whose coordinates the current op's expressions use.
   std::vector<DType> scalar_dtypes_;  // Of its scalars still to come, last first: each has a result's dtype.
@@ -322,11 +341,11 @@ class Parser {
 }  // namespace
 
 Graph parse_graph(std::string_view text) {
-  Scanner in(text);
+  Parser parser(text);
   try {
-    return Parser(in).read_all();
+    return parser.read_all();
   } catch (const Error& error) {
-    fail(ErrorKind::Value, "line {} of the graph: {}", in.line(), error.what());
+    fail(ErrorKind::Value, "line {} of the graph: {}", parser.line(), error.what());
   }
 }
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <functional>
-#include <string_view>
 
 #include "index/expr.h"
+#include "support/scanner.h"
 
 namespace spotweld {
 
-// Parses the expression at the front of `text` and moves `text` past it. `variable` supplies each variable, with its
+// Parses the expression that comes next. `variable` supplies each variable, with its
 // range. Malformed text, and parentheses nested deeper than 64, are Value errors.
-Expr parse_expr(std::string_view& text, const std::function<Expr(VarKind, int)>& variable);
+Expr parse_expr(Scanner& in, const std::function<Expr(VarKind, int)>& variable);
 
 }  // namespace spotweld

@@ -1,7 +1,4 @@
 // Prints and parses expressions. Precedence is Python's.
-#include <cctype>
-#include <charconv>
-
 #include "index/parse.h"
 #include "support/error.h"
 
@@ -40,15 +37,14 @@ std::string sum_text(const Expr& e) {
 
 class Parser {
  public:
-  Parser(std::string_view& text, const std::function<Expr(VarKind, int)>& variable)
-      : text_(text), variable_(variable) {}
+  Parser(Scanner& in, const std::function<Expr(VarKind, int)>& variable) : in_(in), variable_(variable) {}
 
   Expr sum() {
     Expr result = product();
     while (true) {
-      if (accept("+")) {
+      if (in_.accept("+")) {
         result = result + product();
-      } else if (!ahead("->") && accept("-")) {
+      } else if (!in_.at("->") && in_.accept("-")) {
         result = result - product();
       } else {
         return result;
@@ -60,11 +56,11 @@ class Parser {
   Expr product() {
     Expr result = unary();
     while (true) {
-      if (accept("*")) {
+      if (in_.accept("*")) {
         result = result * unary();
-      } else if (accept("//")) {
+      } else if (in_.accept("//")) {
         result = floor_div(result, divisor());
-      } else if (accept("%")) {
+      } else if (in_.accept("%")) {
         result = mod(result, divisor());
       } else {
         return result;
@@ -74,7 +70,7 @@ class Parser {
 
   Expr divisor() {
     Expr result = unary();
-    if (result.range().hi <= 0) expected("a positive divisor");
+    if (result.range().hi <= 0) in_.expected("a positive divisor");
     return result;
   }
 
@@ -86,56 +82,29 @@ class Parser {
   }
 
   Expr primary() {
-    if (accept("(")) return closed_by(")");
+    if (in_.accept("(")) return closed_by(")");
     for (const std::string_view name : {"min(", "max("}) {
-      if (!accept(name)) continue;
+      if (!in_.accept(name)) continue;
       const Expr first = closed_by(",");
       return name == "min(" ? min(first, closed_by(")")) : max(first, closed_by(")"));
     }
-    text_ = trimmed();
-    if (const size_t kind = text_.empty() ? std::string_view::npos : kVarLetters.find(text_[0]);
-        kind != std::string_view::npos) {
-      text_.remove_prefix(1);
-      const int id = number<int>();
-      if (id < 0) expected("a variable's number");
-      return variable_(static_cast<VarKind>(kind), id);
+    for (size_t kind = 0; kind < kVarLetters.size(); ++kind) {
+      if (!in_.accept(kVarLetters.substr(kind, 1))) continue;
+      if (in_.at("-") || !in_.at_integer()) in_.expected("a variable's number");
+      return variable_(static_cast<VarKind>(kind), in_.integer<int>());
     }
-    if (ahead("-") && (text_.size() < 2 || std::isdigit(static_cast<unsigned char>(text_[1])) == 0)) {
-      accept("-");
-      return -unary();
-    }
-    return number<int64_t>();
+    if (in_.at_integer()) return in_.integer<int64_t>();
+    if (!in_.accept("-")) in_.expected("an index expression");
+    return -unary();
   }
 
-  template <class Integer>
-  Integer number() {
-    Integer value = 0;
-    const auto [end, error] = std::from_chars(text_.data(), text_.data() + text_.size(), value);
-    if (error != std::errc()) expected("an index expression");
-    text_.remove_prefix(end - text_.data());
-    return value;
-  }
-
-  Expr closed_by(std::string_view token) {
+  Expr closed_by(std::string_view symbol) {
     Expr result = sum();
-    if (!accept(token)) expected(token);
+    in_.expect(symbol);
     return result;
   }
 
-  std::string_view trimmed() const { return text_.substr(std::min(text_.find_first_not_of(' '), text_.size())); }
-  bool ahead(std::string_view token) const { return trimmed().starts_with(token); }
-
-  bool accept(std::string_view token) {
-    if (!ahead(token)) return false;
-    text_ = trimmed().substr(token.size());
-    return true;
-  }
-
-  [[noreturn]] void expected(std::string_view what) const {
-    fail(ErrorKind::Value, "expected {} at '{}'", what, text_.substr(0, std::min<size_t>(text_.find('\n'), 20)));
-  }
-
-  std::string_view& text_;
+  Scanner& in_;
   const std::function<Expr(VarKind, int)>& variable_;
   int depth_ = 0;
 };
@@ -162,8 +131,6 @@ std::string to_string(const Expr& e) {
                      to_string(operands[1]));
 }
 
-Expr parse_expr(std::string_view& text, const std::function<Expr(VarKind, int)>& variable) {
-  return Parser(text, variable).sum();
-}
+Expr parse_expr(Scanner& in, const std::function<Expr(VarKind, int)>& variable) { return Parser(in, variable).sum(); }
 
 }  // namespace spotweld

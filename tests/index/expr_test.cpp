@@ -16,7 +16,10 @@ namespace {
 constexpr std::array<int64_t, 3> kExtents = {12, 4, 6};
 
 Expr variable(VarKind kind, int id) { return Expr::counter(kind, id, kExtents.at(id)); }
-Expr parsed(std::string_view text) { return parse_expr(text, variable); }
+Expr parsed(std::string_view text) {
+  Scanner in(text);
+  return parse_expr(in, variable);
+}
 std::string simplified(std::string_view text) { return to_string(parsed(text)); }
 
 TEST(Expr, CollectsLikeTerms) {

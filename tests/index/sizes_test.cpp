@@ -17,7 +17,8 @@ Expr size(int id) { return Expr(Var{VarKind::Size, id, {1, 1 << 30}}); }
 Shape extents() { return {size(0), size(1), size(0) * size(1), 4, size(1) + 1}; }
 
 Expr parsed(std::string_view text) {
-  return parse_expr(text, [](VarKind kind, int id) {
+  Scanner in(text);
+  return parse_expr(in, [](VarKind kind, int id) {
     return kind == VarKind::Size ? size(id) : Expr::counter(kind, id, extents().at(id));
   });
 }

@@ -1,4 +1,4 @@
-#include "graph/scanner.h"
+#include "support/scanner.h"
 
 #include <algorithm>
 #include <bit>
@@ -13,30 +13,31 @@ void Scanner::malformed(std::string_view expected, std::string_view found) {
   fail(ErrorKind::Value, "expected {}, but found {}", expected, found.empty() ? "nothing" : "'" + shown + "'");
 }
 
-bool Scanner::next_line() {
-  if (!at_line_end()) malformed("the end of the line", rest());
-  while (!later_.empty()) {
-    rest_ = later_.substr(0, later_.find('\n'));
-    later_.remove_prefix(std::min(rest_.size() + 1, later_.size()));
-    ++line_;
-    if (!at_line_end()) return true;
-  }
-  return false;
-}
-
-std::string_view& Scanner::rest() {
-  rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r"), rest_.size()));
+std::string_view Scanner::rest() {
+  take(rest_.find_first_not_of(" \t\r\n"));
   return rest_;
 }
 
-bool Scanner::accept(char symbol) {
+std::string_view Scanner::take(size_t count) {
+  const std::string_view taken = rest_.substr(0, count);
+  rest_.remove_prefix(taken.size());
+  return taken;
+}
+
+bool Scanner::accept(std::string_view symbol) {
   if (!at(symbol)) return false;
-  rest_.remove_prefix(1);
+  take(symbol.size());
   return true;
 }
 
-void Scanner::expect(char symbol) {
-  if (!accept(symbol)) malformed(fmt::format("'{}'", symbol), rest());
+void Scanner::expect(std::string_view symbol) {
+  if (!accept(symbol)) expected(fmt::format("'{}'", symbol));
+}
+
+std::string_view Scanner::peek_integer() {
+  const size_t sign = at("-") ? 1 : 0;
+  const std::string_view found = rest_.substr(0, rest_.find_first_not_of("0123456789", sign));
+  return found.size() > sign ? found : "";
 }
 
 std::string_view Scanner::peek_word() {
@@ -50,31 +51,24 @@ std::string_view Scanner::peek_word() {
 
 std::string_view Scanner::word() {
   const std::string_view found = peek_word();
-  if (found.empty()) malformed("a name or a number", rest());
-  rest_.remove_prefix(found.size());
-  return found;
+  if (found.empty()) expected("a name or a number");
+  return take(found.size());
 }
 
-bool Scanner::accept(std::string_view keyword) {
-  if (peek_word() != keyword) return false;
-  rest_.remove_prefix(keyword.size());
-  return true;
-}
+bool Scanner::accept_word(std::string_view keyword) { return peek_word() == keyword && accept(keyword); }
 
-std::string Scanner::quoted() {
-  expect('"');
-  const auto take = [&](size_t count) {
+std::string Scanner::quoted(char quote) {
+  expect({&quote, 1});
+  const auto next = [&](size_t count) {
     if (rest_.size() < count) malformed("a closing quote", rest_);
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(count);
-    return taken;
+    return take(count);
   };
   std::string string;
-  for (char c = take(1)[0]; c != '"'; c = take(1)[0]) {
+  for (char c = next(1)[0]; c != quote; c = next(1)[0]) {
     if (c == '\\') {
-      const std::string_view escape = take(1);
-      if (escape != "x" && escape != "\"" && escape != "\\") malformed("x, a quote or a backslash", escape);
-      c = escape == "x" ? static_cast<char>(convert<uint8_t>(take(2), 16)) : escape[0];
+      const std::string_view escape = next(1);
+      if (escape != "x" && escape[0] != quote && escape != "\\") malformed("x, a quote or a backslash", escape);
+      c = escape == "x" ? static_cast<char>(convert<uint8_t>(next(2), 16)) : escape[0];
     }
     string += c;
   }
