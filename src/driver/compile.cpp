@@ -1,132 +1,67 @@
 #include "driver/compile.h"
 
 #include "aten/lower.h"
-#include "cpu/backend.h"
-#include "cuda/backend.h"
-#include "cuda/nvrtc.h"
 #include "driver/assemble.h"
-#include "driver/dump.h"
+#include "driver/backend.h"
+#include "driver/pass_runner.h"
 #include "graph/collective.h"
 #include "graph/devices.h"
-#include "graph/regions.h"
-#include "graph/text.h"
-#include "graph/verify.h"
 #include "passes/passes.h"
 
 namespace spotweld {
 namespace {
 
-// Runs `work`, and says in which pass an invariant broke.
-template <class Work>
-auto blaming(std::string_view pass, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::Internal) throw;
-    fail(ErrorKind::Internal, "the pass '{}' failed: {}", pass, error.what());
-  } catch (const std::bad_alloc&) {
-    throw;
-  } catch (const Cancelled&) {
-    throw;
-  } catch (const std::exception& error) {
-    fail(ErrorKind::Internal, "the pass '{}' failed: {}", pass, error.what());
-  }
-}
-
 class Pipeline {
  public:
   Pipeline(const Target& target, const Options& options)
-      : cpu_(std::get_if<cpu::Target>(&target)),
-        gpu_(std::get_if<cuda::Target>(&target)),
-        options_(options),
-        dump_(options.dump_folder) {}
+      : options_(options), backend_(backend_for(target, options)), passes_(options) {}
 
   Plan compile(Graph graph) {
-    const loops::Program program = lower(std::move(graph));
-    Code code = blaming("emit", [&] {
-      return gpu_ != nullptr ? cuda::emit(program, *gpu_, workers(), dump_.enabled())
-                             : cpu::emit(program, *cpu_, workers(), dump_.enabled());
-    });
-    dump_kernels(code.listings);
-    return pass("assemble", [&] { return assemble(program, std::move(code)); });
+    const loops::Program program = fused_kernels(std::move(graph));
+    Code code = emit(program);
+    return passes_.run("assemble", [&] { return assemble(program, std::move(code)); });
+  }
+
+  loops::Program fused_kernels(Graph graph) {
+    optimize(graph);
+    loops::Program program = backend_->lower_to_loops(graph, passes_);
+    return passes_.run("fuse", [&] { return fuse(std::move(program)); });
   }
 
   void dump_source(Graph graph) {
-    const loops::Program program = lower(std::move(graph));
-    dump_kernels(blaming("emit", [&] { return cuda::list_kernels(program, *gpu_, workers()); }));
-  }
-
-  loops::Program lower(Graph graph) {
-    const Libraries libraries = gpu_ != nullptr ? options_.libraries : Libraries{};
-    const auto in_regions = [&](std::string_view name, const std::function<Graph(const Graph&)>& work) {
-      graph = pass(name, [&] { return everywhere(graph, work); });
-    };
-    // For a pass that expects no dead code, and leaves some.
-    const auto matching = [&](std::string_view name, Graph (*work)(const Graph&)) {
-      graph = pass(name, [&] { return eliminate_dead_code(everywhere(eliminate_dead_code(graph), work)); });
-    };
-
-    graph = pass("capture", [&] { return eliminate_dead_code(graph); });
-    graph = pass("partition", [&] { return partition(graph, options_.single_op_fusion); });
-    graph = pass("lower_aten", [&] { return aten::lower(graph, libraries); });
-    in_regions("fold_constants", fold_constants);
-    graph = pass("keep_faults", [&] { return keep_faults(graph); });
-    in_regions("find_updates", find_updates);
-    if (gpu_ != nullptr) {
-      if (libraries.matmul) matching("use_cublas", use_cublas);
-      in_regions("expand_contractions", cuda::expand_contractions);
-      in_regions("split_rows", [&](const Graph& region) { return cuda::split_rows(region, *gpu_); });
-    } else {
-      matching("find_attention", find_attention);
-      in_regions("plan_contractions", [&](const Graph& region) { return cpu::plan_contractions(region, *cpu_); });
-    }
-    in_regions("hoist_invariants", hoist_invariants);
-    in_regions("common_subexpressions", eliminate_common_subexpressions);
-    graph = pass("dead_code", [&] { return eliminate_dead_code(graph); });
-    if (has_collectives(graph)) {
-      graph = pass("bucket_collectives", [&] { return bucket_collectives(graph); });
-      graph = pass("overlap_collectives", [&] { return overlap_collectives(graph); });
-    }
-
-    const double launch_work = gpu_ != nullptr ? gpu_->launch_work() : 0;
-    loops::Program program = pass("lower_to_loops", [&] { return loops::lower(graph, launch_work); });
-    if (cpu_ != nullptr) program = pass("split_reductions", [&] { return split_reductions(std::move(program)); });
-    return pass("fuse", [&] { return fuse(std::move(program)); });
+    const loops::Program program = fused_kernels(std::move(graph));
+    const auto list = [&] { return backend_->list_kernels(program, passes_.workers()); };
+    backend_->dump_listings(PassRunner::blaming("emit", list), passes_.dump());
   }
 
  private:
-  void announce(const std::string& step) const {
-    if (options_.proceed && !options_.proceed(step)) throw Cancelled();
-  }
-
-  Workers workers() const {
-    return {options_.threads,
-            [this](size_t k, size_t count) { announce(fmt::format("kernel {} of {}", k + 1, count)); }};
-  }
-
-  // Every form is dumped and then verified, so that a broken one can be read.
-  template <class Work>
-  std::invoke_result_t<Work> pass(std::string_view name, const Work& work) {
-    announce(std::string(name));
-    return blaming(name, [&] {
-      auto form = work();
-      if (dump_.enabled()) dump_.write(name, to_string(form));
-      verify(form);
-      return form;
-    });
-  }
-
-  void dump_kernels(const std::vector<std::string>& listings) {
-    if (gpu_ != nullptr && !listings.empty()) dump_.write_unnumbered(cuda::kHeaderName, cuda::header_text());
-    for (size_t k = 0; k < listings.size(); ++k) {
-      dump_.write(fmt::format("kernel_{}", k), listings[k], gpu_ != nullptr ? "cu" : "txt");
+  void optimize(Graph& graph) {
+    passes_.rewrite(graph, "capture", eliminate_dead_code);
+    passes_.rewrite(graph, "partition", [&](const Graph& g) { return partition(g, options_.single_op_fusion); });
+    passes_.rewrite(graph, "lower_aten", [&](const Graph& g) { return aten::lower(g, backend_->libraries()); });
+    passes_.rewrite_regions(graph, "fold_constants", fold_constants);
+    passes_.rewrite(graph, "keep_faults", keep_faults);
+    passes_.rewrite_regions(graph, "find_updates", find_updates);
+    backend_->legalize(graph, passes_);
+    passes_.rewrite_regions(graph, "hoist_invariants", hoist_invariants);
+    passes_.rewrite_regions(graph, "common_subexpressions", eliminate_common_subexpressions);
+    passes_.rewrite(graph, "dead_code", eliminate_dead_code);
+    if (has_collectives(graph)) {
+      passes_.rewrite(graph, "bucket_collectives", bucket_collectives);
+      passes_.rewrite(graph, "overlap_collectives", overlap_collectives);
     }
   }
 
-  const cpu::Target* cpu_;  // One of the two is null.
-  const cuda::Target* gpu_;
+  Code emit(const loops::Program& program) {
+    Dump& dump = passes_.dump();
+    Code code = PassRunner::blaming("emit", [&] { return backend_->emit(program, passes_.workers(), dump.enabled()); });
+    backend_->dump_listings(code.listings, dump);
+    return code;
+  }
+
   const Options& options_;
-  Dump dump_;
+  std::unique_ptr<Backend> backend_;
+  PassRunner passes_;
 };
 
 }  // namespace
@@ -149,7 +84,7 @@ Plan compile(Graph graph, const Target& target, const Options& options) {
 }
 
 loops::Program fused_kernels(Graph graph, const Target& target, const Options& options) {
-  return Pipeline(target, options).lower(std::move(graph));
+  return Pipeline(target, options).fused_kernels(std::move(graph));
 }
 
 }  // namespace spotweld

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "cpu/backend.h"
-#include "cuda/backend.h"
+#include "driver/backend.h"
 #include "graph/attributes.h"
 #include "loops/merge_kernels.h"
 #include "loops/work.h"
@@ -22,8 +21,8 @@ int64_t total(const std::map<int, int64_t>& traffic) {
 
 class Accountant {
  public:
-  Accountant(const loops::Program& program, const Target& target)
-      : program_(program), target_(target), writers_(program.buffers.size(), -1), readers_(writers_) {}
+  Accountant(const loops::Program& program, const Backend& backend)
+      : program_(program), backend_(backend), writers_(program.buffers.size(), -1), readers_(writers_) {}
 
   std::vector<StepAccount> run() && {
     for (const loops::Task& task : program_.tasks) {
@@ -39,9 +38,9 @@ class Accountant {
   std::optional<StepAccount> describe(const loops::Task& task, loops::Work& work) const {
     if (const auto* kernel = std::get_if<loops::Kernel>(&task); kernel != nullptr && !kernel->prepare) {
       work = work_of(*kernel, program_.buffers);
-      const auto schedule = [&](const auto& target) { return describe_schedule(*kernel, program_.buffers, target); };
-      return StepAccount{
-          .schedule = std::visit(schedule, target_), .locations = kernel->locations, .body = to_string(*kernel)};
+      return StepAccount{.schedule = backend_.describe_schedule(*kernel, program_.buffers),
+                         .locations = kernel->locations,
+                         .body = to_string(*kernel)};
     }
     if (const auto* call = std::get_if<loops::LibraryStep>(&task)) {
       work = work_of(*call, program_.buffers);
@@ -112,7 +111,7 @@ class Accountant {
   }
 
   const loops::Program& program_;
-  const Target& target_;
+  const Backend& backend_;
   std::vector<int> writers_;  // For each buffer, the latest step.
   std::vector<int> readers_;
   std::vector<StepAccount> steps_;
@@ -124,7 +123,7 @@ class Accountant {
 
 std::vector<StepAccount> explain(const Graph& graph, const Target& target, const Options& options) {
   const loops::Program program = fused_kernels(graph, target, options);
-  return Accountant(program, target).run();
+  return Accountant(program, *backend_for(target, options)).run();
 }
 
 }  // namespace spotweld
