@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "cuda/nvrtc.h"
+#include "driver/backend.h"
 #include "driver/reproducer.h"
 #include "graph/text.h"
 #include "plan/serialize.h"
@@ -51,13 +51,6 @@ std::string compiler_build() {
   return id;
 }
 
-std::string describe(const Target& target, const Libraries& libraries) {
-  if (const auto* cpu = std::get_if<cpu::Target>(&target)) return to_string(*cpu);
-  const auto& [matmul, convolution, attention] = libraries;
-  return fmt::format("{}, NVRTC {}, libraries {} {} {}", to_string(std::get<cuda::Target>(target)),
-                     cuda::nvrtc_version(), matmul, convolution, attention);
-}
-
 }  // namespace
 
 Compiled compile_cached(const Graph& graph, const Target& target, const Options& options,
@@ -67,8 +60,8 @@ Compiled compile_cached(const Graph& graph, const Target& target, const Options&
   const auto& [single_op_fusion, threads, dump_folder, dump_target, libraries, proceed] = options;
   if (!cache || build.empty() || !dump_folder.empty()) return {compile_or_leave_reproducer(graph, target, options)};
 
-  const std::string key = fmt::format("plan\n{}\n{}\n{}\n{}", build, describe(target, libraries), single_op_fusion,
-                                      to_string(graph, false));
+  const std::string key = fmt::format("plan\n{}\n{}\n{}\n{}", build, backend_for(target, options)->cache_key(),
+                                      single_op_fusion, to_string(graph, false));
   if (const auto bytes = cache->load(key)) {
     try {
       return {deserialize(*bytes), true};
