@@ -57,11 +57,11 @@ Compiled compile_cached(const Graph& graph, const Target& target, const Options&
                         const std::optional<DiskCache>& cache) {
   static const std::string build = compiler_build();
   // Taken apart, so that a new option does not compile until it is in the key or known to change no plan.
-  const auto& [single_op_fusion, threads, dump_folder, dump_target, libraries, proceed] = options;
+  const auto& [single_op_fusion, threads, dump_folder, dump_target, libraries, proceed, is_lowered] = options;
   if (!cache || build.empty() || !dump_folder.empty()) return {compile_or_leave_reproducer(graph, target, options)};
 
-  const std::string key = fmt::format("plan\n{}\n{}\n{}\n{}", build, backend_for(target, options)->cache_key(),
-                                      single_op_fusion, to_string(graph, false));
+  const std::string key = fmt::format("plan\n{}\n{}\n{} {}\n{}", build, backend_for(target, options)->cache_key(),
+                                      single_op_fusion, is_lowered, to_string(graph, false));
   if (const auto bytes = cache->load(key)) {
     try {
       return {deserialize(*bytes), true};

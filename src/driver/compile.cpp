@@ -34,13 +34,17 @@ class Pipeline {
     backend_->dump_listings(PassRunner::blaming("emit", list), passes_.dump());
   }
 
- private:
-  void optimize(Graph& graph) {
+  void lower_to_primitives(Graph& graph) {
     passes_.rewrite(graph, "capture", eliminate_dead_code);
     passes_.rewrite(graph, "partition", [&](const Graph& g) { return partition(g, options_.single_op_fusion); });
     passes_.rewrite(graph, "lower_aten", [&](const Graph& g) { return aten::lower(g, backend_->libraries()); });
     passes_.rewrite_regions(graph, "fold_constants", fold_constants);
     passes_.rewrite(graph, "keep_faults", keep_faults);
+  }
+
+ private:
+  void optimize(Graph& graph) {
+    if (!options_.is_lowered) lower_to_primitives(graph);
     passes_.rewrite_regions(graph, "find_updates", find_updates);
     backend_->legalize(graph, passes_);
     passes_.rewrite_regions(graph, "hoist_invariants", hoist_invariants);
@@ -81,6 +85,11 @@ Plan compile(Graph graph, const Target& target, const Options& options) {
   if (std::holds_alternative<cpu::Target>(target)) graph = on_device(graph, {Device::Kind::Cuda, 0});
   Pipeline(*options.dump_target, options).dump_source(std::move(graph));
   return plan;
+}
+
+Graph primitives_of(Graph graph, const Target& target, const Options& options) {
+  Pipeline(target, options).lower_to_primitives(graph);
+  return graph;
 }
 
 loops::Program fused_kernels(Graph graph, const Target& target, const Options& options) {

@@ -30,12 +30,16 @@ struct Options {
   Libraries libraries = {true, true, true};  // Those that a GPU's plan may call.
   // Hears, on the caller's thread, of each step that is about to begin. False cancels the compilation.
   std::function<bool(const std::string& step)> proceed = {};
+  bool is_lowered = false;  // The graph comes from `primitives_of`, so the passes that made it are skipped.
 };
 
 struct Cancelled : std::exception {};
 
 // A broken invariant becomes an Internal error that names the pass and, where there is one, the user's line.
 Plan compile(Graph graph, const Target& target, const Options& options);
+
+// The pipeline up to the graph of primitives, which is the same for all CPUs.
+Graph primitives_of(Graph graph, const Target& target, const Options& options);
 
 // The pipeline up to the fused kernels, which are those that the plan launches, in its order.
 loops::Program fused_kernels(Graph graph, const Target& target, const Options& options);

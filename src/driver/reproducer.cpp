@@ -15,6 +15,7 @@ namespace {
 template <class Case, class Visit>
 void for_each_setting(Case& reproducer, const Visit& visit) {
   visit("single_op_fusion", reproducer.options.single_op_fusion, 0, 1);
+  visit("is_lowered", reproducer.options.is_lowered, 0, 1);
   if (auto* cpu = std::get_if<cpu::Target>(&reproducer.target)) {
     visit("l1_bytes", cpu->l1_bytes, 1 << 10, 1 << 30);
     visit("l2_bytes", cpu->l2_bytes, 1 << 10, 1 << 30);
