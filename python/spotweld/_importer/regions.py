@@ -96,6 +96,7 @@ class Decomposer:
             return None
 
         builder = Builder(self._fakes, self, self._sizes, outermost=False)
+        builder.without_python = True  # As for `2.0 / x.numel()`, where that is dynamic.
         visitor = Visitor(builder)
         placeholders = module.graph.find_nodes(op="placeholder")
         for node, example in zip(placeholders, examples, strict=False):

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import spotweld
+from spotweld._tools import testing
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,17 @@ def test_a_float_beyond_the_range_of_float32(name):
         for function in (f, program):
             with pytest.raises(RuntimeError, match="without overflow"):
                 function(x, 1e39)
+
+
+@pytest.mark.parametrize("loss", ["mse_loss", "smooth_l1_loss", "huber_loss"])
+def test_a_gradient_that_divides_by_a_dynamic_size_compiles_once(loss):
+    @torch.enable_grad()
+    def f(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(getattr(F, loss)(x, x.detach() * 3), x)
+
+    with testing.record() as record:
+        program = spotweld.capture(f, (torch.ones(4, 3),), dynamic_shapes=[{0: Dim("n", min=2)}], fallback=False)
+        for x in (torch.randn(2, 3), torch.randn(7, 3)):
+            torch.testing.assert_close(program(x), f(x))
+    assert len(record.compiled) == 1

@@ -11,6 +11,7 @@ import torch
 from spotweld import _core
 from spotweld._base.errors import UnsupportedError
 from spotweld._importer.sizes.symbols import MustBeFixed, Sizes
+from spotweld._torch.api.symints import expression
 from spotweld._torch.patches.shapes import Symbols, allowing_zero_and_one, keeping_sizes_symbolic, new_size
 from spotweld._torch.tracing.tracer import Tracer
 
@@ -28,6 +29,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 class InsertedSizes:
     def __init__(self, sizes: Sizes | None, tracer: Tracer) -> None:
         self.tracer = tracer
+        self._outer = sizes
         self._variables = sizes.variables if sizes else []
         self.numbers = {
             f"s{id}": new_size(tracer.shape_env, example, lowest, highest)
@@ -65,8 +67,16 @@ class InsertedSizes:
         except MustBeFixed as error:
             raise UnsupportedError(f"{error}, in what a pass inserts") from None
 
-    @staticmethod
-    def guard(sizes: Sizes | None, graph: _core.Graph) -> None:
+    def guard(self, sizes: Sizes | None, graph: _core.Graph) -> None:
         """Has the graph check what tracing and importing it have assumed."""
-        if sizes is not None:
-            sizes.guard(graph, [*sizes.symbols.assumptions(), *sizes.conditions])
+        if sizes is None or (outer := self._outer) is None:
+            return
+        conditions = [*sizes.symbols.assumptions(), *sizes.conditions]
+        sizes.guard(graph, conditions)
+        symbols = {  # So that saving knows for which sizes the whole graph holds.
+            expression(number, original=True): symbol
+            for id, number in enumerate(self.numbers.values())
+            for symbol in outer.given
+            if (_core.Size.variable(id, *self._variables[id]) - (outer.translate(symbol) or 0)).bounds == (0, 0)
+        }
+        outer.conditions += [x.xreplace(symbols) for x in conditions if x.free_symbols <= symbols.keys()]
