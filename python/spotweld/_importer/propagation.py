@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from spotweld import _core
-from spotweld._base.nests import leaves, map_leaves
+from spotweld._base.nests import leaves
 from spotweld._importer.sites import Site
 from spotweld._importer.sizes.symbols import Sizes, symbols_in
 from spotweld._importer.specialization import Specialization
@@ -20,9 +20,9 @@ from spotweld._runtime import host
 from spotweld._torch.api import symints
 from spotweld._torch.api.fakes import DataDependent, Fakes
 from spotweld._torch.api.operators import is_operator
-from spotweld._torch.api.tensors import storage_id, suggests_channels_last
+from spotweld._torch.api.tensors import is_mask, storage_id, suggests_channels_last
 from spotweld._torch.patches.shapes import example_has_view, expression
-from spotweld._torch.patches.strides import generalize, rule_for
+from spotweld._torch.strides.results import corrections
 
 aten = torch.ops.aten
 
@@ -154,7 +154,7 @@ class Propagator:
         if self.sizes is None or torch.Tag.dynamic_output_shape not in getattr(site.target, "tags", ()):
             return False
         indices = [x for x in site.operands[1:] if isinstance(x, TensorValue)]
-        return site.target is not aten.index.Tensor or any(x.fake.dtype in (torch.bool, torch.uint8) for x in indices)
+        return site.target is not aten.index.Tensor or any(is_mask(x.fake) for x in indices)
 
     def _run_again(self, site: Site, traced: list[Any]) -> Results:
         examples = self.examples(site, traced)
@@ -194,9 +194,7 @@ class Propagator:
         return self.fakes.make(traced.dtype, sizes[:rank], sizes[rank:-1], sizes[-1], device=traced.device)
 
     def _correct_strides(self, site: Site, results: Results) -> None:
-        device = next((x.device.type for x in results.known if isinstance(x, torch.Tensor)), "cpu")
-        rule = rule_for(site.target, device)
-        if rule is None or not all(isinstance(x, TensorValue | NumberValue) for x in site.operands):
+        if not all(isinstance(x, TensorValue | NumberValue) for x in site.operands):
             return
 
         def describe(leaf: object) -> object:
@@ -205,16 +203,13 @@ class Propagator:
             return self._sample(leaf.fake if isinstance(leaf, TensorValue) else leaf)
 
         fakes = [x if isinstance(x, torch.Tensor) else None for x in results.known]
-        samples = [*map(self._sample, fakes)]
-        for position, strides in enumerate(rule(map_leaves(describe, site.arguments), samples)):
-            fake, sample = fakes[position], samples[position]
-            if fake is not None and strides is not None and tuple(strides) != sample.stride():
-                strides = strides if sample is fake else generalize(strides, sample, fake)
-                geometry = fake.shape, strides, fake.storage_offset()
-                if results.aliases[position] >= 0 and self.fakes.owns(fake):  # A view must keep its storage.
-                    results.known[position] = self.fakes.view(fake, *geometry)
-                else:
-                    results.known[position] = self.fakes.make(fake.dtype, *geometry, device=fake.device)
+        for position, strides in corrections(site.target, site.arguments, fakes, describe):
+            fake = results.known[position]
+            geometry = fake.shape, strides, fake.storage_offset()
+            if results.aliases[position] >= 0 and self.fakes.owns(fake):  # A view must keep its storage.
+                results.known[position] = self.fakes.view(fake, *geometry)
+            else:
+                results.known[position] = self.fakes.make(fake.dtype, *geometry, device=fake.device)
 
     def _guard_roll(self, site: Site) -> None:
         """Eager keeps the memory format only if both parts of the tensor have elements."""

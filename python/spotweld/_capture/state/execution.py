@@ -66,7 +66,7 @@ class Execution:
         self.settings: set[Callable[[], object]] = set()  # PyTorch's getters that the code has called.
         self._state = state
         self._numbers = numbers
-        self._deceived = Author.LIBRARY if has_symbols else Author.USER  # The farthest code for which `type` matters.
+        self._deceived = Author.LIBRARY if has_symbols else Author.USER  # The farthest code that gets the stand-ins.
         self._codes: dict[tuple[int, int], _Code] = {}
         self._ignored: types.FrameType | None = None  # With all that it calls.
         self._refusal: Exception | None = None
@@ -91,13 +91,13 @@ class Execution:
 
     @contextlib.contextmanager
     def _within_dynamo(self) -> Iterator[None]:
-        self._numbers.hide_types(False)
+        self._numbers.shadows.show(False)
         try:
             yield
         finally:
             self._guarded(self._state.note_imports)
             self._guarded(self._state.follow_all_code)
-            self._numbers.hide_types(True)
+            self._numbers.shadows.show(True)
 
     def may_have_made(self, owner: Snapshot, place: Place) -> bool:
         """Whether this thread can be the one that changed the place."""
@@ -116,7 +116,7 @@ class Execution:
             if frame is self._ignored and event == "return":
                 self._ignored = None
                 self._guarded(self._state.note_imports)
-                self._numbers.hide_types(True)
+                self._numbers.shadows.show(True)
             return
         known = self._codes.get((id(frame.f_code), id(frame.f_globals)))
         if known is None:
@@ -144,7 +144,7 @@ class Execution:
         author = author_of_code(code.co_filename, frame.f_globals)
         if author is Author.PYTHON and _IGNORED.match(code.co_filename):
             self._ignored = frame
-            self._numbers.hide_types(False)
+            self._numbers.shadows.show(False)
         elif author is Author.TRACER:
             self._codes[key] = _Code(code, author)
             if may_run_dynamos_code(code):
@@ -160,8 +160,8 @@ class Execution:
         known = _Code(code, author, uses, uses.reflects or uses.changes_items)
         if code.co_filename != random.__file__:  # Each of its calls is checked.
             self._codes[id(code), id(frame.f_globals)] = known
-        if "type" in uses.variables and author <= self._deceived:
-            self._numbers.hide_types_from(frame.f_globals)
+        if author <= self._deceived:
+            self._numbers.shadows.add(frame.f_globals, uses)
         if known.shows_locals:
             self._note_locals(frame, known)
 

@@ -12,6 +12,7 @@ from spotweld._importer.sizes.symbols import Sizes, layout_of, symbols_in
 from spotweld._importer.values import NumberValue, TensorValue, Value
 from spotweld._runtime import host
 from spotweld._torch.api import symints
+from spotweld._torch.api.tensors import is_mask
 from spotweld._torch.patches.shapes import expression
 
 aten = torch.ops.aten
@@ -94,7 +95,7 @@ class DataSizes:
             self._count_broadcast(site, traced.shape[0])
         elif site.target is aten.index.Tensor:
             indices = [(dim, index) for dim, index in enumerate(site.args[1]) if index is not None]
-            if len(indices) == 1 and indices[0][1].fake.dtype in (torch.bool, torch.uint8):
+            if len(indices) == 1 and is_mask(indices[0][1].fake):
                 self._count(indices[0][1], traced.shape[indices[0][0]], site)
 
     def _count(self, mask: Value, number: int | torch.SymInt, site: Site) -> None:

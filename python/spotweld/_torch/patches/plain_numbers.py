@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from spotweld._base.bytecode import Uses, is_making_a_message, uses_of
+from spotweld._base.bytecode import is_making_a_message, uses_of
 from spotweld._torch.api.symints import example, expression, has_example
 from spotweld._torch.patches.patching import is_patching_thread, state
 from spotweld._torch.patches.shadows import Shadows
@@ -72,12 +72,6 @@ class PlainNumbers:
     def __init__(self) -> None:
         self.conditions: list[Any] = []  # That the sizes which Python has made text of keep their values.
         self.shadows = Shadows()
-
-    def hide_types_from(self, variables: dict[str, Any]) -> None:
-        self.shadows.add(variables, Uses(variables={"type"}))
-
-    def hide_types(self, hide: bool) -> None:
-        self.shadows.show(hide)
 
 
 def _asker() -> FrameType | None:

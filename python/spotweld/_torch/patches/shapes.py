@@ -1,10 +1,8 @@
 """The symbolic sizes of a trace: making them, and working with them after the trace has ended."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -32,11 +30,6 @@ def allowing_zero_and_one(allowed: bool = True) -> contextlib.AbstractContextMan
     return patched(Stage.SMALL_IMPORT) if allowed else contextlib.nullcontext()
 
 
-@torch._dynamo.dont_skip_tracing  # Dynamo meets it in the bodies of control flow.
-def _root(x: Any, usual: Any = math.sqrt) -> Any:
-    return torch.sym_sqrt(torch.sym_float(x)) if isinstance(x, torch.SymInt) else usual(x)
-
-
 @contextlib.contextmanager
 def keeping_sizes_symbolic(zero_and_one: bool, shortcuts: bool = True) -> Iterator[None]:
     """While a function is traced: spares it assumptions about sizes that nothing needs."""
@@ -46,10 +39,7 @@ def keeping_sizes_symbolic(zero_and_one: bool, shortcuts: bool = True) -> Iterat
     if shortcuts:
         stages |= Stage.SHORTCUTS
     torch._dynamo.trace_rules.get_torch_obj_rule_map()  # Dynamo lists the functions that it knows once, and by name.
-    with (
-        patched(stages, copies),
-        mock.patch.object(math, "sqrt", _root),
-    ):
+    with patched(stages, copies):
         yield
     copies.guard_written()
 
