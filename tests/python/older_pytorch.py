@@ -1,10 +1,6 @@
 """What does not hold on every supported PyTorch. docs/limits.md tells users the same."""
 
-import torch
-
-from spotweld._torch.api import compatibility
-
-IS_OLDER = torch.__version__ < "{}.{}".format(*compatibility.NEWEST)
+from spotweld._torch.api.compatibility import IS_OLDER
 
 # Rows of the operator table that eager lacked, or for which it has changed its results.
 ROWS = ("lanczos", "angle", "sinh", "cosh", "airy_ai", "bessel_j", "bessel_y", "_int_mm") * IS_OLDER
@@ -22,7 +18,7 @@ TESTS = {
     "it has no switch": "clamped_switch test_a_seed_gives_one_program test_they_agree_with_pytorch",
     "it lets no region write": """
         loop_writes branch_writes scan_writes map_writes writes_in_nested
-        [shared_memory] test_a_write_in_a_nested_region test_a_cache_is_updated_in_place
+        [writes_in_bodies] [shared_memory] test_a_write_in_a_nested_region test_a_cache_is_updated_in_place
         test_a_written_operand_may_have_no_alias test_a_region_with_an_unknown_operator test_a_pages_samples_run[control
     """,
     "it cannot trace an index that comes from data": """
@@ -34,6 +30,7 @@ TESTS = {
     "it traces these otherwise, or not at all": """
         [empty_values] test_torch_compile[repeated_regions] test_a_graph_module_and_a_compiled_module
         test_convolution_pooling_and_resizing test_a_computed_size_of_1_broadcasts
+        [computed_sizes_of_0_and_1] [symbols_from_sizes]
     """,
     "its operators differ": "[resizes] [bags_and_segments] [distances_and_margins] test_every_row_runs",
 }

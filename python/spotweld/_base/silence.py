@@ -13,7 +13,7 @@ class _PatternOfThread(threading.local):
     """Matches nothing, unless a thread sets another `match`. It runs no Python code, so it is read atomically."""
 
     pattern = "(?!)"
-    match = re.compile(pattern).match
+    match: Any = re.compile(pattern).match
 
 
 @contextlib.contextmanager

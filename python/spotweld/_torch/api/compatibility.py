@@ -59,8 +59,12 @@ def may_lack(target: str) -> bool:
     return is_unbuilt or (IS_OLDER and bool(_ADDED.fullmatch(target) or _REMOVED.fullmatch(target)))
 
 
-def needs_patch(name: str) -> bool:
-    return IS_OLDER or name not in _OUTGROWN
+def is_for_older(patch: str) -> bool:
+    return patch in _OUTGROWN
+
+
+def needs_patch(patch: str) -> bool:
+    return IS_OLDER or not is_for_older(patch)
 
 
 def _added(owner: Any, name: str, otherwise: Any) -> Any:

@@ -37,7 +37,7 @@ _USES: list[Callable[[torch.Tensor], object]] = [
     lambda tensor: tensor[1:],
     torch.Tensor.detach,
     torch.Tensor.untyped_storage,
-    torch.utils.dlpack.to_dlpack,
+    torch._C._to_dlpack,
 ]
 
 

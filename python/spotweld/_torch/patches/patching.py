@@ -27,6 +27,7 @@ from spotweld._torch.api.fakes import tracing_lock
 AUTOGRAD = torch._C.DispatchKey.Autograd
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ABSENT: Any = object()
+_WRONG_CALL = re.compile(r"\(\) (takes|missing|got an unexpected|got multiple)")
 _State = TypeVar("_State")
 
 
@@ -56,7 +57,10 @@ class _ForThread:
 
     def __get__(self, instance: Any, cls: type | None = None) -> Any:
         """As a method. It adds no frame to the call, since some patches look at who calls them."""
-        return (self._own if threading.get_ident() == self._thread else self._usual).__get__(instance, cls)
+        chosen = self._own if threading.get_ident() == self._thread else self._usual
+        if type(chosen) is not functools.partial:
+            return chosen.__get__(instance, cls)
+        return chosen if instance is None else types.MethodType(chosen, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._chosen()(*args, **kwargs)
@@ -78,11 +82,6 @@ class _ForThread:
 
     def __delitem__(self, key: Any) -> None:
         del self._chosen()[key]
-
-
-class _Method(functools.partial[Any]):
-    def __get__(self, instance: Any, cls: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
 
 
 def _stored(owner: Any, name: str) -> Any:
@@ -177,7 +176,7 @@ class Wrap(Change):
                     yield module, name
 
     def applied(self, owner: Any, name: str) -> contextlib.AbstractContextManager[object]:
-        own = _Method(self.replacement, getattr(owner, name))
+        own = functools.partial(self.replacement, getattr(owner, name))
         return _for_this_thread(owner, name, staticmethod(own) if type(_stored(owner, name)) is staticmethod else own)
 
 
@@ -238,7 +237,7 @@ class Setting(Change):
 
     def applied(self, owner: Any, name: str) -> contextlib.AbstractContextManager[object]:
         is_config = isinstance(owner, torch.utils._config_module.ConfigModule)
-        return owner.patch(name, self.value) if is_config else _for_all_threads(owner, name, self.value)  # type: ignore[no-any-return]
+        return owner.patch(name, self.value) if is_config else _for_all_threads(owner, name, self.value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -297,15 +296,14 @@ def is_patching_thread() -> bool:
 
 
 def _blamed(error: Exception, patches: Sequence[Patch]) -> Patch | None:
-    """The patch whose own code has failed, or could not be called."""
-    innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_globals.get("__name__")
-    frames = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+    """The patch that has missed an attribute, or has made or received a call with the wrong arguments."""
+    if isinstance(error, TypeError) and not _WRONG_CALL.search(str(error)):
+        return None
+    innermost = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
     for patch in patches:
-        for function in (x for change in patch.changes for x in vars(change).values()):
-            if type(function) is types.FunctionType and (
-                str(error).startswith(f"{function.__qualname__}()")
-                or (function.__module__ == innermost and function.__code__ in frames)
-            ):
+        for change in patch.changes:
+            own = getattr(change, "replacement", None) or getattr(change, "kernel", None)
+            if own and (own.__code__ is innermost or str(error).startswith(f"{own.__qualname__}()")):
                 return patch
     return None
 

@@ -39,7 +39,7 @@ def _unit_strides(tensor: torch.Tensor) -> list[Any]:
 def keep_strides(usual: Callable[..., Any], mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     if not mutates(op) or torch.Tag.inplace_view in op.tags:
         return usual(mode, op, types, args, kwargs)
-    owners = (owner_of(x) for x in written_arguments(op, args, kwargs) if type(x) is FunctionalTensor)
+    owners: list[Any] = [owner_of(x) for x in written_arguments(op, args, kwargs) if type(x) is FunctionalTensor]
     earlier = [(owner, owner.from_functional()) for owner in owners if _unit_strides(owner)]
     if args and _moves_elements(op, args[0]):
         copy = usual(mode, aten.clone.default, types, args[:1], {})
