@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 
 def modules() -> list[Any]:
@@ -13,7 +14,12 @@ def modules() -> list[Any]:
 
 def read_step_count(usual: Callable[[Any], Any], count: Any) -> Any:
     """Eager reads it into a Python float."""
-    return count.double() if isinstance(count, torch.Tensor) else usual(count)
+    if not isinstance(count, torch.Tensor):
+        return usual(count)
+    exact = count.double()
+    if isinstance(exact, FunctionalTensor):  # A new count is a constant, and folding `beta ** count` would fix `beta`.
+        torch._from_functional_tensor(exact.elem).constant = None  # type: ignore[attr-defined]
+    return exact
 
 
 def step_unfused(fused: Any, *args: Any, **kwargs: Any) -> Any:
