@@ -24,11 +24,11 @@ def heading(patch):
 
 
 def target(change):
-    """The last two parts of its path, and the operator's namespace."""
+    """The end of its path. For an operator, that is its name without the overload."""
     parts = change.path.split(".")
-    count = 3 if "aten" in parts else 4 if "optim.{" in change.path else 2
+    end = parts[2:4] if "aten" in parts else parts[1:] if "optim" in parts else parts[-2:]
     note = {Override: " (in a subclass)", Shadow: " (in your globals)"}.get(type(change), "")
-    return f"`{'.'.join(parts[-count:]).replace(',', ', ')}`{note}"
+    return f"`{'.'.join(end).replace(',', ', ')}`{note}"
 
 
 def text():

@@ -45,10 +45,8 @@ class PatchError(RuntimeError):
         super().__init__(f"Spotweld's patch {patch!r} does not fit PyTorch {torch.__version__}: {cause}. {advice}")
 
 
-# Targets of patches that some older versions lack, and that the newest has.
-_ADDED = re.compile(r"torch\._higher_order_ops\.switch\..*|.*\.(ProcessGroup|Backend)\.\w+_single")
-# Those that the newest version lacks.
-_REMOVED = re.compile(r"torch\.compiler\._is_compiling_flag")
+# Targets of patches that only some versions have. The newest has all but the last, whose patch it has outgrown.
+_OPTIONAL = re.compile(r".*\.switch(\.\w+)?|.*\.(ProcessGroup|Backend)\.\w+_single|torch\.compiler\._is_compiling_flag")
 # Patches for faults that the newest version no longer has.
 _OUTGROWN = ("one_hot", "compiling flag")
 
@@ -56,7 +54,7 @@ _OUTGROWN = ("one_hot", "compiling flag")
 def may_lack(target: str) -> bool:
     """Whether this PyTorch is expected to do without a patch's target. Any other missing target is an error."""
     is_unbuilt = "_distributed_c10d" in target and not torch.distributed.is_available()
-    return is_unbuilt or (IS_OLDER and bool(_ADDED.fullmatch(target) or _REMOVED.fullmatch(target)))
+    return is_unbuilt or (IS_OLDER and _OPTIONAL.fullmatch(target) is not None)
 
 
 def is_for_older(patch: str) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch._decomp
 import torch._dynamo
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor, functional_tensor

@@ -3,8 +3,6 @@
 import dataclasses
 
 import torch
-import torch._decomp
-import torch._dynamo
 
 
 @dataclasses.dataclass(frozen=True)

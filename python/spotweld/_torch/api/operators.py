@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch._decomp
-import torch._dynamo
 
 from spotweld._base.nests import leaves
 from spotweld._torch.api.compatibility import parameter_name

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
-import torch._decomp
-import torch._dynamo
 from torch.utils._sympy.functions import FloorDiv, Max
 
 Symbolic: TypeAlias = torch.SymInt | torch.SymFloat | torch.SymBool

@@ -19,9 +19,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sym
 from spotweld._torch.api.symints import as_symbol, example, expression, has_example
 from spotweld._torch.api.tensors import is_dense
 
-_BRANCHES = ("cond", "switch")
+BRANCHES = ("cond", "switch")
 # The last argument of each lists what it passes on to its bodies unchanged.
-_OPERATORS = (*_BRANCHES, "while_loop", "scan", "map_impl", "associative_scan")
+OPERATORS = (*BRANCHES, "while_loop", "scan", "map_impl", "associative_scan")
 
 
 class _Writes(Exception):
@@ -82,7 +82,7 @@ def _drop_unused(count: int) -> None:
 
 
 def functionalize(usual: Callable[..., Any], mode: FunctionalTensorMode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if op.name() not in _OPERATORS:
+    if op.name() not in OPERATORS:
         return usual(mode, op, *args, **kwargs)
     if any(kwargs.values()) or has_user_subclass(args, allowed_subclasses=(FakeTensor, FunctionalTensor)):
         return usual(mode, op, *args, **kwargs)
@@ -135,7 +135,7 @@ def _example(tensor: Any) -> Any:
 def merge_branches(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Where branches give equal sizes by different formulas, PyTorch would make up a size that data decides."""
     has_dynamo_decided = torch._guards.TracingContext.try_get() is not None
-    if op.name() not in _BRANCHES or mode.shape_env is None or has_dynamo_decided:
+    if op.name() not in BRANCHES or mode.shape_env is None or has_dynamo_decided:
         return usual(mode, op, *args, **kwargs)
     choice, *branches, operands = args
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols():
@@ -151,6 +151,6 @@ def merge_branches(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, /, 
 
 
 def reuse_results(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if op.name() in _OPERATORS:
+    if op.name() in OPERATORS:
         args = pytree.tree_map_only(torch.fx.GraphModule, lambda body: functools.partial(_without_running, body), args)
     return usual(mode, op, *args, **kwargs)

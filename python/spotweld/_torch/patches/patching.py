@@ -242,13 +242,14 @@ class Setting(Change):
 
 @dataclasses.dataclass(frozen=True)
 class Override(Change):
-    """Like `Wrap`, for a method that one of Spotweld's subclasses overrides. PyTorch's own class stays as it is."""
+    """Like `Wrap`, in Spotweld's subclass of a mode: for its dispatch, or its rule for an operator. PyTorch's stay."""
 
     overrides: list[Callable[..., Any]]  # The subclass's list. Of two, the later runs first.
     replacement: Callable[..., Any]
 
     def applied(self, owner: Any, name: str) -> contextlib.AbstractContextManager[object]:
-        return _listed(self.overrides, self.replacement)
+        is_listed = self.replacement in self.overrides  # For an earlier target.
+        return contextlib.nullcontext() if is_listed else _listed(self.overrides, self.replacement)
 
 
 stand_ins: list[tuple[Any, Any]] = []  # Of the `Shadow` changes that are applied: each target, and what stands for it.

@@ -1,6 +1,6 @@
 """Every change that Spotweld makes to PyTorch, for both front ends. docs/patches.md is made from this table.
 
-Each patch needs a test of the same name in tests/python/patches/needs.py, which fails without it.
+Each patch has a probe of the same name in tests/python/patches/needs.py, which fails without it.
 """
 
 import contextlib
@@ -55,7 +55,9 @@ _FUNCTIONAL = "torch._subclasses.functional_tensor.FunctionalTensorMode"
 _TENSOR = "torch._subclasses.functional_tensor.FunctionalTensor"
 _PROXY = "torch.fx.experimental.proxy_tensor"
 _SHAPES = "torch.fx.experimental.symbolic_shapes"
-_RULES = "torch._ops.HigherOrderOperator.dispatch"
+_BRANCHES, _FLOW = (
+    f"torch.ops.higher_order.{{{','.join(x)}}}" for x in (functional_bodies.BRANCHES, functional_bodies.OPERATORS)
+)
 _GROUPS = "torch._C._distributed_c10d"
 _RESIZES = (
     f"{_ATEN}.{{{{upsample_nearest,_upsample_nearest_exact}}{{1,2,3}}d,"
@@ -168,14 +170,14 @@ TABLE = [
         "sizes of branches",
         _EVERY_TRACE,
         "Branches that give equal sizes by different formulas would get a size that data decides.",
-        Override(_RULES, FakeMode.rules, functional_bodies.merge_branches),
+        Override(_BRANCHES, FakeMode.rules, functional_bodies.merge_branches),
     ),
     Patch(
         "bodies traced once",
         _EVERY_TRACE,
         "Speed: each body would be traced several times, and again at each level of nesting.",
-        Override(_RULES, FunctionalMode.rules, functional_bodies.functionalize),
-        Override(_RULES, FakeMode.rules, functional_bodies.reuse_results),
+        Override(_FLOW, FunctionalMode.rules, functional_bodies.functionalize),
+        Override(_FLOW, FakeMode.rules, functional_bodies.reuse_results),
     ),
     Patch(
         "conversions in bodies",

@@ -5,8 +5,6 @@ import gc
 from collections.abc import Iterator
 
 import torch
-import torch._dynamo
-import torch._higher_order_ops.effects
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes

@@ -3,8 +3,6 @@
 from typing import Any, Protocol
 
 import torch
-import torch._dynamo
-import torch._higher_order_ops.effects
 import torch.utils._pytree as pytree
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
