@@ -20,26 +20,13 @@ std::optional<OpenMp> OpenMp::used_by(const char* client) {
   // The dynamic linker's order, in which a preloaded library wins.
   for (void* scope : {static_cast<void*>(RTLD_DEFAULT), own_dependencies}) {
     OpenMp library;
-    if (find(scope, "GOMP_parallel", library.parallel_) && find(scope, "omp_get_thread_num", library.thread_number_) &&
-        find(scope, "omp_get_num_threads", library.team_size_)) {
+    if (find(scope, "GOMP_parallel", library.parallel) && find(scope, "omp_get_thread_num", library.thread_number) &&
+        find(scope, "omp_get_num_threads", library.team_size)) {
+      find(scope, "omp_get_proc_bind", library.binding);
       return library;
     }
   }
   return std::nullopt;
-}
-
-void OpenMp::fork_join(int threads, TeamBody body, void* context) const {
-  struct Region {
-    const OpenMp* library;
-    TeamBody body;
-    void* context;
-  } region{this, body, context};
-  parallel_(
-      [](void* shared) {
-        const auto& self = *static_cast<const Region*>(shared);
-        self.body(self.context, self.library->thread_number_(), self.library->team_size_());
-      },
-      &region, threads, 0);
 }
 
 }  // namespace spotweld::runtime

@@ -4,21 +4,26 @@
 
 #include <optional>
 
-#include "runtime/host.h"
-
 namespace spotweld::runtime {
 
-class OpenMp {
- public:
+struct OpenMp {
   // The OpenMP library that the loaded library `client` uses, be it GNU's, LLVM's or Intel's. It loads nothing.
   static std::optional<OpenMp> used_by(const char* client);
 
-  void fork_join(int threads, TeamBody body, void* context) const;
+  // Calls `body(thread, size)` on each thread of a team, which may be smaller than asked for.
+  template <class Body>
+  void fork_join(int threads, const Body& body) const {
+    auto run = [&] { body(thread_number(), team_size()); };
+    parallel([](void* shared) { (*static_cast<decltype(run)*>(shared))(); }, &run, threads, 0);
+  }
 
- private:
-  void (*parallel_)(void (*body)(void*), void* context, unsigned threads, unsigned flags) = nullptr;
-  int (*thread_number_)() = nullptr;
-  int (*team_size_)() = nullptr;
+  // As with OMP_PROC_BIND. A thread that the caller starts would then inherit its single processor.
+  bool binds_threads() const { return binding != nullptr && binding() != 0; }
+
+  void (*parallel)(void (*body)(void*), void* context, unsigned threads, unsigned flags) = nullptr;
+  int (*thread_number)() = nullptr;
+  int (*team_size)() = nullptr;
+  int (*binding)() = nullptr;
 };
 
 }  // namespace spotweld::runtime

@@ -1,16 +1,16 @@
 #include "runtime/team.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <limits>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "runtime/float_mode.h"
 #include "runtime/routines.h"
-#include "runtime/spin.h"
+#include "runtime/waiting.h"
 
 namespace spotweld::runtime {
 namespace {
@@ -21,9 +21,9 @@ constexpr int64_t kCyclesPerRegion = 30'000;
 constexpr int64_t kCyclesPerThread = 3'000;
 // Cycles in the smallest piece of a share that is claimed alone: a hundred times the claim's cache miss.
 constexpr int64_t kCyclesPerChunk = 15'000;
-// Pauses, of up to 140 cycles each, after which a waiting thread assumes that the one it waits for needs its core.
-constexpr int kSpinsBeforeYield = 2'000;
-// Pauses after which it looks for a share that nobody has begun: about as long as the smallest shares take.
+// How long a thread polls for the next job before it sleeps: long enough that waking it adds little to the wait.
+constexpr std::chrono::microseconds kTurnPatience(2'000);
+// Pauses after which a thread looks for a share that nobody has begun: about as long as the smallest shares take.
 constexpr int kSpinsBeforeHelping = 50;
 
 int64_t useful_threads(const Job& job) {
@@ -41,10 +41,15 @@ call_kernel(KernelFunction kernel, void* const* buffers, int64_t begin, int64_t 
 }
 
 template <class T>
-struct alignas(2 * kBufferAlignment) Isolated {  // Two lines, because the hardware fetches them in pairs.
+struct alignas(kIsolation) Isolated {
   std::atomic<T> value{};
 };
 
+// Runs the jobs of a batch, alone or with other threads.
+//
+// A shared job is cut into one share for each thread of the team, and ends when its tasks are done, whoever did them.
+// So a thread that is still waking up, or has gone to another team, holds nobody up. The thread that ends a job runs
+// any unshared jobs that follow, and announces the next shared one.
 class Team {
  public:
   explicit Team(const Batch& batch) : batch_(batch), ends_(batch.nanoseconds.size()) {
@@ -59,22 +64,30 @@ class Team {
     }
   }
 
-  void run_alone(size_t begin, size_t end) {
+  void run_alone(size_t begin, size_t end, int thread = 0) {
     for (size_t job = begin; job < end && !faulted_by(job); ++job) {
-      run_tasks(job, 0, batch_.jobs[job].tasks, 0);
+      run_tasks(job, 0, batch_.jobs[job].tasks, thread);
       tick(job);
     }
   }
 
+  // The first and the last of these jobs are shared.
   void run_together(size_t begin, size_t end, Host& host) {
     if (faulted_by(begin)) return;
     begin_ = begin;
     end_ = end;
     callers_mode_ = float_mode();
-    cursors_ = std::vector<Isolated<int64_t>>(batch_.scratch.size());
-    host.fork_join(
-        static_cast<int>(batch_.scratch.size()),
-        [](void* team, int thread, int size) { static_cast<Team*>(team)->work(thread, size); }, this);
+    const int threads = static_cast<int>(batch_.scratch.size());
+    for (size_t job = begin; job < end; ++job) seats_ = std::max(seats_, threads_for(job, threads));
+    groups_ = std::vector<Group>(groups_of(seats_));
+    announce(begin, seats_, /*announcer_counts=*/false);
+    const TeamBody body{
+        .run = [](void* team, int thread,
+                  const TeamSize& size) { return static_cast<Team*>(team)->work(thread, size); },
+        .shrunk = [](void* team) { static_cast<Team*>(team)->wake_sleepers(); },
+        .most_threads = seats_,
+    };
+    host.fork_join(threads, body, this);
     tick(end - 1);
   }
 
@@ -88,10 +101,48 @@ class Team {
   using Clock = std::chrono::steady_clock;
   static constexpr uint64_t kNoFault = std::numeric_limits<uint64_t>::max();
 
-  // It ignores later jobs, which a faster thread may have begun, so all threads agree on where to stop.
+  // The job that is running, or `end_`.
+  struct alignas(8) Turn {
+    uint32_t job = 0;
+    int shares = 0;
+  };
+
+  // Threads with adjacent numbers, and their shares. A thread waits on its own group's line, and only the last to
+  // finish a group's tasks touches a line that all groups share.
+  struct alignas(kIsolation) Group {
+    std::atomic<Turn> turn;
+    std::atomic<int64_t> done = 0;  // Tasks of this turn.
+    EventCount next_turn;
+    Isolated<int64_t> all_claimed{-1};  // A job in which these shares have nothing left to steal.
+    // The first task of each share that nobody has claimed. Tasks are numbered through all jobs, so a thread that lags
+    // behind finds none.
+    std::array<Isolated<int64_t>, kGroupSize> cursors;
+  };
+
+  struct Member {
+    int thread;
+    const TeamSize& size;
+    Group& group;
+    Turn turn;
+    int64_t earlier_tasks = 0;  // Of the jobs before this turn.
+
+    bool is_dismissed() const { return thread >= size; }
+    bool is_behind() const { return group.turn.load().job != turn.job; }
+  };
+
+  // The fewest and the most tasks in one claim.
+  struct Claims {
+    int64_t least;
+    int64_t most;
+  };
+
+  static int groups_of(int threads) { return (threads + kGroupSize - 1) / kGroupSize; }
+  int threads_for(size_t job, int threads) const {
+    return static_cast<int>(std::min<int64_t>(threads, useful_threads(batch_.jobs[job])));
+  }
+
   bool faulted_by(size_t job) const { return first_fault_.value.load(std::memory_order_relaxed) >> 32 <= job; }
 
-  // By the thread that ends the job, since any other may be asleep.
   void tick(size_t job) {
     if (!ends_.empty()) ends_[job] = Clock::now();
   }
@@ -108,92 +159,128 @@ class Team {
     }
   }
 
-  // A job ends when its tasks are done, whoever did them. So a thread that is still waking up, or has lost its core,
-  // holds nobody up. Tasks are numbered through all jobs, and a stretch of jobs for one thread counts as one task.
-  void work(int thread, int size) {
+  bool work(int thread, const TeamSize& size) {
+    if (thread >= seats_) return true;
     const FloatModeScope mode(callers_mode_);  // Or a result would depend on which thread took its task.
-    int64_t earlier_tasks = 0;
-    for (size_t index = begin_; index < end_;) {
-      const Job& job = batch_.jobs[index];
-      size_t next = index + 1;
-      if (is_shared(job)) {
-        share({index, earlier_tasks, thread, static_cast<int>(std::min<int64_t>(size, useful_threads(job)))});
-        earlier_tasks += job.tasks;
-      } else {
-        while (!is_shared(batch_.jobs[next])) ++next;  // A region ends with a shared job.
-        if (thread == 0) {
-          run_alone(index, next);
-          done_.value.fetch_add(1, std::memory_order_acq_rel);
-        }
-        ++earlier_tasks;
-      }
-      if (next == end_) return;  // The join waits for the last.
-      wait_for(earlier_tasks, std::numeric_limits<int64_t>::max());
-      if (faulted_by(next - 1)) return;
-      index = next;
+    Member self{thread, size, groups_[thread / kGroupSize], {.job = static_cast<uint32_t>(begin_)}};
+    while (!self.is_dismissed()) {
+      const Turn turn = self.group.turn.load(std::memory_order_acquire);
+      if (turn.job == end_) return true;
+      for (size_t job = self.turn.job; job < turn.job; ++job) self.earlier_tasks += batch_.jobs[job].tasks;
+      self.turn = turn;
+      share(self);
+      if (turn.job + 1 == end_) return !self.is_dismissed();  // The join waits for the last job.
+      self.group.next_turn.wait_until([&] { return self.is_behind() || self.is_dismissed(); }, kTurnPatience);
     }
+    return false;
   }
 
-  // False if it ran out of patience.
-  bool wait_for(int64_t tasks, int64_t most_spins) {
-    for (int64_t spins = 0; done_.value.load(std::memory_order_acquire) < tasks; ++spins) {
-      if (spins == most_spins) return false;
-      if (spins < kSpinsBeforeYield) {
-        spin();
-      } else {
-        std::this_thread::yield();
-      }
-    }
-    return true;
-  }
-
-  struct Turn {
-    size_t job;
-    int64_t earlier_tasks;
-    int thread;
-    int workers;
-  };
-
-  // Each worker starts on its own contiguous share, which tends to be the data that it wrote in the last job.
-  void share(const Turn& turn) {
-    if (turn.thread >= turn.workers) return;
-    const Job& job = batch_.jobs[turn.job];
+  // Each thread starts on its own contiguous share, which tends to be the data that it wrote in the last job. One that
+  // has joined since the job began has no share, and only steals.
+  void share(const Member& self) {
+    const Job& job = batch_.jobs[self.turn.job];
+    const int64_t full_team = threads_for(self.turn.job, seats_);
+    if (self.thread >= full_team) return;
     const int64_t chunks = job.cycles / kCyclesPerChunk;
-    const bool whole = chunks < int64_t{2} * turn.workers;
-    const int64_t least = whole ? job.tasks : std::max<int64_t>(1, job.tasks / chunks);
-    take(turn, turn.thread, least);
+    const bool whole = chunks < int64_t{2} * self.turn.shares;
+    // A small team claims no more at once than a full one would, which leaves work for threads that join it.
+    const Claims claims{whole ? job.tasks : std::max<int64_t>(1, job.tasks / chunks), job.tasks / (2 * full_team) + 1};
+    if (self.thread < self.turn.shares && !take(self, self.thread, claims)) return;
     // The others have claimed their whole shares, unless they are late, and looking would cost them a cache miss.
-    if (whole && wait_for(turn.earlier_tasks + job.tasks, kSpinsBeforeHelping)) return;
-    for (int step = 1; step < turn.workers; ++step) take(turn, (turn.thread + step) % turn.workers, least);
+    if (whole && spin_until([&] { return self.is_behind(); }, kSpinsBeforeHelping)) return;
+    steal(self, claims);
   }
 
-  // Runs what is left of one worker's share. Claims halve that: there are few of them, yet the threads finish together.
-  void take(const Turn& turn, int owner, int64_t least) {
-    const auto start_of = [&](int worker) { return batch_.jobs[turn.job].tasks * worker / turn.workers; };
-    std::atomic<int64_t>& cursor = cursors_[owner].value;
-    const int64_t end = start_of(owner + 1);
+  void steal(const Member& self, const Claims& claims) {
+    const int groups = groups_of(self.turn.shares);
+    for (int hop = 0; hop < groups; ++hop) {
+      const int group = (self.thread / kGroupSize + hop) % groups;
+      std::atomic<int64_t>& all_claimed = groups_[group].all_claimed.value;
+      if (groups > 1 && all_claimed.load(std::memory_order_relaxed) == self.turn.job) continue;
+      const int first = group * kGroupSize;
+      const int count = std::min(kGroupSize, self.turn.shares - first);
+      for (int step = 1; step <= count; ++step) {
+        if (!take(self, first + (self.thread + step) % count, claims)) return;
+      }
+      if (groups > 1) all_claimed.store(self.turn.job, std::memory_order_relaxed);
+    }
+  }
+
+  int64_t start_of_share(const Turn& turn, int share) const {
+    return batch_.jobs[turn.job].tasks * std::min(share, turn.shares) / turn.shares;
+  }
+
+  // Runs what is left of one share. Claims halve that: there are few of them, yet the threads finish together. False if
+  // this thread should take no more of the job.
+  bool take(const Member& self, int share, const Claims& claims) {
+    const int group = share / kGroupSize;
+    std::atomic<int64_t>& cursor = groups_[group].cursors[share % kGroupSize].value;
+    const int64_t start = start_of_share(self.turn, share);
+    const int64_t end = start_of_share(self.turn, share + 1);
     int64_t taken = 0;
+    int64_t from = start;
     for (int64_t seen = cursor.load(std::memory_order_relaxed);;) {
-      const int64_t from = std::max(seen - turn.earlier_tasks, start_of(owner));
-      if (from >= end) break;
-      const int64_t to = std::min(end, from + std::max(least, (end - from) / 2));
-      if (!cursor.compare_exchange_weak(seen, turn.earlier_tasks + to, std::memory_order_relaxed)) continue;
-      run_tasks(turn.job, from, to, turn.thread);
+      from = std::max(seen - self.earlier_tasks, start);
+      if (from >= end || self.is_dismissed()) break;
+      const int64_t to = std::min(end, from + std::max(claims.least, std::min(claims.most, (end - from) / 2)));
+      if (!cursor.compare_exchange_weak(seen, self.earlier_tasks + to, std::memory_order_relaxed)) continue;
+      run_tasks(self.turn.job, from, to, self.thread);
       taken += to - from;
       seen = cursor.load(std::memory_order_relaxed);
     }
-    if (taken == 0) return;
-    const int64_t done = done_.value.fetch_add(taken, std::memory_order_acq_rel) + taken;
-    if (done == turn.earlier_tasks + batch_.jobs[turn.job].tasks) tick(turn.job);
+    if (taken > 0 && count_tasks(self.turn, group, taken)) {
+      end_turn(self);
+      return false;
+    }
+    return from >= end;
+  }
+
+  // True if these tasks were the last that the turn was waiting for.
+  bool count_tasks(const Turn& turn, int group, int64_t tasks) {
+    const int64_t total = start_of_share(turn, (group + 1) * kGroupSize) - start_of_share(turn, group * kGroupSize);
+    std::atomic<int64_t>& done = groups_[group].done;
+    if (done.fetch_add(tasks, std::memory_order_acq_rel) + tasks < total) return false;
+    done.store(0, std::memory_order_relaxed);
+    return groups_.size() == 1 || count_part();
+  }
+
+  bool count_part() { return parts_left_.value.fetch_sub(1, std::memory_order_acq_rel) == 1; }
+
+  void end_turn(const Member& self) {
+    size_t job = self.turn.job;
+    do {
+      tick(job);
+      size_t next = job + 1;
+      while (next < end_ && !is_shared(batch_.jobs[next])) ++next;
+      run_alone(job + 1, next, self.thread);
+      job = faulted_by(next - 1) ? end_ : next;
+      announce(job, self.size.load(std::memory_order_relaxed), /*announcer_counts=*/true);
+    } while (job != end_ && groups_.size() > 1 && count_part());
+  }
+
+  // With several groups, announcing counts as a part of the turn. Or the first groups could finish the job and announce
+  // the next, and a slow announcer would then overwrite that in the last groups.
+  void announce(size_t job, int team_size, bool announcer_counts) {
+    const Turn turn{static_cast<uint32_t>(job), job == end_ ? 0 : threads_for(job, std::min(team_size, seats_))};
+    if (groups_.size() > 1)
+      parts_left_.value.store(groups_of(turn.shares) + (announcer_counts ? 1 : 0), std::memory_order_relaxed);
+    for (Group& group : groups_) group.turn.store(turn, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    wake_sleepers();
+  }
+
+  void wake_sleepers() {
+    for (Group& group : groups_) group.next_turn.notify();
   }
 
   Isolated<uint64_t> first_fault_{kNoFault};  // The job in the high half, and its status in the low.
-  Isolated<int64_t> done_;                    // Tasks.
+  Isolated<int> parts_left_;                  // Of this turn, if there are several groups.
   const Batch& batch_;
   size_t begin_ = 0;
   size_t end_ = 0;
+  int seats_ = 1;  // The most threads that any of these jobs can use.
   FloatMode callers_mode_ = 0;
-  std::vector<Isolated<int64_t>> cursors_;
+  std::vector<Group> groups_;
   Clock::time_point start_;
   std::vector<Clock::time_point> ends_;  // Of each job, if they are timed.
 };

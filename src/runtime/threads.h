@@ -1,7 +1,8 @@
-// The threads of a process that has no OpenMP library to borrow them from. All its programs share them.
+// The threads that run kernels. All programs in a process share them.
 #pragma once
 
 #include "runtime/openmp.h"
+#include "runtime/team_body.h"
 
 namespace spotweld::runtime {
 
@@ -10,8 +11,8 @@ constexpr int kMaxThreads = 1024;
 // OMP_NUM_THREADS, or else the processors that this process may use.
 int default_thread_count();
 
-// Uses `openmp` if there is one. Otherwise one caller at a time has the threads. Any other works alone, since the cores
-// are busy anyway.
+// Runs `body` on a team of the process's ThreadPool. If the user has bound OpenMP's threads to processors, it runs on
+// those alone.
 void fork_join(const std::optional<OpenMp>& openmp, int threads, TeamBody body, void* context);
 
 }  // namespace spotweld::runtime

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/host.h"
+#include "runtime/thread_pool.h"
 
 namespace spotweld::runtime {
 
@@ -17,6 +18,7 @@ class RecordingHost : public Host {
   int threads = 1;
   bool others_are_late = false;  // They start once the first thread has returned.
   int team_limit = 64;
+  ThreadPool* shared_pool = nullptr;  // In place of threads of its own.
   std::vector<std::string> events;
   std::map<int, std::vector<int64_t>> tensors;  // Each holds four I64.
 
@@ -43,11 +45,12 @@ class RecordingHost : public Host {
   int thread_count() override { return threads; }
   void fork_join(int wanted, TeamBody body, void* context) override {
     events.emplace_back("fork");
-    const int size = std::min(wanted, team_limit);
+    if (shared_pool != nullptr) return shared_pool->fork_join(nullptr, wanted, body, context);
+    const TeamSize size = std::min(wanted, team_limit);
     std::vector<std::jthread> team;
-    if (others_are_late) body(context, 0, size);
-    for (int thread = 1; thread < size; ++thread) team.emplace_back(body, context, thread, size);
-    if (!others_are_late) body(context, 0, size);
+    if (others_are_late) body.run(context, 0, size);
+    for (int thread = 1; thread < size; ++thread) team.emplace_back(body.run, context, thread, std::cref(size));
+    if (!others_are_late) body.run(context, 0, size);
   }
   void enter_kernels(int64_t /*cycles*/) override { events.emplace_back("enter"); }
   void leave_kernels() override { events.emplace_back("leave"); }

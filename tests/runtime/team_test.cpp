@@ -2,13 +2,16 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cfenv>
 #include <random>
 #include <thread>
 
+#include "runtime/eventually.h"
 #include "runtime/float_mode.h"
 #include "runtime/recording_host.h"
 
@@ -18,20 +21,29 @@ namespace {
 using testing::ElementsAre;
 using testing::IsEmpty;
 
+// What is not atomic here lets ThreadSanitizer check that each job happens after the last.
 struct Tally {
-  std::vector<std::atomic<int>> runs;  // Of each task.
+  std::vector<int> runs;  // Of each task.
   std::atomic<int64_t> done = 0;
   std::atomic<bool> began_early = false;
+  std::atomic<bool> shared_scratch = false;
+  std::atomic<bool> had_other_mode = false;
+  FloatMode mode = float_mode();
   const Tally* previous = nullptr;
   int64_t faulty_task = -1;
+  std::function<void()> pause;  // Within each call of the kernel.
 };
 
-int32_t count_tasks(void* const* buffers, int64_t begin, int64_t end, void* /*scratch*/,
-                    const void* const* /*routines*/) {
+int32_t count_tasks(void* const* buffers, int64_t begin, int64_t end, void* scratch, const void* const* /*routines*/) {
   Tally& tally = *static_cast<Tally*>(buffers[0]);
-  if (tally.previous != nullptr && tally.previous->done != std::ssize(tally.previous->runs)) tally.began_early = true;
+  int& users = *static_cast<int*>(scratch);
+  if (++users != 1) tally.shared_scratch = true;
+  if (float_mode() != tally.mode) tally.had_other_mode = true;
+  if (tally.previous != nullptr && std::ranges::count(tally.previous->runs, 0) > 0) tally.began_early = true;
+  if (tally.pause) tally.pause();
   for (int64_t task = begin; task < end; ++task) ++tally.runs.at(task);
-  tally.done += end - begin;
+  tally.done.fetch_add(end - begin, std::memory_order_relaxed);
+  --users;
   return begin <= tally.faulty_task && tally.faulty_task < end ? 3 : 0;
 }
 
@@ -43,15 +55,26 @@ struct Size {
 struct Jobs {
   explicit Jobs(const std::vector<Size>& sizes) : tallies(sizes.size()) {
     for (size_t i = 0; i < sizes.size(); ++i) {
-      tallies[i].runs = std::vector<std::atomic<int>>(sizes[i].tasks);
+      tallies[i].runs = std::vector<int>(sizes[i].tasks);
       tallies[i].previous = i > 0 ? &tallies[i - 1] : nullptr;
       jobs.push_back({count_tasks, sizes[i].tasks, sizes[i].cycles, static_cast<int64_t>(i)});
       arguments.push_back(&tallies[i]);
     }
   }
   std::optional<JobFault> run(int threads, std::span<int64_t> nanoseconds = {}) {
-    const std::vector<std::byte*> scratch(threads);
+    std::vector<int> users(threads);
+    std::vector<std::byte*> scratch;
+    scratch.reserve(threads);
+    for (int& one : users) scratch.push_back(reinterpret_cast<std::byte*>(&one));
     return run_batch({jobs, arguments, scratch, nanoseconds}, host);
+  }
+  void expect_all_done() const {
+    for (const Tally& tally : tallies) {
+      EXPECT_FALSE(tally.began_early);
+      EXPECT_FALSE(tally.shared_scratch);
+      EXPECT_FALSE(tally.had_other_mode);
+      EXPECT_EQ(std::ranges::count(tally.runs, 1), std::ssize(tally.runs));
+    }
   }
 
   std::vector<Tally> tallies;
@@ -60,21 +83,102 @@ struct Jobs {
   RecordingHost host;
 };
 
+std::vector<Size> random_sizes(std::mt19937& random) {
+  std::vector<Size> sizes(1 + random() % 6);
+  for (Size& size : sizes) size = {static_cast<int64_t>(random() % (1U << random() % 9)), int64_t{1} << random() % 26};
+  return sizes;
+}
+
 TEST(Team, RunsEveryTaskOnceAndEveryJobAfterTheLast) {
   std::mt19937 random(1);
   for (int round = 0; round < 200; ++round) {
-    std::vector<Size> sizes(1 + random() % 6);
-    for (Size& size : sizes)
-      size = {static_cast<int64_t>(random() % (1U << random() % 9)), int64_t{1} << random() % 26};
-    Jobs jobs(sizes);
-    jobs.host.team_limit = static_cast<int>(1 + random() % 4);
+    const unsigned most = round % 5 == 0 ? 40 : 4;
+    Jobs jobs(random_sizes(random));
+    jobs.host.team_limit = static_cast<int>(1 + random() % most);
     jobs.host.others_are_late = round % 4 == 0;
-    ASSERT_FALSE(jobs.run(static_cast<int>(1 + random() % 4)));
-    for (const Tally& tally : jobs.tallies) {
-      ASSERT_FALSE(tally.began_early);
-      ASSERT_EQ(std::count(tally.runs.begin(), tally.runs.end(), 1), std::ssize(tally.runs));
-    }
+    ASSERT_FALSE(jobs.run(static_cast<int>(1 + random() % most)));
+    jobs.expect_all_done();
   }
+}
+
+TEST(Team, DoesSoWhileWorkersMoveBetweenCallers) {
+  ThreadPool pool(20);
+  std::vector<std::jthread> callers;
+  for (const int rounding : {FE_TONEAREST, FE_UPWARD, FE_TOWARDZERO}) {
+    callers.emplace_back([&pool, rounding] {
+      std::fesetround(rounding);
+      std::mt19937 random(rounding);
+      for (int round = 0; round < 40; ++round) {
+        Jobs jobs(random_sizes(random));
+        jobs.host.shared_pool = &pool;
+        // Others get to run in the middle of a job, however few cores there are.
+        for (Tally& tally : jobs.tallies)
+          tally.pause = [] { std::this_thread::sleep_for(std::chrono::microseconds(1)); };
+        EXPECT_FALSE(jobs.run(static_cast<int>(1 + random() % 20)));
+        jobs.expect_all_done();
+      }
+    });
+  }
+}
+
+constexpr Size kLarge{64, 1'000'000'000};
+
+// Its threads stay in the kernel until both its own and the other's are at least that many.
+void meet(std::atomic<int>& own, const std::atomic<int>& other, int count) {
+  ++own;
+  EXPECT_TRUE(eventually([&] { return own >= count && other >= count; }));
+}
+
+// The second caller arrives while one thread of the first runs a long job, and the others sleep.
+TEST(Team, TwoCallersEachGetSeveralThreads) {
+  ThreadPool pool(8);
+  Jobs first({kLarge, {1, 10}, kLarge});
+  Jobs second({kLarge});
+  first.host.shared_pool = second.host.shared_pool = &pool;
+  std::array<std::atomic<pid_t>, 8> members{};
+  std::atomic<int> arrived = 0;
+  std::atomic<bool> others_sleep = false;
+  std::atomic<int> in_first = 0;
+  std::atomic<int> in_second = 0;
+  first.tallies[0].pause = [&] {
+    if (const int order = arrived++; order < 8) members.at(order) = gettid();
+    EXPECT_TRUE(eventually([&] { return std::ranges::none_of(members, [](pid_t id) { return id == 0; }); }));
+  };
+  first.tallies[1].pause = [&] {
+    const auto sleeps = [](pid_t member) { return member == gettid() || is_asleep(member); };
+    EXPECT_TRUE(eventually([&] { return std::ranges::all_of(members, sleeps); }));
+    others_sleep = true;
+    EXPECT_TRUE(eventually([&] { return in_second >= 3; }));
+  };
+  first.tallies[2].pause = [&] { meet(in_first, in_second, 3); };
+  second.tallies[0].pause = [&] { meet(in_second, in_first, 3); };
+  std::jthread caller([&] { first.run(8); });
+  EXPECT_TRUE(eventually([&] { return others_sleep.load(); }));
+  second.run(8);
+  caller.join();
+  first.expect_all_done();
+  second.expect_all_done();
+}
+
+TEST(Team, ThreadsThatJoinDuringAJobHelpWithIt) {
+  struct GrowingHost : RecordingHost {
+    std::atomic<int> inside = 0;
+    void fork_join(int /*threads*/, TeamBody body, void* context) override {
+      TeamSize size = 1;
+      const std::jthread late([&] {
+        EXPECT_TRUE(eventually([&] { return inside > 0; }));
+        size = 2;
+        body.run(context, 1, size);
+      });
+      body.run(context, 0, size);
+    }
+  } host;
+  Jobs jobs({kLarge, kLarge});
+  jobs.tallies[1].pause = [&] { meet(host.inside, host.inside, 2); };
+  std::array<int, 2> users{};
+  const std::array scratch{reinterpret_cast<std::byte*>(users.data()), reinterpret_cast<std::byte*>(&users[1])};
+  run_batch({jobs.jobs, jobs.arguments, scratch}, host);
+  jobs.expect_all_done();
 }
 
 TEST(Team, SharesOneRegionAmongConsecutiveJobs) {
@@ -100,10 +204,10 @@ TEST(Team, LendsWorkersTheCallersFloatModeAndGivesThemTheirsBack) {
       std::thread([&] {
         std::fesetround(FE_TONEAREST);
         const FloatMode own = float_mode();
-        body(context, 1, 2);
+        body.run(context, 1, TeamSize(2));
         EXPECT_EQ(float_mode(), own);
       }).join();
-      body(context, 0, 2);
+      body.run(context, 0, TeamSize(2));
     }
   } host;
   const KernelFunction note_mode = [](void* const* buffers, int64_t, int64_t, void*, const void* const*) {
@@ -124,9 +228,9 @@ TEST(Team, LendsWorkersTheCallersFloatModeAndGivesThemTheirsBack) {
 }
 
 TEST(Team, StopsAfterTheFirstJobThatFaults) {
-  for (const int threads : {1, 3}) {
+  for (const int threads : {1, 3, 12}) {
     for (size_t faulty = 0; faulty < 5; ++faulty) {
-      Jobs jobs({{8, 10}, {8, 1'000'000}, {8, 10}, {8, 1'000'000}, {8, 10}});
+      Jobs jobs({{8, 10}, {12, 1'000'000}, {8, 10}, {12, 1'000'000}, {8, 10}});
       jobs.tallies[faulty].faulty_task = 7;
       const std::optional<JobFault> fault = jobs.run(threads);
       ASSERT_TRUE(fault);

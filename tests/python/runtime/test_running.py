@@ -92,6 +92,47 @@ def test_concurrent_calls_do_not_share_an_arena():
         assert all(pool.map(agrees, range(4)))
 
 
+def test_competing_callers_move_from_openmp_to_shared_workers(tmp_path):
+    code = f"""if True:
+        import concurrent.futures, os, pathlib, threading
+        import torch, spotweld
+
+        def has_workers():
+            for name in pathlib.Path("/proc/self/task").glob("*/comm"):
+                try:
+                    if name.read_text() == "spotweld\\n":
+                        return True
+                except OSError:  # The thread has ended.
+                    pass
+            return False
+
+        x = torch.randn(512, 512)
+        captured = spotweld.capture(lambda x: (x @ x).softmax(-1) @ x, (x,))
+        captured.save({str(tmp_path / "program.weld")!r})
+        programs = [captured, spotweld.load({str(tmp_path / "program.weld")!r})]
+        torch.set_num_threads(1)
+        expected = [program(x) for program in programs]
+        torch.set_num_threads(max(4, len(os.sched_getaffinity(0))))
+        for program in programs:
+            program(x)
+        print(has_workers())
+
+        start = threading.Barrier(2)
+
+        def agrees(k):
+            start.wait()
+            return all(torch.equal(programs[k](x), expected[k]) for _ in range(10))
+
+        with concurrent.futures.ThreadPoolExecutor(2) as callers:
+            for _ in range(100):  # Until two calls have overlapped, which is nearly always at once.
+                assert all(callers.map(agrees, range(2)))
+                if has_workers():
+                    break
+        print(has_workers())
+    """
+    assert run_python(code).split() == ["False", "True"]
+
+
 def test_concurrent_first_calls_with_new_sizes():
     compiled = native(lambda x: x * 2, dynamic=True)
     compiled(torch.ones(2))
