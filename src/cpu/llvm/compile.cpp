@@ -30,11 +30,13 @@ namespace {
 struct Architecture {
   const char* triple;
   const char* processor;
+  const char* features;
   llvm::CodeModel::Model model;
 };
-constexpr Architecture kX86{"x86_64-unknown-linux-gnu", "x86-64", llvm::CodeModel::Small};
-// The tiny model reaches constants by distance, and not by page, so an image may be loaded anywhere.
-constexpr Architecture kArm{"aarch64-unknown-linux-gnu", "generic", llvm::CodeModel::Tiny};
+constexpr Architecture kX86{"x86_64-unknown-linux-gnu", "x86-64", "", llvm::CodeModel::Small};
+// The tiny model reaches constants by distance, and not by page, so an image may be loaded anywhere. Some
+// systems, macOS among them, keep the register x18 for themselves.
+constexpr Architecture kArm{"aarch64-unknown-linux-gnu", "generic", "+reserve-x18", llvm::CodeModel::Tiny};
 
 // LLVM would end the process after either kind of error. It is linked privately, so these handlers affect no one else.
 void raise_fatal_error(void* /*user_data*/, const char* reason, bool /*crash_diagnostics*/) {
@@ -71,8 +73,8 @@ std::unique_ptr<llvm::TargetMachine> make_machine(const Architecture& architectu
   llvm::TargetOptions options;
   options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
   return std::unique_ptr<llvm::TargetMachine>(
-      target->createTargetMachine(architecture.triple, architecture.processor, "", options, llvm::Reloc::PIC_,
-                                  architecture.model, llvm::CodeGenOptLevel::Default));
+      target->createTargetMachine(architecture.triple, architecture.processor, architecture.features, options,
+                                  llvm::Reloc::PIC_, architecture.model, llvm::CodeGenOptLevel::Default));
 }
 
 // LLVM's code generator, less the optional passes that find nothing in a kernel or would undo its selects. Most of
