@@ -1,4 +1,4 @@
-# Each src/LAYER/LAYER.fbs becomes LAYER_generated.h, which only that layer sees.
+# Each src/LAYER/NAME.fbs becomes NAME_generated.h, which only that layer sees.
 file(GLOB schemas CONFIGURE_DEPENDS src/*/*.fbs)
 if(SPOTWELD_BUNDLE)
   foreach(schema ${schemas})
@@ -14,12 +14,14 @@ endif()
 find_program(FLATC flatc REQUIRED)
 add_custom_target(schemas)
 foreach(schema ${schemas})
-  cmake_path(GET schema STEM layer)
+  cmake_path(GET schema STEM name)
+  cmake_path(GET schema PARENT_PATH layer)
+  cmake_path(GET layer FILENAME layer)
   set(folder ${PROJECT_BINARY_DIR}/generated/${layer})
-  add_custom_command(OUTPUT ${folder}/${layer}_generated.h
+  add_custom_command(OUTPUT ${folder}/${name}_generated.h
     COMMAND ${FLATC} --cpp --scoped-enums -o ${folder} ${schema} DEPENDS ${schema} VERBATIM)
-  add_custom_target(${layer}_schema DEPENDS ${folder}/${layer}_generated.h)
-  add_dependencies(schemas ${layer}_schema)
-  add_dependencies(spotweld_${layer} ${layer}_schema)
+  add_custom_target(${name}_schema DEPENDS ${folder}/${name}_generated.h)
+  add_dependencies(schemas ${name}_schema)
+  add_dependencies(spotweld_${layer} ${name}_schema)
   target_include_directories(spotweld_${layer} PRIVATE ${folder})
 endforeach()

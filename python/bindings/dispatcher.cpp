@@ -9,6 +9,8 @@
 
 #include "support/hash.h"
 
+#include "runtime/overlap.h"
+
 namespace spotweld::python {
 namespace {
 
@@ -100,16 +102,12 @@ Dispatcher::Signature Dispatcher::read(const nb::args& objects, std::vector<Argu
 }
 
 void Dispatcher::check_overlap(const std::vector<Argument>& arguments) const {
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const Argument& written = arguments[i];
-    if ((traits_[i] & kWritten) == 0 || written.bytes == 0) continue;
-    for (const Argument& other : arguments) {
-      if (&other != &written && other.bytes > 0 && std::less()(other.data, written.data + written.bytes) &&
-          std::less()(written.data, other.data + other.bytes)) {
-        throw Overlap(i, &other - arguments.data());
-      }
-    }
-  }
+  if (std::ranges::none_of(traits_, [](uint8_t traits) { return (traits & kWritten) != 0; })) return;
+  std::vector<runtime::MemoryUse> uses;
+  uses.reserve(arguments.size());
+  for (const Argument& argument : arguments)
+    uses.push_back({argument.data, argument.bytes, (traits_[uses.size()] & kWritten) != 0});
+  if (const auto overlap = runtime::find_overlap(uses)) throw Overlap(overlap->written, overlap->other);
 }
 
 const Dispatcher::Entry* Dispatcher::find(const Signature& signature) {

@@ -1,85 +1,26 @@
 #include "loaded.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
-#include "framework.h"
+#include "loaded_arguments.h"
 #include "loaded_results.h"
-#include "weld/arguments.h"
 #include "weld/fork_gate.h"
-#include "weld/program.h"
 
 namespace spotweld::python {
 namespace {
 
-const char* python_name(DType number) {
-  if (number == DType::Bool) return "a bool";
-  return is_float(number) ? "a float" : "an int";
+// Whatever takes a session's lock runs in this, since the call that holds the lock may need the GIL.
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release unlocked;
+  return work();
 }
-
-// An argument, held for as long as the call reads it.
-class Borrowed {
- public:
-  DLTensor read(nb::handle object, const Buffer& expected, bool written) {
-    return expected.storage == Storage::Number ? read_number(object, expected) : read_array(object, expected, written);
-  }
-
-  // Not by __dlpack__, which would have streams wait for each other. Python has checked the device.
-  DLTensor read_on_gpu(nb::handle object, const Framework& framework) {
-    const TensorView view = framework.read(object, spill_);
-    return {.data = view.data,
-            .device = {kDLCUDA, framework.device},
-            .ndim = static_cast<int>(view.shape.size()),
-            .dtype = weld::to_dlpack(nb::cast<DType>(framework.dtype_of(object))),
-            .shape = const_cast<int64_t*>(view.shape.data()),
-            .strides = const_cast<int64_t*>(view.strides.data())};
-  }
-
- private:
-  DLTensor read_number(nb::handle object, const Buffer& expected) {
-    PyObject* number = object.ptr();
-    const DType dtype = PyBool_Check(number) ? DType::Bool : (PyLong_Check(number) ? DType::I64 : DType::F64);
-    if (dtype != expected.dtype || (dtype == DType::F64 && !PyFloat_Check(number))) {
-      fail(ErrorKind::Guard, "argument '{}' is of type {}, but the program was captured for {}.\nConvert it.",
-           expected.name, nb::inst_name(object).c_str(), python_name(expected.dtype));
-    }
-    bits_ = is_float(dtype) ? Scalar::of_float(dtype, PyFloat_AsDouble(number)).bits() : PyLong_AsLongLong(number);
-    if (PyErr_Occurred() != nullptr) throw nb::python_error();
-    return {.data = &bits_, .device = {kDLCPU, 0}, .dtype = weld::to_dlpack(dtype)};
-  }
-
-  DLTensor read_array(nb::handle object, const Buffer& expected, bool written) {
-    if (!nb::try_cast(object, array_, false)) {
-      const nb::object dtype = nb::getattr(object, "dtype", nb::none());
-      fail(ErrorKind::Guard, "argument '{}' is of type {}{}, but the program was captured for a dense {} tensor.",
-           expected.name, nb::inst_name(object).c_str(),
-           dtype.is_none() ? "" : fmt::format(" with dtype {}", nb::str(dtype).c_str()),
-           weld::to_string(weld::to_dlpack(expected.dtype)));
-    }
-    if (nb::ndarray<> writable; written && !nb::try_cast(object, writable, false)) {
-      fail(ErrorKind::Guard, "argument '{}' is written by the program, but is read-only.\nPass a copy.", expected.name);
-    }
-    DLTensor tensor{.data = const_cast<void*>(array_.data()),
-                    .ndim = static_cast<int>(array_.ndim()),
-                    .dtype = std::bit_cast<DLDataType>(array_.dtype()),
-                    .shape = const_cast<int64_t*>(array_.shape_ptr()),
-                    .strides = const_cast<int64_t*>(array_.stride_ptr())};
-    const std::array<int32_t, 2> device{array_.device_type(), array_.device_id()};
-    std::memcpy(&tensor.device, device.data(), sizeof(device));
-    return tensor;
-  }
-
-  nb::ndarray<nb::ro> array_;
-  uint64_t bits_ = 0;
-  std::vector<int64_t> spill_;
-};
 
 weld::Caller caller_in(const Framework* framework) {
   const auto check_interrupt = [] {
@@ -101,83 +42,137 @@ weld::Caller caller_in(const Framework* framework) {
   return caller;
 }
 
-nb::list run(weld::Program& program, const nb::tuple& arguments, const Framework* framework, bool as_torch) {
-  const Plan& plan = program.plan();
-  const std::vector<weld::Output>& outputs = program.contents().outputs;
-  program.check_count(arguments.size());
+// The owner that Python's objects share. One that nanobind made would need the GIL to let go.
+struct SharedModule {
+  std::shared_ptr<weld::Module> module;
+};
+
+nb::list run(weld::Session& session, size_t position, const nb::tuple& arguments, const Framework* framework,
+             bool as_torch) {
+  const weld::LoadedEntry& entry = session.module()->entries().at(position);
+  entry.check_count(arguments.size());
   std::vector<Borrowed> borrowed(arguments.size());
   std::vector<DLTensor> tensors(arguments.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
-    tensors[i] = weld::is_on_gpu(plan, program.argument(i))
-                     ? borrowed[i].read_on_gpu(arguments[i], *framework)
-                     : borrowed[i].read(arguments[i], program.argument(i), program.writes(i));
+    tensors[i] = entry.is_on_gpu(i) ? borrowed[i].read_on_gpu(arguments[i], *framework)
+                                    : borrowed[i].read_argument(arguments[i], entry.argument(i), entry.may_write(i));
   }
-  for (size_t i = 0; i < outputs.size() && !as_torch; ++i) {
-    if (program.output(i).dtype != DType::BF16) continue;
-    fail(ErrorKind::Guard, "the result '{}' is bfloat16, which NumPy lacks.\nPass torch tensors.", outputs[i].name);
+  for (size_t i = 0; i < entry.saved().outputs.size() && !as_torch; ++i) {
+    const auto lacks = [&](const weld::LoadedVariant& one) {
+      return traits_of(one.output(i).dtype).numpy_letter.empty();
+    };
+    if (std::ranges::none_of(entry.variants(), lacks)) continue;
+    fail(ErrorKind::Guard, "the result '{}' is bfloat16, which NumPy lacks.\nPass torch tensors.",
+         entry.saved().outputs[i].name);
   }
-
-  std::vector<weld::Tensor> results;
-  {
-    const weld::Caller caller = caller_in(framework);
-    const nb::gil_scoped_release unlocked;
-    results = program.run(tensors, caller);
-  }
-  return to_objects(program, results, arguments, framework, as_torch);
+  const weld::Caller caller = caller_in(framework);
+  const weld::Results results = without_gil([&] { return session.run(entry, tensors, caller); });
+  return to_objects(entry.saved(), results, arguments, framework, as_torch);
 }
 
-void open_file(weld::Program* self, const std::filesystem::path& path, bool mmap) {
-  const auto read = [&] {
-    const nb::gil_scoped_release unlocked;
-    return weld::CheckedFile(path, mmap ? weld::Loading::Map : weld::Loading::Read);
-  };
-  new (self) weld::Program(read());
+void open_file(SharedModule* self, const std::filesystem::path& path, bool mmap) {
+  const weld::Loading how = mmap ? weld::Loading::Map : weld::Loading::Read;
+  new (self) SharedModule{std::make_shared<weld::Module>(without_gil([&] { return weld::CheckedFile(path, how); }))};
 }
 
-weld::Program* from_snapshot(const nb::bytes& snapshot) {
-  const auto memory = std::make_shared<runtime::Mapping>(static_cast<int64_t>(snapshot.size()));
-  std::copy_n(static_cast<const std::byte*>(snapshot.data()), snapshot.size(), memory->data());
-  return new weld::Program(weld::CheckedFile("a pickled program", {{memory->data(), snapshot.size()}, memory}));
+SharedModule from_bytes(const nb::bytes& file) {
+  const auto memory = std::make_shared<runtime::Mapping>(static_cast<int64_t>(file.size()));
+  std::copy_n(static_cast<const std::byte*>(file.data()), file.size(), memory->data());
+  return {
+      std::make_shared<weld::Module>(weld::CheckedFile("a pickled program", {{memory->data(), file.size()}, memory}))};
 }
 
-nb::bytes snapshot_of(weld::Program& program) {
-  std::vector<std::byte> file;
-  {
-    const nb::gil_scoped_release unlocked;  // It waits for a call, which may need the GIL.
-    file = program.snapshot();
+nb::bytes to_bytes(weld::Bytes bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+template <class Accept>
+nb::list arguments_where(const weld::LoadedEntry& entry, const Accept& accept) {
+  nb::list positions;
+  for (size_t i = 0; i < entry.saved().arguments.size(); ++i) {
+    if (accept(i)) positions.append(i);
   }
-  return nb::bytes(file.data(), file.size());
+  return positions;
 }
 
-std::vector<std::string> argument_names(const weld::Program& program) {
-  std::vector<std::string> names(program.contents().arguments.size());
-  std::ranges::transform(program.contents().arguments, names.begin(), &weld::Argument::name);
+bool may_return(const weld::LoadedEntry& entry, size_t argument) {
+  for (const weld::LoadedVariant& variant : entry.variants()) {
+    for (size_t i = 0; i < entry.saved().outputs.size(); ++i) {
+      if (variant.argument_behind(i) == argument) return true;
+    }
+  }
+  return false;
+}
+
+// Each has the fields of FlatEntry, in spotweld/_runtime/flat_calls.py.
+nb::list entries_of(const SharedModule& self) {
+  nb::list entries;
+  for (const weld::LoadedEntry& entry : self.module->entries()) {
+    const std::vector<weld::Argument>& arguments = entry.saved().arguments;
+    std::vector<std::string> names(arguments.size());
+    std::ranges::transform(arguments, names.begin(), &weld::Argument::name);
+    const nb::object on_gpu = arguments_where(entry, [&](size_t i) { return entry.is_on_gpu(i); });
+    const auto is_setting = [&](size_t i) {
+      return arguments[i].default_bits && entry.argument(i).dtype == DType::F64;
+    };
+    entries.append(nb::make_tuple(entry.saved().name, entry.saved().convention, names,
+                                  arguments_where(entry, [&](size_t i) { return entry.may_write(i); }),
+                                  arguments_where(entry, [&](size_t i) { return may_return(entry, i); }),
+                                  arguments_where(entry, is_setting), self.module->is_for_gpu() ? on_gpu : nb::none()));
+  }
+  return entries;
+}
+
+std::vector<std::vector<std::string>> state_names(const SharedModule& self) {
+  std::vector<std::vector<std::string>> names;
+  for (const weld::SavedTensor& tensor : self.module->contents().state) names.push_back(tensor.names);
   return names;
 }
 
-std::vector<size_t> written_arguments(const weld::Program& program) {
-  std::vector<size_t> positions;
-  for (size_t i = 0; i < program.contents().arguments.size(); ++i) {
-    if (program.writes(i)) positions.push_back(i);
-  }
-  return positions;
+std::vector<std::string> attachment_names(const SharedModule& self) {
+  std::vector<std::string> names;
+  for (const weld::Attachment& attachment : self.module->contents().attachments) names.push_back(attachment.name);
+  return names;
 }
 
-std::vector<size_t> returned_arguments(const weld::Program& program) {
-  std::vector<size_t> positions;
-  for (size_t i = 0; i < program.contents().outputs.size(); ++i) {
-    if (const std::optional<size_t> position = program.argument_behind(i)) positions.push_back(*position);
-  }
-  return positions;
+const weld::SavedTensor& saved_state(const weld::Session& session, size_t position) {
+  return session.module()->contents().state.at(position);
 }
 
-std::optional<std::vector<size_t>> gpu_arguments(const weld::Program& program) {
-  if (program.plan().architecture == 0) return std::nullopt;
-  std::vector<size_t> positions;
-  for (size_t i = 0; i < program.contents().arguments.size(); ++i) {
-    if (weld::is_on_gpu(program.plan(), program.argument(i))) positions.push_back(i);
+nb::object get_state(const weld::Session& session, size_t position, bool as_torch) {
+  const weld::SavedTensor& saved = saved_state(session, position);
+  if (!as_torch && traits_of(saved.dtype).numpy_letter.empty()) {
+    fail(ErrorKind::Guard, "the state '{}' is {}, which NumPy lacks.\nImport torch.", saved.name(),
+         traits_of(saved.dtype).torch_name);
   }
-  return positions;
+  return to_object(without_gil([&] { return session.get(position); }), as_torch);
+}
+
+void set_state(weld::Session& session, const std::vector<std::pair<size_t, nb::object>>& values) {
+  std::vector<Borrowed> borrowed(values.size());
+  std::vector<std::pair<size_t, DLTensor>> tensors;
+  for (const auto& [position, value] : values) {
+    tensors.emplace_back(position, borrowed[tensors.size()].read_state(value, saved_state(session, position)));
+  }
+  without_gil([&] { session.set(tensors); });
+}
+
+nb::list changes_of(const weld::Session& session) {
+  nb::list changes;
+  for (const auto& [position, tensor] : without_gil([&] { return session.changes(); })) {
+    changes.append(nb::make_tuple(position, nb::bytes(tensor.data, weld::bytes_to_allocate(tensor))));
+  }
+  return changes;
+}
+
+void restore(weld::Session& session, const std::vector<std::pair<size_t, nb::bytes>>& changes) {
+  for (const auto& [position, bytes] : changes) {
+    weld::SavedTensor saved = saved_state(session, position);
+    saved.bytes = {static_cast<const std::byte*>(bytes.data()), bytes.size()};
+    const weld::Tensor value = saved.tensor();
+    if (weld::bytes_to_allocate(value) != std::ssize(saved.bytes)) {
+      fail(ErrorKind::Value, "the pickled state '{}' has the wrong size", saved.name());
+    }
+    without_gil([&] { session.set(std::array{std::pair(position, weld::to_dlpack(value))}); });
+  }
 }
 
 // The last hook to be registered runs first. These come with the extension, so that the package's own have taken their
@@ -197,16 +192,27 @@ void register_fork_hooks() {
 
 void bind_loaded(nb::module_& module) {
   register_fork_hooks();
-  nb::class_<weld::Program>(module, "Loaded")
+  nb::class_<SharedModule>(module, "Module")
       .def("__init__", open_file)
-      .def_static("from_snapshot", from_snapshot, nb::rv_policy::take_ownership)
-      .def("snapshot", snapshot_of)
-      .def_prop_ro("convention", [](const weld::Program& self) { return self.contents().convention; })
-      .def_prop_ro("arguments", argument_names)
-      .def_prop_ro("written", written_arguments)
-      .def_prop_ro("returned", returned_arguments)
-      .def_prop_ro("on_gpu", gpu_arguments)
-      .def("run", run, nb::arg("arguments"), nb::arg("framework").none(), nb::arg("as_torch"));
+      .def_static("from_bytes", from_bytes)
+      .def("to_bytes", [](const SharedModule& self) { return to_bytes(self.module->file().bytes()); })
+      .def_prop_ro("entries", entries_of)
+      .def_prop_ro("state", state_names)
+      .def_prop_ro("attachments", attachment_names)
+      .def("attachment", [](const SharedModule& self, size_t position) {
+        return to_bytes(self.module->contents().attachments.at(position).bytes);
+      });
+  nb::class_<weld::Session>(module, "Session")
+      .def("__init__", [](weld::Session* self, const SharedModule& shared) { new (self) weld::Session(shared.module); })
+      .def(
+          "copy", [](const weld::Session& self) { return without_gil([&] { return new weld::Session(self); }); },
+          nb::rv_policy::take_ownership)
+      .def("run", run, nb::arg("entry"), nb::arg("arguments"), nb::arg("framework").none(), nb::arg("as_torch"))
+      .def("reset", &weld::Session::reset, nb::call_guard<nb::gil_scoped_release>())
+      .def("get", get_state)
+      .def("set", set_state)
+      .def("changes", changes_of)
+      .def("restore", restore);
 }
 
 }  // namespace spotweld::python

@@ -41,24 +41,29 @@ bool is_read_only(nb::handle array) {
 
 class ResultMaker {
  public:
-  ResultMaker(const weld::Program& program, std::span<const weld::Tensor> results, const nb::tuple& arguments,
+  ResultMaker(const weld::Entry& entry, const weld::Results& results, const nb::tuple& arguments,
               const Framework* framework, bool as_torch)
-      : program_(program), results_(results), arguments_(arguments), framework_(framework), as_torch_(as_torch) {}
+      : entry_(entry),
+        variant_(*results.variant),
+        results_(results.tensors),
+        arguments_(arguments),
+        framework_(framework),
+        as_torch_(as_torch) {}
 
   nb::object make(size_t output) {
     const weld::Tensor& tensor = results_[output];
-    const std::optional<size_t> position = program_.argument_behind(output);
+    const std::optional<size_t> position = variant_.argument_behind(output);
     if (position && !is_view(output)) return arguments_[*position];
-    if (program_.contents().outputs[output].is_number) {
+    if (entry_.outputs[output].is_number) {
       return tensor.gpu < 0 ? to_number(tensor) : on_gpu(tensor).attr("item")();
     }
     if (position && !tensor.owner) return view_of_argument(arguments_[*position], tensor);
     if (tensor.gpu >= 0) return on_gpu(tensor);
-    return as_torch_ ? in_own_memory(output) : to_array<nb::numpy>(tensor, keeper_of(tensor));
+    return as_torch_ ? in_own_memory(output) : to_object(tensor, false);
   }
 
  private:
-  bool is_view(size_t output) const { return program_.base_of(output) != program_.plan().outputs[output]; }
+  bool is_view(size_t output) const { return variant_.base_of(output) != variant_.plan().outputs[output]; }
 
   nb::tuple layout_of(const weld::Tensor& tensor) const {
     return framework_->layout_of({.dtype = tensor.dtype,
@@ -115,7 +120,8 @@ class ResultMaker {
     return {tensor.dtype, {runtime::round_up(bytes, element) / element}, {1}, start, tensor.owner};
   }
 
-  const weld::Program& program_;
+  const weld::Entry& entry_;
+  const weld::LoadedVariant& variant_;
   std::span<const weld::Tensor> results_;
   const nb::tuple& arguments_;
   const Framework* framework_;
@@ -125,12 +131,16 @@ class ResultMaker {
 
 }  // namespace
 
-nb::list to_objects(const weld::Program& program, std::span<const weld::Tensor> results, const nb::tuple& arguments,
+nb::object to_object(const weld::Tensor& tensor, bool as_torch) {
+  return as_torch ? to_own_tensor(tensor) : to_array<nb::numpy>(tensor, keeper_of(tensor));
+}
+
+nb::list to_objects(const weld::Entry& entry, const weld::Results& results, const nb::tuple& arguments,
                     const Framework* framework, bool as_torch) {
-  const std::vector<int>& buffers = program.plan().outputs;
-  ResultMaker maker(program, results, arguments, framework, as_torch);
+  const std::vector<int>& buffers = results.variant->plan().outputs;
+  ResultMaker maker(entry, results, arguments, framework, as_torch);
   nb::list objects;
-  for (size_t i = 0; i < results.size(); ++i) {
+  for (size_t i = 0; i < buffers.size(); ++i) {
     const size_t first = std::ranges::find(buffers, buffers[i]) - buffers.begin();
     objects.append(first < i ? nb::object(objects[first]) : maker.make(i));
   }

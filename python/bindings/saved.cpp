@@ -6,12 +6,15 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+#include <map>
 #include <set>
 
 #include "driver/save.h"
 #include "loaded.h"
 #include "options.h"
 #include "runtime/gpu/api.h"
+#include "runtime/mapping.h"
 #include "support/atomic_file.h"
 #include "support/memory.h"
 
@@ -35,22 +38,70 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-void save_graph(const Graph& graph, const std::vector<std::tuple<std::string, std::optional<double>>>& arguments,
-                const std::vector<std::tuple<size_t, std::optional<int64_t>>>& addressed,
-                const std::vector<std::tuple<std::string, uintptr_t, size_t>>& weights,
-                const std::vector<std::string>& outputs, std::string convention, const fs::path& path,
-                const std::optional<std::vector<std::string>>& targets, nb::handle settings) {
-  weld::Contents contents{.producer = "spotweld " SPOTWELD_VERSION, .convention = std::move(convention)};
-  for (const auto& [name, fixed] : arguments) contents.arguments.push_back({name, fixed});
-  for (const auto& [position, offset] : addressed) {
-    contents.arguments.at(position).is_addressed = true;
-    contents.arguments.at(position).storage_offset = offset;
+template <class T>
+T field(nb::handle record, const char* name) {
+  return nb::cast<T>(record.attr(name));
+}
+
+// Reads the records of spotweld/_runtime/contents.py. The caller keeps them alive.
+class ContentsReader {
+ public:
+  weld::Contents contents{.producer = "spotweld " SPOTWELD_VERSION};
+  std::vector<Graph> graphs;
+
+  void add_tensor(nb::handle held, bool is_state) {
+    weld::SavedTensor tensor{field<std::vector<std::string>>(held, "names"), field<DType>(held, "dtype"),
+                             field<std::vector<int64_t>>(held, "shape"), field<std::vector<int64_t>>(held, "strides")};
+    ensure(!tensor.names.empty() && tensor.shape.size() == tensor.strides.size(), "a tensor has a name and strides");
+    for (const std::string& name : tensor.names) {
+      if (positions_.emplace(name, contents.weights.size() + contents.state.size()).second) continue;
+      fail(ErrorKind::Value, "cannot save the program, because two of its tensors are named '{}'", name);
+    }
+    const int64_t bytes = weld::bytes_to_allocate(tensor.tensor());
+    const auto* data = std::bit_cast<const std::byte*>(field<uintptr_t>(held, "address"));
+    if (data == nullptr && !is_state) data = zeros_.emplace_back(bytes).data();
+    if (data != nullptr) tensor.bytes = {data, static_cast<size_t>(bytes)};
+    (is_state ? contents.state : contents.weights).push_back(std::move(tensor));
   }
-  for (const std::string& name : outputs) contents.outputs.push_back({name});
-  for (const auto& [name, address, bytes] : weights) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has no pointers
-    contents.weights.push_back({name, {reinterpret_cast<const std::byte*>(address), bytes}});
+
+  void add_entry(nb::handle record) {
+    weld::Entry& entry = contents.entries.emplace_back(weld::Entry{
+        .name = field<std::string>(record, "name"), .convention = field<std::string>(record, "convention")});
+    for (const nb::handle variant : record.attr("variants")) {
+      graphs.push_back(field<const Graph&>(variant, "graph"));
+      std::vector<uint32_t>& tensors = entry.variants.emplace_back().tensors;
+      for (const auto& name : field<std::vector<std::string>>(variant, "tensors"))
+        tensors.push_back(positions_.at(name));
+    }
+    ensure(!entry.variants.empty(), "an entry has a variant");
+    for (const nb::handle argument : record.attr("arguments")) {
+      const Graph& graph = graphs.back();
+      entry.arguments.push_back(
+          read_argument(argument, graph.type(graph.inputs().at(entry.arguments.size()).value).dtype));
+    }
+    for (const std::string& name : field<std::vector<std::string>>(record, "outputs")) entry.outputs.push_back({name});
   }
+
+ private:
+  static weld::Argument read_argument(nb::handle record, DType dtype) {
+    weld::Argument argument{field<std::string>(record, "name"), field<std::optional<double>>(record, "fixed"),
+                            field<bool>(record, "is_addressed"),
+                            field<std::optional<int64_t>>(record, "storage_offset")};
+    argument.excluded = field<std::vector<double>>(record, "excluded");
+    if (const nb::object value = record.attr("default"); !value.is_none()) {
+      const Scalar number = is_float(dtype) ? Scalar::of_float(dtype, static_cast<double>(nb::float_(value)))
+                                            : Scalar::of_int(dtype, nb::cast<int64_t>(nb::int_(value)));
+      argument.default_bits = number.bits();
+    }
+    return argument;
+  }
+
+  std::map<std::string, uint32_t> positions_;
+  std::vector<runtime::Mapping> zeros_;
+};
+
+void save_for(weld::Contents contents, std::vector<Graph> graphs, const fs::path& path,
+              const std::optional<std::vector<std::string>>& targets, nb::handle settings) {
   std::set<std::string> names;
   if (targets) {
     names = {targets->begin(), targets->end()};
@@ -62,7 +113,58 @@ void save_graph(const Graph& graph, const std::vector<std::tuple<std::string, st
   const Options options = options_of(settings);
   const auto cache = cache_of(settings);
   const nb::gil_scoped_release unlocked;
-  save(graph, std::move(contents), std::vector(names.begin(), names.end()), options, cache, path);
+  save(std::move(contents), std::move(graphs), std::vector(names.begin(), names.end()), options, cache, path);
+}
+
+void save_module(const nb::iterable& entries, const nb::iterable& weights, const nb::iterable& state,
+                 nb::handle attachments, const fs::path& path, const std::optional<std::vector<std::string>>& targets,
+                 nb::handle settings) {
+  ContentsReader reader;
+  for (const nb::handle held : weights) reader.add_tensor(held, false);
+  for (const nb::handle held : state) reader.add_tensor(held, true);
+  for (const nb::handle entry : entries) reader.add_entry(entry);
+  std::vector<nb::bytes> kept;  // Another thread may change the mapping meanwhile.
+  for (const nb::handle item : attachments.attr("items")()) {
+    const nb::bytes& bytes = kept.emplace_back(nb::cast<nb::bytes>(item[1]));
+    reader.contents.attachments.push_back(
+        {nb::cast<std::string>(item[0]), {static_cast<const std::byte*>(bytes.data()), bytes.size()}});
+  }
+  save_for(std::move(reader.contents), std::move(reader.graphs), path, targets, settings);
+}
+
+void save_graph(const Graph& graph, const std::vector<std::tuple<std::string, std::optional<double>>>& arguments,
+                const std::vector<std::tuple<size_t, std::optional<int64_t>>>& addressed,
+                const std::vector<std::tuple<std::string, uintptr_t, size_t>>& weights,
+                const std::vector<std::string>& outputs, std::string convention, const fs::path& path,
+                const std::optional<std::vector<std::string>>& targets, nb::handle settings) {
+  weld::Contents contents{.producer = "spotweld " SPOTWELD_VERSION,
+                          .entries = {{.name = "forward", .convention = std::move(convention)}}};
+  weld::Entry& entry = contents.entries[0];
+  for (const auto& [name, fixed] : arguments) entry.arguments.push_back({name, fixed});
+  for (const auto& [position, offset] : addressed) {
+    entry.arguments.at(position).is_addressed = true;
+    entry.arguments.at(position).storage_offset = offset;
+  }
+  for (const std::string& name : outputs) entry.outputs.push_back({name});
+  std::vector<uint32_t>& tensors =
+      entry.variants.emplace_back(weld::Variant{std::vector<uint32_t>(weights.size())}).tensors;
+  for (const bool state : {false, true}) {
+    for (size_t k = 0; k < weights.size(); ++k) {
+      const Input& input = graph.inputs().at(arguments.size() + k);
+      const Type& type = graph.type(input.value);
+      if (state != (!input.constant && type.form == Form::Tensor)) continue;
+      const auto& [name, address, bytes] = weights[k];
+      weld::SavedTensor tensor{
+          .names = {name}, .dtype = type.dtype, .bytes = {std::bit_cast<const std::byte*>(address), bytes}};
+      for (int dim = 0; dim < type.rank(); ++dim) {
+        tensor.shape.push_back(type.shape[dim].value());
+        tensor.strides.push_back(type.layout.value().strides[dim].value());
+      }
+      tensors[k] = contents.weights.size() + contents.state.size();
+      (state ? contents.state : contents.weights).push_back(std::move(tensor));
+    }
+  }
+  save_for(std::move(contents), {graph}, path, targets, settings);
 }
 
 void write_file(const fs::path& path, const nb::bytes& contents) {
@@ -78,6 +180,8 @@ void bind_saved(nb::module_& module) {
   module.def("save", save_graph, nb::arg("graph"), nb::arg("arguments"), nb::arg("addressed"), nb::arg("weights"),
              nb::arg("outputs"), nb::arg("convention"), nb::arg("path"), nb::arg("targets").none(),
              nb::arg("settings"));
+  module.def("save_module", save_module, nb::arg("entries"), nb::arg("weights"), nb::arg("state"),
+             nb::arg("attachments"), nb::arg("path"), nb::arg("targets").none(), nb::arg("settings"));
   module.def("write_file", write_file);
   bind_loaded(module);
 }

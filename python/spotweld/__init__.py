@@ -18,6 +18,8 @@ from spotweld._calling.program import Program
 from spotweld._graph.dumping import dump_graphs
 from spotweld._graph.graph import Graph, Node, Value
 from spotweld._graph.schema import Schema
+from spotweld._runtime import loaded_program as _loaded_program
+from spotweld._runtime.loaded_program import Module, Session
 from spotweld._tools.explain.explanation import Explanation
 
 __version__ = "0.1.0"
@@ -29,10 +31,12 @@ __all__ = [
     "GuardError",
     "InternalError",
     "MismatchError",
+    "Module",
     "Node",
     "OutOfMemoryError",
     "Program",
     "Schema",
+    "Session",
     "UnsupportedError",
     "Value",
     "capture",
@@ -66,12 +70,9 @@ def explain(f: _Any, /, *args: _Any, **kwargs: _Any) -> Explanation:
     return Explanation(account_for(f, args, kwargs))
 
 
-def load(path: str | _os.PathLike[str], *, mmap: bool = False) -> Program:
+def load(path: str | _os.PathLike[str], *, mmap: bool = False) -> Module:
     """Reads a file that `Program.save` wrote. It holds machine code, so trust it as you would a shared library.
 
     With `mmap`, the file is mapped and processes share its pages. It must then not be written to while it is in use.
     """
-    from spotweld import _core
-    from spotweld._runtime.loaded_program import LoadedProgram
-
-    return LoadedProgram(_core.Loaded(_os.fspath(path), bool(mmap)))
+    return _loaded_program.load(_os.fspath(path), bool(mmap))

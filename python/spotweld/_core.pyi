@@ -2,13 +2,14 @@
 
 import enum
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 
 from spotweld._base import options
 from spotweld._calling import routes, trees
+from spotweld._runtime import contents
 
 class DType(enum.Enum):
     """Named as in torch."""
@@ -205,36 +206,54 @@ def save(
     `addressed` has the position, and any storage offset, of each argument on whose layout `as_strided` depends.
     """
 
+def save_module(
+    entries: Sequence[contents.Entry],
+    weights: Sequence[contents.Held],
+    state: Sequence[contents.Held],
+    attachments: Mapping[str, bytes],
+    path: str,
+    targets: list[str] | None,
+    settings: options.Settings,
+) -> None:
+    """`state` has every tensor that any graph writes. Names are distinct across it and the weights."""
+
 def write_file(path: str, contents: bytes, /) -> None:
     """Whole or not at all. It follows symlinks, and keeps a replaced file's owner, group, mode and ACL."""
 
-class Loaded:
+class Module:
     """A .weld file, checked and ready to run."""
 
     def __init__(self, path: str, mmap: bool, /) -> None: ...
     @staticmethod
-    def from_snapshot(snapshot: bytes, /) -> Loaded: ...
-    def snapshot(self) -> bytes:
-        """The bytes of a file whose weights are the program's as they are now."""
+    def from_bytes(file: bytes, /) -> Module: ...
+    def to_bytes(self) -> bytes: ...
+    @property
+    def entries(self) -> list[tuple[Any, ...]]:
+        """The fields of a `FlatEntry` for each."""
 
     @property
-    def convention(self) -> str: ...
-    @property
-    def arguments(self) -> list[str]: ...
-    @property
-    def written(self) -> list[int]:
-        """The positions of the arguments that it overwrites."""
+    def state(self) -> list[list[str]]:
+        """The names of each tensor."""
 
     @property
-    def returned(self) -> list[int]:
-        """The positions of the arguments that are results, or that results are views of."""
+    def attachments(self) -> list[str]: ...
+    def attachment(self, position: int, /) -> bytes: ...
 
-    @property
-    def on_gpu(self) -> list[int] | None:
-        """The positions of the arguments that lie on the GPU. None for a program of the CPU's."""
+class Session:
+    """Its functions take positions in its module's entries and state."""
 
-    def run(self, arguments: tuple[object, ...], framework: Framework | None, as_torch: bool) -> list[Any]:
-        """A framework lends its threads and random seeds. The results are torch tensors, or else NumPy arrays."""
+    def __init__(self, module: Module, /) -> None: ...
+    def copy(self) -> Session: ...
+    def run(self, entry: int, arguments: tuple[object, ...], framework: Framework | None, as_torch: bool) -> list[Any]:
+        """`framework` lends threads and random seeds. The results are torch tensors, or else NumPy arrays."""
+
+    def reset(self) -> None: ...
+    def get(self, position: int, as_torch: bool, /) -> Any: ...
+    def set(self, values: list[tuple[int, Any]], /) -> None: ...
+    def changes(self) -> list[tuple[int, bytes]]:
+        """The state that may differ from the saved one, as `restore` takes it."""
+
+    def restore(self, changes: list[tuple[int, bytes]], /) -> None: ...
 
 def guarded_bytes(count: int, guard: GuardPages, /) -> torch.Tensor: ...
 

@@ -5,17 +5,21 @@
 #include <string>
 #include <vector>
 
-#include "weld/program.h"
+#include "weld/checked_file.h"
 
 namespace spotweld::cli {
 
 struct Invocation {
   std::string file;
+  std::optional<std::string> entry;
   std::vector<std::string> inputs;  // As read_inputs takes them.
   weld::Loading loading = weld::Loading::Read;
   int threads = 0;
   std::optional<uint64_t> seed;
 };
+
+// For a name from a file, which must not steer the terminal.
+std::string printable(const std::string& name);
 
 // It runs none of the file's code, and works whatever its targets are.
 std::string inspect(const std::string& file, weld::Loading how, bool with_plan);

@@ -46,8 +46,8 @@ bool is_file(const std::string& path) {
 
 class InputReader {
  public:
-  explicit InputReader(const weld::Program& program) : program_(program) {
-    for (const weld::Argument& argument : program.contents().arguments) names_.push_back(argument.name);
+  explicit InputReader(const weld::LoadedEntry& entry) : entry_(entry) {
+    for (const weld::Argument& argument : entry.saved().arguments) names_.push_back(argument.name);
     inputs_.tensors.resize(names_.size());
   }
 
@@ -73,10 +73,10 @@ class InputReader {
       if (next != unnamed_.end()) {
         give(i, next->tensor ? *next->tensor : read_value(i, next->word));
         ++next;
-      } else if (const auto& fixed = program_.contents().arguments[i].fixed) {
-        give(i, tensor_of(Scalar::of_float(DType::F64, *fixed)));
+      } else if (const std::optional<DLTensor> value = entry_.default_of(i)) {
+        give(i, weld::copy_of({entry_.argument(i).dtype, {}, {}, static_cast<std::byte*>(value->data)}, {}));
       } else if (invent) {
-        give(i, invented(program_.argument(i), random));
+        give(i, invented(entry_.argument(i), random));
       } else {
         fail(ErrorKind::Value, "the input '{}' is missing. {}", names_[i], listed());
       }
@@ -121,7 +121,7 @@ class InputReader {
   }
 
   Tensor read_value(size_t position, const std::string& word) {
-    const Buffer& input = program_.argument(position);
+    const Buffer& input = entry_.argument(position);
     const bool is_path = format_named_by(word) || (is_file(word) && (!is_number(word) || !input.shape.empty()));
     if (!is_path && input.shape.empty()) return tensor_of(parse_number(word, input.dtype, input.name));
     if (!is_path && is_number(word)) {
@@ -138,7 +138,7 @@ class InputReader {
     inputs_.tensors[position] = std::move(tensor);
   }
 
-  const weld::Program& program_;
+  const weld::LoadedEntry& entry_;
   std::vector<std::string> names_;
   std::vector<Unnamed> unnamed_;
   Inputs inputs_;
@@ -146,8 +146,8 @@ class InputReader {
 
 }  // namespace
 
-Inputs read_inputs(const weld::Program& program, const std::vector<std::string>& words, bool invent) {
-  InputReader reader(program);
+Inputs read_inputs(const weld::LoadedEntry& entry, const std::vector<std::string>& words, bool invent) {
+  InputReader reader(entry);
   for (const std::string& word : words) reader.take(word);
   return std::move(reader).finish(invent);
 }

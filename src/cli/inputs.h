@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "weld/program.h"
+#include "weld/entry.h"
 
 namespace spotweld::cli {
 
@@ -14,8 +14,8 @@ struct Inputs {
 };
 
 // Each word is NAME=VALUE, a VALUE for the first input that has none, or a .safetensors file that names its tensors.
-// A VALUE is a .npy file, a .safetensors file with one tensor, or a number. If `invent` is set, the inputs that remain
-// are made up: random floats, and ones.
-Inputs read_inputs(const weld::Program& program, const std::vector<std::string>& words, bool invent);
+// A VALUE is a .npy file, a .safetensors file with one tensor, or a number. The inputs that remain take their defaults,
+// and if `invent` is set the rest are made up: random floats, and ones.
+Inputs read_inputs(const weld::LoadedEntry& entry, const std::vector<std::string>& words, bool invent);
 
 }  // namespace spotweld::cli

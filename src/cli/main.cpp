@@ -19,6 +19,7 @@ void add_file(CLI::App& command, cli::Invocation& invocation) {
 
 void add_invocation(CLI::App& command, cli::Invocation& invocation) {
   add_file(command, invocation);
+  command.add_option("-e,--entry", invocation.entry, "The entry to call, if the file has several");
   command.add_option("inputs", invocation.inputs,
                      "Each is NAME=VALUE, a VALUE in the inputs' order, or a .safetensors file that names its "
                      "tensors. A VALUE is a .npy file or a number");
@@ -50,7 +51,7 @@ int execute(int count, char** words) {
   cli::Invocation invocation;
 
   bool with_plan = false;
-  CLI::App* inspect = app.add_subcommand("inspect", "Check a file, and show its signature, weights and targets");
+  CLI::App* inspect = app.add_subcommand("inspect", "Check a file, and show its entries, weights, state and targets");
   add_file(*inspect, invocation);
   inspect->add_flag("--plan", with_plan, "Also show each target's buffers and steps");
 
@@ -72,6 +73,8 @@ int execute(int count, char** words) {
   const CLI::App* doctor = app.add_subcommand("doctor", "Show versions, targets, threads and the cache");
   CLI::App* replay = app.add_subcommand("replay", "Compile the reproducer that a failure of the compiler has left");
   replay->add_option("file", invocation.file, "A .graph file")->required();
+  CLI::App* compile = app.add_subcommand("compile", "Compile a .pt2 file from torch.export to a .weld file");
+  compile->allow_extras();
 
   try {
     app.parse(reversed_words(count, words));
@@ -89,8 +92,10 @@ int execute(int count, char** words) {
     text = *clear ? cli::clear_cache() : cli::show_cache();
   } else if (*doctor) {
     text = cli::doctor();
-  } else if (*replay) {
-    throw std::runtime_error("replay needs the compiler, which is in the Python package: python -m spotweld replay");
+  } else if (*replay || *compile) {
+    const std::string& name = (*replay ? replay : compile)->get_name();
+    fail(ErrorKind::Unsupported, "{0} needs the compiler, which is in the Python package: python -m spotweld {0}",
+         name);
   } else {
     std::fputs(app.help().c_str(), stderr);
     return 2;

@@ -33,9 +33,9 @@ void refuse_other_format(const fs::path& path) {
 
 }  // namespace
 
-Destination::Destination(const fs::path& path, const weld::Program& program)
+Destination::Destination(const fs::path& path, const std::vector<weld::Output>& outputs,
+                         const weld::LoadedVariant& variant)
     : format_(format_named_by(path).value_or(TensorFormat::Npy)) {
-  const std::vector<weld::Output>& outputs = program.contents().outputs;
   if (format_named_by(path)) {
     files_ = {path};
   } else {
@@ -56,7 +56,7 @@ Destination::Destination(const fs::path& path, const weld::Program& program)
          outputs.size());
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
-    if (program.output(i).dtype != DType::BF16) continue;
+    if (variant.output(i).dtype != DType::BF16) continue;
     fail(ErrorKind::Value, "the output '{}' is bfloat16, which a .npy file cannot hold. Name a .safetensors file",
          outputs[i].name);
   }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cli/tensor_files.h"
-#include "weld/program.h"
+#include "weld/entry.h"
 
 namespace spotweld::cli {
 
@@ -15,7 +15,8 @@ namespace spotweld::cli {
 class Destination {
  public:
   // `path` is a .safetensors file, a .npy file for the only result, or a folder for a .npy file each.
-  Destination(const std::filesystem::path& path, const weld::Program& program);
+  Destination(const std::filesystem::path& path, const std::vector<weld::Output>& outputs,
+              const weld::LoadedVariant& variant);
 
   // A Value error if a result would go to this file, under whatever name.
   void refuse_to_overwrite(const std::string& input) const;

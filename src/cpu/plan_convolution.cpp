@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpu/packing.h"
+#include "cpu/panels.h"
 #include "cpu/tile.h"
 
 namespace spotweld::cpu {
@@ -41,6 +42,19 @@ class ConvolutionPlanner {
     return order;
   }
 
+  // The weight as [group, out, in, window...].
+  Value weight_by_group() const {
+    Shape split = kernel_;
+    split[0] = group_channels_;
+    split.insert(split.begin(), attributes_.groups);
+    return builder_.reshape(weight_, split);
+  }
+
+  bool has_stored_panels() const {
+    const Value weight = weight_by_group();
+    return lies_in_stored_panels(builder_.graph(), layouts_, weight, 1);
+  }
+
   // The input's coordinates for a pixel [n, spatial...] of the result, a place in the window and a channel.
   Coords input_coords(std::span<const Expr> pixel, std::span<const Expr> window, const Expr& channel) const {
     Coords coords = {pixel[0], channel};
@@ -53,7 +67,7 @@ class ConvolutionPlanner {
   // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
   Value build_plain() {
     const bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
-    if (!planar && ample_extent(kernel_[0]) >= kMinChannelsLast) {
+    if (!planar && ample_extent(kernel_[0]) >= kMinChannelsLast && !has_stored_panels()) {
       std::vector<int> order = sequence(1, spatial_ + 2);
       order.push_back(0);
       weight_ = pack_dense(builder_, weight_, order);
@@ -113,19 +127,18 @@ class ConvolutionPlanner {
     const bool planar = sums_images();
     const int64_t row_stride =
         estimate((planar ? 1 : builder_.shape(input_)[1]) * attributes_.stride.back() * byte_size(dtype));
-    const op::Tile tile =
-        choose_tile(ample_extent(loops.back()), ample_extent(group_channels_), dtype, row_stride, target).tile;
+    const bool is_stored = has_stored_panels();
+    const op::Tile tile = choose_tile(ample_extent(loops.back()), ample_extent(group_channels_), dtype, row_stride,
+                                      target, is_stored ? stored_panel_width(dtype) : 1)
+                              .tile;
 
-    Shape split = kernel_;
-    split[0] = group_channels_;
-    split.insert(split.begin(), attributes_.groups);
     const int channel = planar ? 0 : spatial_;  // Its place among the variables of the sum.
     std::vector<int> order = sequence(3, spatial_ + 3);
     order.insert(order.begin() + channel, 2);
     order.insert(order.begin(), 0);
     order.push_back(1);
-    const Value panels =
-        pack_panels(builder_, builder_.permute(builder_.reshape(weight_, split), order), 1, tile.lanes);
+    const Value ordered = builder_.permute(weight_by_group(), order);
+    const Value panels = is_stored ? ordered : pack_panels(builder_, ordered, 1, tile.lanes);
     const Value image =
         pack_dense(builder_, widen(builder_, input_), planar ? sequence(0, spatial_ + 2) : channels_last());
 

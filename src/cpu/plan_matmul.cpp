@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cpu/packing.h"
+#include "cpu/panels.h"
 #include "cpu/tile.h"
 
 namespace spotweld::cpu {
@@ -30,7 +31,8 @@ struct Product {
   double cycles = 0;
 };
 
-Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target) {
+Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target,
+                     bool second_is_stored = false) {
   const Type& type = graph.type(second);
   const int last = type.rank() - 1;
   const int64_t rows = ample_extent(graph.type(first).shape[last - 1]);
@@ -44,7 +46,8 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   const int64_t widest = type.shape[last].is_constant()
                              ? columns
                              : std::min<int64_t>(columns, 2 * target.vector_bytes() / byte_size(dtype));
-  TileChoice choice = choose_tile(rows, widest, dtype, row_stride, target);
+  TileChoice choice =
+      choose_tile(rows, widest, dtype, row_stride, target, second_is_stored ? stored_panel_width(dtype) : 1);
   choice.cycles *= static_cast<double>(columns) / static_cast<double>(widest);
   // Weights whose every step along the depth is another page stream badly, and frozen ones could be panels instead.
   if (a.constant && a.stride(last).value_or(0) * byte_size(type.dtype) >= kFarStrideBytes)
@@ -62,7 +65,7 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
           second,
           choice.tile,
           !a.is_regular(type.rank()) || turns_first,
-          !in_place,
+          !in_place && !second_is_stored,
           b.constant,
           static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors))};
 }
@@ -117,15 +120,22 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, bo
   const int64_t rows = ample_extent(shape[last - 1]);
   const int64_t depth = ample_extent(shape[last]);
   const int64_t columns = ample_extent(builder.shape(b).back());
+  const bool is_untiled = !is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
+                          rows * columns * depth < kMinTiledProducts;
+  if (lies_in_stored_panels(builder.graph(), layouts, b, last)) {
+    return build_product(builder,
+                         is_untiled ? Product{a, b} : plan_product(builder.graph(), layouts, a, b, target, true));
+  }
+  if (lies_in_stored_panels(builder.graph(), layouts, a, last - 1)) {
+    const Value first = swap_last(builder, b);
+    return swap_last(builder, plan_matmul(builder, layouts, first, swap_last(builder, a), false, target));
+  }
   if (rows == 1 && is_large_frozen_matrix(builder.graph(), layouts, b, target)) {
     b = swap_last(builder, pack_streams(builder, swap_last(builder, b)));
   } else if (columns == 1 && is_large_frozen_matrix(builder.graph(), layouts, a, target)) {
     a = pack_streams(builder, a);
   }
-  if (!is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
-      rows * columns * depth < kMinTiledProducts) {
-    return build_product(builder, {a, b});
-  }
+  if (is_untiled) return build_product(builder, {a, b});
   const Value b_transposed = swap_last(builder, b);
   const Value a_transposed = swap_last(builder, a);
   const Product direct = plan_product(builder.graph(), layouts, a, b, target);

@@ -28,12 +28,14 @@ int64_t ample_extent(const Expr& extent) {
   return extent.is_constant() ? extent.value() : std::clamp<int64_t>(extent.range().hi, 2, kRoundExtent);
 }
 
-TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target) {
+TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target,
+                       int64_t width_multiple) {
   const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dtype));
   const int64_t all_vectors = ceil_div(columns, lanes).value();
   const int64_t sets = row_stride_bytes == 0 ? kMaxRows : kCacheWayBytes / std::gcd(row_stride_bytes, kCacheWayBytes);
   TileChoice best{{}, std::numeric_limits<double>::infinity()};
   for (int vectors = 1; vectors <= std::min<int64_t>(kMaxVectors, all_vectors); ++vectors) {
+    if (vectors * lanes % width_multiple != 0) continue;
     // The second operand's vectors and one broadcast need registers too.
     const int64_t by_registers = (target.vector_registers() - vectors - 1) / vectors;
     for (int height = 1; height <= std::min({by_registers, int64_t{kMaxRows}, sets * kCacheWays, rows}); ++height) {

@@ -16,7 +16,8 @@ struct TileChoice {
 int64_t ample_extent(const Expr& extent);
 
 // The fastest tile for a result of `rows` by `columns`. `row_stride_bytes` separates the first operand's rows, or is 0
-// if that is not known.
-TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target);
+// if that is not known. Its width is a multiple of `width_multiple`, if that is more than a vector.
+TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target,
+                       int64_t width_multiple = 1);
 
 }  // namespace spotweld::cpu

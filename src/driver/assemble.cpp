@@ -243,9 +243,9 @@ class Assembler {
   void add_launch(const loops::Kernel& kernel, step::Launch launch) {
     launch.buffers = numbers(std::move(launch.buffers));
     for (const int buffer : buffers_written(kernel)) {
-      if (origin(buffer) == Origin::Input && std::ranges::count(plan_.written, number(buffer)) == 0) {
-        plan_.written.push_back(number(buffer));
-      }
+      if (origin(buffer) != Origin::Input) continue;
+      launch.written.push_back(number(buffer));
+      if (std::ranges::count(plan_.written, number(buffer)) == 0) plan_.written.push_back(number(buffer));
     }
     if (kernel.prepare) {
       plan_.prepare.push_back(std::move(launch));

@@ -4,9 +4,14 @@
 
 #include <set>
 
+#include "driver/pack_weights.h"
 #include "graph/devices.h"
+#include "plan/features.h"
 #include "plan/serialize.h"
-#include "weld/program.h"
+#include "runtime/overlap.h"
+#include "weld/entry.h"
+#include "weld/file.h"
+#include "weld/sections.h"
 
 namespace spotweld {
 namespace {
@@ -39,36 +44,101 @@ Target strictest_target(const std::string& name) {
   return target;
 }
 
-}  // namespace
-
-void save(const Graph& graph, weld::Contents contents, std::span<const std::string> targets, const Options& options,
-          const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
-  ensure(graph.inputs().size() == contents.arguments.size() + contents.weights.size() &&
-             graph.outputs().size() == contents.outputs.size(),
-         "each input and output of a saved graph has a name");
-  std::vector<std::vector<std::byte>> plans;
+bool are_gpus(std::span<const std::string> targets) {
   const auto is_gpu = [](const std::string& name) { return name.starts_with("sm_"); };
-  const bool for_gpu = std::ranges::any_of(targets, is_gpu);
-  if (for_gpu && !std::ranges::all_of(targets, is_gpu)) {
+  const bool any = std::ranges::any_of(targets, is_gpu);
+  if (any && !std::ranges::all_of(targets, is_gpu)) {
     fail(ErrorKind::Value, "a file holds code for CPUs or for GPUs, but the targets are {}", fmt::join(targets, ", "));
   }
-  const bool moves = for_gpu == (device_of(graph) == Device{});
-  const Graph placed = moves ? on_device(graph, {for_gpu ? Device::Kind::Cuda : Device::Kind::Cpu}) : graph;
-  for (const std::string& name : targets) {
-    const Plan plan = compile_cached(placed, strictest_target(name), options, cache).plan;
-    refuse_pytorch(plan);
-    contents.code.push_back({name, plans.emplace_back(serialize(plan))});
+  return any;
+}
+
+// In a file each tensor has memory of its own, so a write to one would not show in the other.
+void refuse_shared_state(const weld::Contents& contents) {
+  std::vector<runtime::MemoryUse> uses;
+  for (size_t k = 0; k < contents.weights.size() + contents.state.size(); ++k) {
+    const weld::Bytes bytes = contents.tensor(k).bytes;
+    uses.push_back({bytes.data(), std::ssize(bytes), contents.position_in_state(k).has_value()});
   }
-  for (size_t i = 0; i < contents.arguments.size(); ++i) {
-    refuse_object(graph.type(graph.inputs()[i].value), contents.arguments[i].name);
+  const std::optional<runtime::OverlappingUses> shared = runtime::find_overlap(uses);
+  if (!shared) return;
+  fail(ErrorKind::Unsupported, "cannot save the program, because it writes '{}', which shares memory with '{}'",
+       contents.tensor(shared->written).name(), contents.tensor(shared->other).name());
+}
+
+// Also finds out which outputs are numbers.
+void check_signature(weld::Entry& entry, const SavedGraph& saved, bool is_first) {
+  const Graph& graph = saved.graph;
+  ensure(graph.inputs().size() == entry.arguments.size() + saved.tensors.size() &&
+             graph.outputs().size() == entry.outputs.size(),
+         "each input and output of a saved graph has a name");
+  for (size_t i = 0; i < entry.arguments.size(); ++i) {
+    refuse_object(graph.type(graph.inputs()[i].value), entry.arguments[i].name);
   }
-  for (size_t i = 0; i < contents.outputs.size(); ++i) {
+  for (size_t i = 0; i < entry.outputs.size(); ++i) {
     const Type& type = graph.type(graph.outputs()[i]);
-    refuse_object(type, contents.outputs[i].name);
-    contents.outputs[i].is_number = type.form == Form::Number;
+    weld::Output& output = entry.outputs[i];
+    refuse_object(type, output.name);
+    if (std::exchange(output.is_number, type.form == Form::Number) == output.is_number || is_first) continue;
+    fail(ErrorKind::Unsupported,
+         "cannot save the program, because '{}' is a number for some sizes and a tensor for others", output.name);
+  }
+}
+
+// Calls `visit(entry, variant, number)` in the order of Code::plans.
+template <class Visit>
+void for_each_variant(weld::Contents& contents, const Visit& visit) {
+  size_t number = 0;
+  for (weld::Entry& entry : contents.entries) {
+    for (weld::Variant& variant : entry.variants) visit(entry, variant, number++);
+  }
+}
+
+}  // namespace
+
+void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const std::string> targets,
+          const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
+  const bool for_gpu = are_gpus(targets);
+  std::vector<SavedGraph> saved;
+  for_each_variant(contents, [&](weld::Entry& entry, const weld::Variant& variant, size_t number) {
+    Graph& graph = graphs.at(number);
+    if (for_gpu == (device_of(graph) == Device{})) {
+      graph = on_device(graph, {for_gpu ? Device::Kind::Cuda : Device::Kind::Cpu});
+    }
+    const SavedGraph whole{std::move(graph), variant.tensors};
+    check_signature(entry, whole, &variant == entry.variants.data());
+    saved.push_back(with_used_tensors(with_changing_state(whole, contents)));
+  });
+  drop_unused_weights(contents, saved);
+  refuse_shared_state(contents);
+  Options lowered = options;
+  std::vector<weld::Tensor> packed;
+  if (!for_gpu) {
+    for (SavedGraph& one : saved) one.graph = primitives_of(std::move(one.graph), target_named(targets[0]), options);
+    lowered.is_lowered = true;
+    packed = pack_weights(contents, saved, lowered, cache);
+    drop_unused_weights(contents, saved);
+  }
+  for (weld::SavedTensor& tensor : contents.state) {
+    if (weld::is_all_zero(tensor.bytes)) tensor.bytes = {};
+  }
+  for_each_variant(
+      contents, [&](weld::Entry&, weld::Variant& variant, size_t number) { variant.tensors = saved[number].tensors; });
+
+  std::vector<std::vector<std::byte>> plans;
+  for (const std::string& name : targets) {
+    const Target target = strictest_target(name);
+    weld::Code& code = contents.code.emplace_back(weld::Code{name});
+    if (!for_gpu) code.features = features_of(std::get<cpu::Target>(target).isa);
+    for (const SavedGraph& one : saved) {
+      const Plan plan = compile_cached(one.graph, target, lowered, cache).plan;
+      refuse_pytorch(plan);
+      code.plans.emplace_back(plans.emplace_back(serialize(plan)));
+    }
   }
   try {
-    for (const weld::Code& code : contents.code) weld::load_code(contents, code);
+    weld::verify(contents);
+    for (const weld::Code& code : contents.code) weld::load_entries(contents, code);
   } catch (const Error& error) {
     fail(ErrorKind::Unsupported, "cannot save the program, because it would not load: {}", error.what());
   }

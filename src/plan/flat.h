@@ -3,6 +3,8 @@
 
 #include <flatbuffers/flatbuffers.h>
 
+#include <cstring>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,9 +34,12 @@ std::span<const T> items(const flatbuffers::Vector<T>* stored) {
   return stored != nullptr ? std::span(stored->data(), stored->size()) : std::span<const T>();
 }
 
+// The verifier does not check that a list of 8-byte numbers is aligned.
 template <class T>
 std::vector<T> copy(const flatbuffers::Vector<T>* stored) {
-  return {items(stored).begin(), items(stored).end()};
+  std::vector<T> list(stored != nullptr ? stored->size() : 0);
+  if (!list.empty()) std::memcpy(list.data(), stored->Data(), list.size() * sizeof(T));
+  return list;
 }
 
 template <class Table, class Read>

@@ -71,6 +71,7 @@ struct Launch {
   int kernel = 0;
   std::vector<int> buffers;
   std::vector<Fault> faults;
+  std::vector<int> written = {};  // The inputs among its buffers that it overwrites.
 };
 
 // Has the host make the tensor, uninitialised.

@@ -46,6 +46,11 @@ const auto& item(const List& list, int64_t position, const char* what) {
   return list[position];
 }
 
+DType dtype_numbered(uint8_t number) {
+  if (number < kDTypes.size()) return kDTypes[number].dtype;
+  fail(ErrorKind::Unsupported, "it uses dtype number {}, which this version of Spotweld does not know", number);
+}
+
 class Writer {
   template <class T>
   auto write(const std::vector<T>& list) {
@@ -174,8 +179,8 @@ class Writer {
   }
 
   Offset<stored::Launch> write(const step::Launch& launch) {
-    const auto& [kernel, buffers, faults] = launch;
-    return stored::CreateLaunch(out_, kernel, write(buffers), write(faults));
+    const auto& [kernel, buffers, faults, written] = launch;
+    return stored::CreateLaunch(out_, kernel, write(buffers), write(faults), write(written));
   }
 
   Offset<stored::Allocate> write(const step::Allocate& allocate) {
@@ -317,7 +322,7 @@ class Reader {
     if (flat::items(buffer.shape()).size() > kMaxRank) fail(ErrorKind::Value, "a tensor has too many dimensions");
     const std::vector<Expr> value = exprs(buffer.value());
     return {item(kStorages, buffer.storage(), "storage"),
-            item(kDTypes, buffer.dtype(), "dtype").dtype,
+            dtype_numbered(buffer.dtype()),
             exprs(buffer.shape()),
             exprs(buffer.strides()),
             expr(buffer.offset()),
@@ -332,8 +337,7 @@ class Reader {
   }
 
   gpu::Operand read(const stored::LibraryOperand& operand) const {
-    return {item(kDTypes, operand.dtype(), "dtype").dtype, exprs(operand.shape()), exprs(operand.strides()),
-            expr(operand.offset())};
+    return {dtype_numbered(operand.dtype()), exprs(operand.shape()), exprs(operand.strides()), expr(operand.offset())};
   }
 
   std::shared_ptr<const gpu::Work> read_work(const stored::Kernel& any) {
@@ -368,7 +372,7 @@ class Reader {
   }
 
   step::Launch read(const stored::Launch& launch) {
-    return {launch.kernel(), read(launch.buffers()), read(launch.faults())};
+    return {launch.kernel(), read(launch.buffers()), read(launch.faults()), read(launch.written())};
   }
 
   Guard read(const stored::Guard& guard) const { return {expr(guard.margin()), read(*guard.fault())}; }
@@ -425,6 +429,7 @@ Plan deserialize(std::span<const std::byte> bytes) {
     verify(plan);
     return plan;
   } catch (const Error& error) {
+    if (error.kind() == ErrorKind::Unsupported) throw;
     // What would be a bug in a plan from the compiler is bad input here.
     throw Error(ErrorKind::Value, error.what());
   }

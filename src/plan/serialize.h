@@ -13,7 +13,7 @@ namespace spotweld {
 constexpr uint32_t kKernelAbi = 1;
 
 std::vector<std::byte> serialize(const Plan& plan);
-// The plan is verified. Bytes that hold none are a Value error, and kernels of another ABI are Unsupported.
+// The plan is verified. Bytes that hold none are a Value error, and another ABI or dtype is Unsupported.
 Plan deserialize(std::span<const std::byte> bytes);
 
 }  // namespace spotweld

@@ -135,6 +135,9 @@ class Verifier {
     const CompiledKernel& kernel = plan_.kernels[launch.kernel];
     for (const Expr& e : {kernel.tasks, kernel.cycles, kernel.scratch_bytes}) check_known(e);
     if (kernel.gpu) check(*kernel.gpu, launch);
+    for (const int buffer : launch.written) {
+      require(std::ranges::count(plan_.written, buffer) > 0, buffer, "is not among the inputs that the plan writes");
+    }
     for (const int buffer : launch.buffers) {
       switch (at(buffer).storage) {
         case Storage::Tensor: use(buffer); break;

@@ -5,34 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "plan/plan.h"
-#include "runtime/host.h"
-#include "runtime/loader.h"
-#include "runtime/schedule.h"
-#include "runtime/sizes.h"
-
-namespace spotweld::gpu {
-class LoadedSet;
-}
+#include "runtime/backend.h"
 
 namespace spotweld::runtime {
-
-// What the prepare steps computed from one set of constant inputs.
-struct Prepared {
-  std::vector<Mapping> memory;
-  std::vector<void*> addresses;  // Of the Prepared buffers, in the order in which the prepare steps first use them.
-  // On a GPU, the memory is the host's, and holds the results once `stream` has passed the event `ready`.
-  std::shared_ptr<void> device_memory = {};
-  std::shared_ptr<void> ready = {};
-  void* stream = nullptr;
-};
 
 class Executable {
  public:
   explicit Executable(Plan plan, GuardPages guard = GuardPages::None);
 
   const Plan& plan() const { return plan_; }
-  bool on_gpu() const { return plan_.architecture != 0; }
   const Binder& binder() const { return binder_; }
   const std::vector<step::Launch>& launches() const { return call_.launches; }
   // The input buffers that the prepare steps read.
@@ -41,7 +22,7 @@ class Executable {
   std::string prepare_recipe() const;
 
   // Does on a GPU what the first call would have to. An Unsupported error says why the plan cannot run there.
-  void load_on_gpu(const GpuPlace& place) const;
+  void load_on_gpu(const GpuPlace& place) const { backend_->load(plan_, place); }
 
   // `addresses` has one entry for each buffer. The caller sets those of the inputs, and the rest is working space.
   // A kernel's fault is thrown as an Error; on a GPU, as a rule, by a later call.
@@ -53,17 +34,9 @@ class Executable {
            std::span<int64_t> nanoseconds = {}) const;
 
  private:
-  class Execution;
-  int64_t workspace_bytes(const Schedule& schedule, const Sizes& sizes, int threads) const;
-  Prepared prepare_on_gpu(std::span<void*> addresses, Host& host) const;
-  void run_on_gpu(std::span<void*> addresses, Sizes& sizes, const Prepared& prepared, Host& host,
-                  std::span<int64_t> nanoseconds) const;
-
   Plan plan_;
-  GuardPages guard_;
   Binder binder_;
-  LoadedCode code_;
-  std::shared_ptr<gpu::LoadedSet> loaded_;
+  std::shared_ptr<const Backend> backend_;
   Schedule preparation_;
   Schedule call_;
   std::vector<int> prepare_inputs_;

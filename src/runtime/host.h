@@ -45,6 +45,8 @@ class Host {
   virtual WorkspacePool& workspaces() = 0;
   // Called many times a second while a loop runs. It throws to end the call.
   virtual void check_interrupt() {}
+  // Told when an error ends the call. Only these launches may have run, in whole or in part.
+  virtual void abandon(std::span<const step::Launch> /*begun*/) noexcept {}
   // While a profiler listens, a CPU's launches run one at a time, each within a call of `profile`.
   virtual bool is_profiled() { return false; }
   virtual void profile(const std::string& /*kernel*/, const std::function<void()>& launch) { launch(); }

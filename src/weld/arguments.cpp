@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "runtime/overlap.h"
 #include "weld/views.h"
 
 namespace spotweld::weld {
@@ -36,20 +37,23 @@ Tensor checked(const Buffer& expected, const DLTensor& given) {
     refuse(expected, "has dtype {}, but the program was captured for {}.\nConvert it, or capture it again.",
            to_string(given.dtype), to_string(to_dlpack(expected.dtype)));
   }
-  if (given.ndim < 0 || std::cmp_greater(given.ndim, kMaxRank)) refuse(expected, "has {} dimensions", given.ndim);
-  if (given.ndim > 0 && given.shape == nullptr) refuse(expected, "has dimensions, but its shape is a null pointer");
-
-  Tensor tensor{expected.dtype, {given.shape, given.shape + given.ndim}};
+  Tensor tensor = from_dlpack(given, [&] { return fmt::format("argument '{}'", expected.name); });
   check_shape(expected, tensor.shape);
-  tensor.strides =
-      given.strides != nullptr ? std::vector(given.strides, given.strides + given.ndim) : row_major(tensor.shape);
-  if (!extent_of(tensor)) {
-    refuse(expected, "has shape {} and strides {}, which no memory holds", list(tensor.shape), list(tensor.strides));
-  }
-  if (tensor.empty()) return tensor;
-  if (given.data == nullptr) refuse(expected, "has elements, but its data is a null pointer");
-  tensor.data = static_cast<std::byte*>(given.data) + given.byte_offset;
   return tensor;
+}
+
+void check_value(const Argument& argument, const Tensor& given) {
+  if (!argument.fixed && argument.excluded.empty()) return;
+  double value = 0;
+  std::memcpy(&value, given.data, sizeof(value));
+  if (std::ranges::count(argument.excluded, value) > 0) {
+    fail(ErrorKind::Guard,
+         "argument '{}' is {}, for which the program would compute something else.\nCapture it again for this value.",
+         argument.name, value);
+  }
+  if (!argument.fixed || Scalar::of_float(DType::F64, value) == Scalar::of_float(DType::F64, *argument.fixed)) return;
+  fail(ErrorKind::Guard, "argument '{}' is {}, but the program was captured for {}.\nCapture it again for this value.",
+       argument.name, value, *argument.fixed);
 }
 
 // Strides for `shape` that the buffer is likely to accept: its own where they are constants, and else dense ones.
@@ -92,22 +96,23 @@ Arguments::Arguments(const runtime::Executable& executable, std::span<const Argu
     : plan_(executable.plan()), copies_(arguments.size()) {
   given_.reserve(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
-    check_device(i, arguments[i].device);
+    check_device(i, arguments[i]);
     given_.push_back(checked(expected(i), arguments[i]));
     given_.back().gpu = is_on_gpu(plan_, expected(i)) ? arguments[i].device.device_id : -1;
   }
   bind_sizes(executable.binder());
+  if (!plan_.written.empty()) check_overlap();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (is_written(i)) check_overlap(i);
+    check_value(signature[i], given_[i]);
     conform(i, signature[i].is_addressed);
   }
 }
 
-void Arguments::check_device(size_t position, const DLDevice& given) {
+void Arguments::check_device(size_t position, const DLTensor& tensor) {
+  const DLDevice& given = tensor.device;
   const Buffer& argument = expected(position);
-  int32_t type = 0;  // A newer DLPack has devices that this one's enumeration cannot hold.
-  std::memcpy(&type, &given.device_type, sizeof(type));
-  const bool on_cpu = type == kDLCPU || type == kDLCUDAHost;
+  const int32_t type = device_type_of(tensor);
+  const bool on_cpu = is_in_cpu_memory(tensor);
   const bool wants_gpu = is_on_gpu(plan_, argument);
   if (wants_gpu ? type != kDLCUDA : !on_cpu) {
     const std::string other = type == kDLCUDA ? "a cuda device" : fmt::format("a device of DLPack's type {}", type);
@@ -144,16 +149,19 @@ void Arguments::bind_sizes(const runtime::Binder& binder) {
   }
 }
 
-void Arguments::check_overlap(size_t written) const {
-  const Tensor& tensor = given_[written];
-  if (may_overlap_itself(tensor.shape, tensor.strides)) {
-    refuse(expected(written), "is written by the program, but its elements overlap in memory.\nPass a copy.");
-  }
-  for (size_t other = 0; other < given_.size(); ++other) {
-    if (other != written && may_overlap(tensor, given_[other])) {
-      refuse(expected(written), "is written by the program, but overlaps argument '{}' in memory.\nPass a copy.",
-             expected(other).name);
+void Arguments::check_overlap() const {
+  std::vector<runtime::MemoryUse> uses;
+  for (const Tensor& tensor : given_) {
+    const bool written = is_written(uses.size());
+    if (written && runtime::may_overlap_itself(tensor.shape, tensor.strides)) {
+      refuse(expected(uses.size()), "is written by the program, but its elements overlap in memory.\nPass a copy.");
     }
+    const Extent extent = extent_of(tensor).value();
+    uses.push_back({tensor.data + extent.begin, extent.end - extent.begin, written});
+  }
+  if (const auto overlap = runtime::find_overlap(uses)) {
+    refuse(expected(overlap->written), "is written by the program, but overlaps argument '{}' in memory.\nPass a copy.",
+           expected(overlap->other).name);
   }
 }
 
@@ -170,7 +178,7 @@ void Arguments::conform(size_t position, bool is_addressed) {
   } else if (given.gpu >= 0) {
     refuse(expected(position), "has strides {}, but the program was captured for {}.\nCopy it into that layout.",
            list(given.strides), list(strides));
-  } else if (may_overlap_itself(given.shape, strides)) {  // A copy would lose elements.
+  } else if (runtime::may_overlap_itself(given.shape, strides)) {  // A copy would lose elements.
     refuse(expected(position),
            "has strides {}, but the program was captured for an expanded tensor, with {}.\n"
            "Capture it again with a contiguous one.",

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/executable.h"
-#include "weld/file.h"
+#include "weld/contents.h"
 #include "weld/tensor.h"
 
 namespace spotweld::weld {
@@ -40,9 +40,9 @@ class Arguments {
  private:
   const Buffer& expected(size_t position) const { return plan_.buffers[plan_.inputs[position]]; }
   bool is_written(size_t position) const;
-  void check_device(size_t position, const DLDevice& given);
+  void check_device(size_t position, const DLTensor& tensor);
   void bind_sizes(const runtime::Binder& binder);
-  void check_overlap(size_t written) const;
+  void check_overlap() const;
   void conform(size_t position, bool is_addressed);
 
   const Plan& plan_;

@@ -1,53 +1,31 @@
 // The functions of spotweld/runtime.h. No exception leaves them.
 #include <pthread.h>
 
-#include <deque>
+#include <algorithm>
 
 #include "runtime/threads.h"
 #include "spotweld/runtime.h"
 #include "support/memory.h"
-#include "weld/arguments.h"
+#include "weld/catalog.h"
 #include "weld/fork_gate.h"
-#include "weld/program.h"
+#include "weld/session.h"
 
 using namespace spotweld;
 
+struct SpotweldSession {
+  weld::Session session;
+  std::shared_ptr<std::atomic<int>> threads;  // The program's setting.
+  bool is_own = false;
+  weld::SeedSequence seeds = {};
+};
+
 struct SpotweldProgram {
-  SpotweldProgram(const char* path, weld::Loading how) : loaded(path, how) {
-    const weld::Contents& contents = loaded.contents();
-    for (size_t i = 0; i < contents.arguments.size(); ++i) {
-      const Buffer& buffer = loaded.argument(i);
-      const weld::Argument& argument = contents.arguments[i];
-      SpotweldValue& input = inputs.emplace_back(describe(argument.name, buffer, buffer.storage == Storage::Number));
-      input.is_written = loaded.writes(i) ? 1 : 0;
-      input.fixed = argument.fixed ? &*argument.fixed : nullptr;
-    }
-    for (size_t i = 0; i < contents.outputs.size(); ++i) {
-      outputs.push_back(describe(contents.outputs[i].name, loaded.output(i), contents.outputs[i].is_number));
-    }
-  }
+  SpotweldProgram(const char* path, weld::Loading how)
+      : own{weld::Session(std::make_shared<weld::Module>(path, how)), std::make_shared<std::atomic<int>>(), true},
+        catalog(*own.session.module()) {}
 
-  const int64_t* keep(const std::vector<Expr>& sizes) {
-    std::vector<int64_t>& list = lists.emplace_back();
-    for (const Expr& size : sizes) list.push_back(size.is_constant() ? size.value() : -1);
-    return list.data();
-  }
-
-  SpotweldValue describe(const std::string& name, const Buffer& buffer, bool is_number) {
-    return {.name = name.c_str(),
-            .dtype = weld::to_dlpack(buffer.dtype),
-            .ndim = static_cast<int32_t>(buffer.shape.size()),
-            .shape = keep(buffer.shape),
-            .strides = keep(buffer.strides),
-            .is_number = is_number ? 1 : 0};
-  }
-
-  weld::Program loaded;
-  std::deque<std::vector<int64_t>> lists;  // What the values point to.
-  std::vector<SpotweldValue> inputs;
-  std::vector<SpotweldValue> outputs;
-  std::atomic<int> threads = 0;
-  weld::SeedSequence seeds;
+  SpotweldSession own;
+  weld::Catalog catalog;
 };
 
 namespace {
@@ -111,6 +89,62 @@ struct Managed {
                          [](DLManagedTensor* self) { delete static_cast<Managed*>(self->manager_ctx); }};
 };
 
+// Without `names`, the inputs are the first ones in order.
+void run(SpotweldSession& session, const char* entry_name, const char* const* names, std::span<const DLTensor> inputs,
+         std::span<DLManagedTensor*> outputs) {
+  const weld::LoadedEntry& entry = session.session.module()->entry(
+      entry_name != nullptr ? std::optional<std::string_view>(entry_name) : std::nullopt);
+  if (outputs.size() != entry.saved().outputs.size()) {
+    fail(ErrorKind::Guard, "the program gives {} outputs, but there is room for {}", entry.saved().outputs.size(),
+         outputs.size());
+  }
+  std::vector<std::string_view> given_names;
+  for (size_t i = 0; names != nullptr && i < inputs.size(); ++i) {
+    require(names[i], "names[i]");
+    given_names.emplace_back(names[i]);
+  }
+  const std::vector<DLTensor> arguments = entry.complete(inputs, given_names);
+  weld::check_storage_offsets(entry.saved().arguments, arguments);
+  const weld::Caller caller{.threads = *session.threads, .draw_seed = std::cref(session.seeds)};
+  weld::Results results = session.session.run(entry, arguments, caller);
+  std::vector<std::unique_ptr<Managed>> managed;
+  for (weld::Tensor& tensor : results.tensors)
+    managed.push_back(std::unique_ptr<Managed>(new Managed{std::move(tensor)}));
+  for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = &managed[i].release()->dlpack;
+}
+
+// Clears the outputs, and checks the pointers that every call has.
+void begin_call(const void* owner, const char* name, const DLTensor* inputs, size_t input_count,
+                DLManagedTensor** outputs, size_t output_count) {
+  if (output_count > 0) require(outputs, "outputs");
+  std::fill_n(outputs, output_count, nullptr);
+  require(owner, name);
+  if (input_count > 0) require(inputs, "inputs");
+}
+
+template <class Item>
+using CatalogList = const std::vector<Item>& (weld::Catalog::*)() const;
+
+template <class Item>
+std::span<const Item> list_of(const SpotweldProgram* program, CatalogList<Item> list) {
+  return program != nullptr ? std::span<const Item>((program->catalog.*list)()) : std::span<const Item>();
+}
+
+template <class Item>
+const Item* item_at(std::span<const Item> items, size_t position) {
+  return position < items.size() ? &items[position] : nullptr;
+}
+
+template <class Item>
+const Item* item_named(std::span<const Item> items, const char* name) {
+  if (name == nullptr) return nullptr;
+  return item_at(items, std::ranges::find(items, std::string_view(name), &Item::name) - items.begin());
+}
+
+SpotweldEntry only_entry(const SpotweldProgram* program) {
+  return spotweld_entry_count(program) == 1 ? *spotweld_entry(program, 0) : SpotweldEntry{};
+}
+
 }  // namespace
 
 const char* spotweld_version() { return SPOTWELD_VERSION; }
@@ -127,38 +161,51 @@ SpotweldStatus spotweld_load_mmap(const char* path, SpotweldProgram** program) {
 
 void spotweld_free(SpotweldProgram* program) { delete program; }
 
-size_t spotweld_input_count(const SpotweldProgram* program) { return program != nullptr ? program->inputs.size() : 0; }
+size_t spotweld_entry_count(const SpotweldProgram* program) { return list_of(program, &weld::Catalog::entries).size(); }
 
-size_t spotweld_output_count(const SpotweldProgram* program) {
-  return program != nullptr ? program->outputs.size() : 0;
+const SpotweldEntry* spotweld_entry(const SpotweldProgram* program, size_t position) {
+  return item_at(list_of(program, &weld::Catalog::entries), position);
 }
 
+const SpotweldEntry* spotweld_find_entry(const SpotweldProgram* program, const char* name) {
+  return item_named(list_of(program, &weld::Catalog::entries), name);
+}
+
+size_t spotweld_state_count(const SpotweldProgram* program) { return list_of(program, &weld::Catalog::state).size(); }
+
+const SpotweldValue* spotweld_state(const SpotweldProgram* program, size_t position) {
+  return item_at(list_of(program, &weld::Catalog::state), position);
+}
+
+size_t spotweld_attachment_count(const SpotweldProgram* program) {
+  return list_of(program, &weld::Catalog::attachments).size();
+}
+
+const SpotweldAttachment* spotweld_attachment(const SpotweldProgram* program, size_t position) {
+  return item_at(list_of(program, &weld::Catalog::attachments), position);
+}
+
+const SpotweldAttachment* spotweld_find_attachment(const SpotweldProgram* program, const char* name) {
+  return item_named(list_of(program, &weld::Catalog::attachments), name);
+}
+
+size_t spotweld_input_count(const SpotweldProgram* program) { return only_entry(program).input_count; }
+
+size_t spotweld_output_count(const SpotweldProgram* program) { return only_entry(program).output_count; }
+
 const SpotweldValue* spotweld_input(const SpotweldProgram* program, size_t position) {
-  return position < spotweld_input_count(program) ? &program->inputs[position] : nullptr;
+  return position < spotweld_input_count(program) ? only_entry(program).inputs[position] : nullptr;
 }
 
 const SpotweldValue* spotweld_output(const SpotweldProgram* program, size_t position) {
-  return position < spotweld_output_count(program) ? &program->outputs[position] : nullptr;
+  return position < spotweld_output_count(program) ? only_entry(program).outputs[position] : nullptr;
 }
 
 SpotweldStatus spotweld_run(SpotweldProgram* program, const DLTensor* inputs, size_t input_count,
                             DLManagedTensor** outputs, size_t output_count) {
   return attempt(SPOTWELD_FAULT, [&] {
-    if (output_count > 0) require(outputs, "outputs");
-    std::fill_n(outputs, output_count, nullptr);
-    require(program, "program");
-    if (input_count > 0) require(inputs, "inputs");
-    if (output_count != program->outputs.size()) {
-      fail(ErrorKind::Guard, "the program gives {} outputs, but there is room for {}", program->outputs.size(),
-           output_count);
-    }
-    weld::check_storage_offsets(program->loaded.contents().arguments, {inputs, input_count});
-    const weld::Caller caller{.threads = program->threads, .draw_seed = std::cref(program->seeds)};
-    std::vector<std::unique_ptr<Managed>> results;
-    for (weld::Tensor& tensor : program->loaded.run({inputs, input_count}, caller)) {
-      results.push_back(std::unique_ptr<Managed>(new Managed{std::move(tensor)}));
-    }
-    for (size_t i = 0; i < output_count; ++i) outputs[i] = &results[i].release()->dlpack;
+    begin_call(program, "program", inputs, input_count, outputs, output_count);
+    run(program->own, nullptr, nullptr, {inputs, input_count}, {outputs, output_count});
   });
 }
 
@@ -168,13 +215,88 @@ SpotweldStatus spotweld_set_threads(SpotweldProgram* program, int threads) {
     if (threads < 0 || threads > runtime::kMaxThreads) {
       fail(ErrorKind::Guard, "'threads' is {}, but must be between 0 and {}", threads, runtime::kMaxThreads);
     }
-    program->threads = threads;
+    *program->own.threads = threads;
   });
 }
 
 SpotweldStatus spotweld_set_seed(SpotweldProgram* program, uint64_t seed) {
   return attempt(SPOTWELD_INTERNAL, [&] {
     require(program, "program");
-    program->seeds.restart(seed);
+    program->own.seeds.restart(seed);
+  });
+}
+
+SpotweldSession* spotweld_own_session(SpotweldProgram* program) { return program != nullptr ? &program->own : nullptr; }
+
+SpotweldStatus spotweld_session_create(SpotweldProgram* program, SpotweldSession** session) {
+  return attempt(SPOTWELD_INTERNAL, [&] {
+    require(session, "session");
+    *session = nullptr;
+    require(program, "program");
+    *session = new SpotweldSession{weld::Session(program->own.session.module()), program->own.threads};
+  });
+}
+
+SpotweldStatus spotweld_session_copy(const SpotweldSession* original, SpotweldSession** session) {
+  return attempt(SPOTWELD_FAULT, [&] {
+    require(session, "session");
+    *session = nullptr;
+    require(original, "original");
+    *session = new SpotweldSession{original->session, original->threads};
+  });
+}
+
+void spotweld_session_free(SpotweldSession* session) {
+  if (session != nullptr && !session->is_own) delete session;
+}
+
+SpotweldStatus spotweld_session_run(SpotweldSession* session, const char* entry, const DLTensor* inputs,
+                                    size_t input_count, DLManagedTensor** outputs, size_t output_count) {
+  return attempt(SPOTWELD_FAULT, [&] {
+    begin_call(session, "session", inputs, input_count, outputs, output_count);
+    run(*session, entry, nullptr, {inputs, input_count}, {outputs, output_count});
+  });
+}
+
+SpotweldStatus spotweld_session_run_named(SpotweldSession* session, const char* entry, const char* const* names,
+                                          const DLTensor* inputs, size_t input_count, DLManagedTensor** outputs,
+                                          size_t output_count) {
+  return attempt(SPOTWELD_FAULT, [&] {
+    begin_call(session, "session", inputs, input_count, outputs, output_count);
+    if (input_count > 0) require(static_cast<const void*>(names), "names");
+    run(*session, entry, names, {inputs, input_count}, {outputs, output_count});
+  });
+}
+
+SpotweldStatus spotweld_session_reset(SpotweldSession* session) {
+  return attempt(SPOTWELD_INTERNAL, [&] {
+    require(session, "session");
+    session->session.reset();
+  });
+}
+
+SpotweldStatus spotweld_session_get_state(const SpotweldSession* session, const char* name, DLManagedTensor** value) {
+  return attempt(SPOTWELD_FAULT, [&] {
+    require(value, "value");
+    *value = nullptr;
+    require(session, "session");
+    require(name, "name");
+    *value = &(new Managed{session->session.get(session->session.module()->find_state(name))})->dlpack;
+  });
+}
+
+SpotweldStatus spotweld_session_set_state(SpotweldSession* session, const char* name, const DLTensor* value) {
+  return attempt(SPOTWELD_INTERNAL, [&] {
+    require(session, "session");
+    require(name, "name");
+    require(value, "value");
+    session->session.set(std::array{std::pair(session->session.module()->find_state(name), *value)});
+  });
+}
+
+SpotweldStatus spotweld_session_set_seed(SpotweldSession* session, uint64_t seed) {
+  return attempt(SPOTWELD_INTERNAL, [&] {
+    require(session, "session");
+    session->seeds.restart(seed);
   });
 }

@@ -8,6 +8,29 @@
 #include "weld/arguments.h"
 
 namespace spotweld::weld {
+namespace {
+
+std::shared_ptr<void> borrow_on_gpu(int64_t bytes, const Caller& caller, const runtime::GpuPlace& place) {
+  return caller.borrow ? caller.borrow(bytes) : gpu::Device::at(place.device).allocate(bytes, place.stream);
+}
+
+Tensor allocate_on_gpu(Tensor layout, const Caller& caller, const runtime::GpuPlace& place) {
+  layout.owner = borrow_on_gpu(bytes_to_allocate(layout), caller, place);
+  layout.data = static_cast<std::byte*>(layout.owner.get());
+  layout.gpu = place.device;
+  return layout;
+}
+
+}  // namespace
+
+Tensor copy_to_gpu(const Tensor& source, const Caller& caller, const runtime::GpuPlace& place) {
+  Tensor copy = allocate_on_gpu(source, caller, place);
+  if (copy.empty()) return copy;
+  const gpu::Device::Scope scope(gpu::Device::at(place.device));
+  const auto transfer = source.gpu < 0 ? gpu::driver().cuMemcpyHtoDAsync_v2 : gpu::driver().cuMemcpyDtoDAsync_v2;
+  gpu::check(transfer(copy.data, source.data, bytes_to_allocate(source), place.stream), "copying a weight");
+  return copy;
+}
 
 SeedSequence::SeedSequence() {
   std::random_device random;
@@ -29,39 +52,32 @@ Call::Call(const Plan& plan, const runtime::Sizes& sizes, const Caller& caller, 
       tensors_(plan.buffers.size()),
       addresses_(plan.buffers.size()) {}
 
+Tensor Call::tensor(int buffer) const {
+  if (tensors_[buffer]) return *tensors_[buffer];
+  Tensor lent = layout_of(plan_.buffers[buffer], sizes_);
+  lent.data = static_cast<std::byte*>(addresses_[buffer]);
+  lent.gpu = is_on_gpu(plan_, plan_.buffers[buffer]) ? place_.device : -1;
+  return lent;
+}
+
 void* Call::bind(int buffer, Tensor tensor) {
-  tensors_[buffer] = std::move(tensor);
-  return addresses_[buffer] = tensors_[buffer].data;
+  return addresses_[buffer] = tensors_[buffer].emplace(std::move(tensor)).data;
 }
 
-std::shared_ptr<void> Call::borrow(int64_t bytes) {
-  return caller_.borrow ? caller_.borrow(bytes) : gpu::Device::at(place_.device).allocate(bytes, place_.stream);
-}
-
-Tensor Call::allocate_like(Tensor layout) {
-  if (plan_.architecture == 0) return allocate_tensor(layout.dtype, std::move(layout.shape), std::move(layout.strides));
-  layout.owner = borrow(bytes_to_allocate(layout));
-  layout.data = static_cast<std::byte*>(layout.owner.get());
-  layout.gpu = place_.device;
-  return layout;
-}
+std::shared_ptr<void> Call::borrow(int64_t bytes) { return borrow_on_gpu(bytes, caller_, place_); }
 
 Tensor Call::copy_to_device(const Tensor& source) {
-  if (plan_.architecture == 0) return copy_of(source, source.strides);
-  Tensor copy = allocate_like(source);
-  if (copy.empty()) return copy;
-  const gpu::Device::Scope scope(gpu::Device::at(place_.device));
-  const auto transfer = source.gpu < 0 ? gpu::driver().cuMemcpyHtoDAsync_v2 : gpu::driver().cuMemcpyDtoDAsync_v2;
-  gpu::check(transfer(copy.data, source.data, extent_of(source)->end, place_.stream), "copying a weight");
-  return copy;
+  return plan_.architecture == 0 ? copy_of(source, source.strides) : copy_to_gpu(source, caller_, place_);
 }
 
 void* Call::allocate(const step::Allocate& allocate) {
-  return bind(allocate.buffer, allocate_like(layout_of(plan_.buffers[allocate.buffer], sizes_)));
+  Tensor layout = layout_of(plan_.buffers[allocate.buffer], sizes_);
+  if (plan_.architecture != 0) return bind(allocate.buffer, allocate_on_gpu(std::move(layout), caller_, place_));
+  return bind(allocate.buffer, allocate_tensor(layout.dtype, std::move(layout.shape), std::move(layout.strides)));
 }
 
 void* Call::alias(const step::Alias& alias) {
-  const Tensor& base = tensors_[alias.base];
+  const Tensor base = tensor(alias.base);
   Tensor view = layout_of(plan_.buffers[alias.buffer], sizes_);
   view.data = view.empty() ? base.data : base.data + sizes_(alias.byte_offset);
   view.owner = base.owner;

@@ -37,14 +37,20 @@ struct Caller {
   std::function<std::shared_ptr<void>(int64_t bytes)> borrow = {};
 };
 
+// `source` is in the CPU's memory or that GPU's. The copy has its layout.
+Tensor copy_to_gpu(const Tensor& source, const Caller& caller, const runtime::GpuPlace& place);
+
 class Call final : public runtime::Host {
  public:
   Call(const Plan& plan, const runtime::Sizes& sizes, const Caller& caller, runtime::WorkspacePool& workspaces,
        const runtime::GpuPlace& place);
 
   std::span<void*> addresses() { return addresses_; }
-  const Tensor& tensor(int buffer) const { return tensors_[buffer]; }
+  Tensor tensor(int buffer) const;
   void* bind(int buffer, Tensor tensor);
+  // For an input that has its buffer's layout and device. Kernels write to it only if the plan says so.
+  void lend(int buffer, const std::byte* data) { addresses_[buffer] = const_cast<std::byte*>(data); }
+  std::span<const step::Launch> abandoned() const { return abandoned_; }
 
   // A tensor of the plan's device, laid out like `source`, which is in the CPU's memory or that device's.
   Tensor copy_to_device(const Tensor& source);
@@ -52,9 +58,10 @@ class Call final : public runtime::Host {
   void* allocate(const step::Allocate& allocate) override;
   void* alias(const step::Alias& alias) override;
   void call(const step::Opaque& call, std::span<void*> addresses) override;
-  void release(const step::Release& release) override { tensors_[release.buffer] = {}; }
+  void release(const step::Release& release) override { tensors_[release.buffer].reset(); }
   int64_t draw_seed() override;
   void check_interrupt() override;
+  void abandon(std::span<const step::Launch> begun) noexcept override { abandoned_ = begun; }
   runtime::WorkspacePool& workspaces() override { return workspaces_; }
   runtime::GpuPlace gpu() override { return place_; }
   std::shared_ptr<void> borrow(int64_t bytes) override;
@@ -64,15 +71,14 @@ class Call final : public runtime::Host {
   void leave_kernels() override {}
 
  private:
-  Tensor allocate_like(Tensor layout);
-
   const Plan& plan_;
   const runtime::Sizes& sizes_;
   const Caller& caller_;
   runtime::WorkspacePool& workspaces_;
   runtime::GpuPlace place_;
-  std::vector<Tensor> tensors_;
+  std::vector<std::optional<Tensor>> tensors_;  // None for one that was lent.
   std::vector<void*> addresses_;
+  std::span<const step::Launch> abandoned_;
 };
 
 }  // namespace spotweld::weld

@@ -2,20 +2,15 @@
 
 #include <bit>
 #include <cstring>
-#include <map>
 
-#include "plan/abi.h"
-#include "plan/flat.h"
 #include "runtime/mapping.h"
 #include "support/atomic_file.h"
-#include "support/digest.h"
-#include "support/memory.h"
-#include "weld_generated.h"
+#include "support/error.h"
+#include "weld/manifest.h"
+#include "weld/version1.h"
 
 namespace spotweld::weld {
 namespace {
-
-using runtime::round_up;
 
 // As in PNG's, the odd bytes give away a transfer that took the file for text.
 constexpr std::array<char, 8> kMagic{'\x89', 'W', 'E', 'L', 'D', '\r', '\n', '\x1a'};
@@ -24,102 +19,21 @@ constexpr int64_t kPageBytes = 4096;
 struct Header {
   std::array<char, 8> magic = kMagic;
   uint64_t version = kFormatVersion;
-  Digest checksum = {};  // Of all that follows it.
+  Digest checksum = {};  // Of what follows it, up to the data.
   uint64_t file_bytes = 0;
   uint64_t manifest_bytes = 0;
 };
 static_assert(sizeof(Header) == 48 && std::endian::native == std::endian::little);
 
-Digest checksum_of(std::span<const std::byte> file) { return digest_of(file.subspan(offsetof(Header, file_bytes))); }
-
-int64_t data_offset(const Header& header) {
-  return round_up(static_cast<int64_t>(sizeof(Header) + header.manifest_bytes), kPageBytes);
+size_t data_offset(const Header& header) {
+  return runtime::round_up(static_cast<int64_t>(sizeof(Header) + header.manifest_bytes), kPageBytes);
 }
 
-// Where each weight goes in the data section. Those that are the same memory are stored once.
-struct Placement {
-  std::vector<int64_t> offsets;
-  int64_t bytes = 0;
-};
-
-Placement place(std::span<const Weight> weights) {
-  Placement placement;
-  std::map<std::pair<const std::byte*, size_t>, int64_t> placed;
-  for (const Weight& weight : weights) {
-    const auto [entry, is_new] = placed.try_emplace({weight.bytes.data(), weight.bytes.size()}, placement.bytes);
-    if (is_new) placement.bytes += round_up(std::ssize(weight.bytes), kBufferAlignment);
-    placement.offsets.push_back(entry->second);
-  }
-  return placement;
+// Version 1 has no sections, so its checksum covers the data too.
+Digest checksum_of(const Header& header, Bytes file) {
+  return digest_of(
+      (header.version == 1 ? file : file.first(data_offset(header))).subspan(offsetof(Header, file_bytes)));
 }
-
-template <class T>
-flatbuffers::Optional<T> to_flat(const std::optional<T>& value) {
-  return value ? flatbuffers::Optional<T>(*value) : flatbuffers::nullopt;
-}
-
-template <class T>
-std::optional<T> from_flat(const flatbuffers::Optional<T>& value) {
-  return value ? std::optional<T>(*value) : std::nullopt;
-}
-
-flatbuffers::DetachedBuffer manifest_for(const Contents& contents, const Placement& placement) {
-  const auto& [producer, arguments, outputs, weights, convention, code] = contents;
-  flatbuffers::FlatBufferBuilder out;
-  const auto each = [&](const auto& list, const auto& write) {
-    std::vector<decltype(write(list[0]))> written;
-    written.reserve(list.size());
-    for (const auto& one : list) written.push_back(write(one));
-    return out.CreateVector(written);
-  };
-  const auto write_argument = [&](const Argument& argument) {
-    return stored::CreateArgument(out, out.CreateString(argument.name), to_flat(argument.fixed), argument.is_addressed,
-                                  to_flat(argument.storage_offset));
-  };
-  const auto write_output = [&](const Output& output) {
-    return stored::CreateOutput(out, out.CreateString(output.name), output.is_number);
-  };
-  auto offset = placement.offsets.begin();
-  const auto write_weight = [&](const Weight& weight) {
-    return stored::CreateWeight(out, out.CreateString(weight.name), *offset++, weight.bytes.size());
-  };
-  const auto write_code = [&](const Code& one) {
-    const auto plan = out.CreateVector(reinterpret_cast<const uint8_t*>(one.plan.data()), one.plan.size());
-    return stored::CreateCode(out, out.CreateString(one.target), plan);
-  };
-  stored::FinishManifestBuffer(out,
-                               stored::CreateManifest(out, out.CreateString(producer), each(arguments, write_argument),
-                                                      each(outputs, write_output), each(weights, write_weight),
-                                                      out.CreateString(convention), each(code, write_code)));
-  return out.Release();
-}
-
-// A file's parts and their places, without the checksum.
-class Image {
- public:
-  explicit Image(const Contents& contents)
-      : weights_(contents.weights),
-        placement_(place(weights_)),
-        manifest_(manifest_for(contents, placement_)),
-        header_{.manifest_bytes = manifest_.size()} {
-    header_.file_bytes = data_offset(header_) + placement_.bytes;
-  }
-
-  int64_t bytes() const { return static_cast<int64_t>(header_.file_bytes); }
-
-  template <class Write>
-  void write_parts(const Write& write) const {
-    write(0, std::as_bytes(std::span(&header_, 1)));
-    write(sizeof(header_), std::as_bytes(std::span(manifest_.data(), manifest_.size())));
-    for (size_t i = 0; i < weights_.size(); ++i) write(data_offset(header_) + placement_.offsets[i], weights_[i].bytes);
-  }
-
- private:
-  std::span<const Weight> weights_;
-  Placement placement_;
-  flatbuffers::DetachedBuffer manifest_;
-  Header header_;
-};
 
 // `start` is the beginning of a file of `size` bytes.
 Header checked_header(std::span<const std::byte> start, uint64_t size) {
@@ -139,30 +53,39 @@ Header checked_header(std::span<const std::byte> start, uint64_t size) {
     fail(ErrorKind::Value, "it is {}: it has {} bytes, but was saved with {}",
          size < header.file_bytes ? "truncated" : "corrupt", size, header.file_bytes);
   }
+  if (header.manifest_bytes > size || data_offset(header) > size) {
+    fail(ErrorKind::Value, "it is corrupt: its manifest runs past its end");
+  }
   return header;
+}
+
+// `start` has all of a file before its `data`.
+void seal(const Header& header, std::span<std::byte> start, Bytes data) {
+  if (header.version > 1) seal_manifest(start.subspan(sizeof(Header), header.manifest_bytes), data);
+  std::ranges::copy(checksum_of(header, start), &start[offsetof(Header, checksum)]);
 }
 
 }  // namespace
 
 void write_file(const Contents& contents, const std::filesystem::path& path) {
-  const Image image(contents);
+  SectionList list;
+  const std::vector<std::byte> manifest = write_manifest(contents, list);
+  Header header{.manifest_bytes = manifest.size()};
+  header.file_bytes = data_offset(header) + list.total_bytes();
+  std::vector<std::byte> start(data_offset(header));
+  std::memcpy(start.data(), &header, sizeof(header));
+  std::ranges::copy(manifest, start.begin() + sizeof(header));
+
   AtomicFile file(path);
-  image.write_parts([&](int64_t offset, std::span<const std::byte> part) { file.write(offset, part); });
-  file.resize(image.bytes());
-  // Of what was written, since another thread may be changing the weights.
-  file.write(offsetof(Header, checksum), checksum_of(file.contents().bytes));
+  for (size_t k = 0; k < list.sections().size(); ++k) {
+    file.write(static_cast<int64_t>(start.size() + list.sections()[k].offset), list.contents()[k]);
+  }
+  file.resize(static_cast<int64_t>(header.file_bytes));
+  // The checksums are of what was written, since another thread may be changing the weights.
+  seal(header, start, file.contents().bytes.subspan(start.size()));
+  file.write(0, start);
   file.flush();
   file.commit();
-}
-
-std::vector<std::byte> to_bytes(const Contents& contents) {
-  const Image image(contents);
-  std::vector<std::byte> file;
-  resize(file, image.bytes(), "a copy of a program");
-  image.write_parts(
-      [&](int64_t offset, std::span<const std::byte> part) { std::ranges::copy(part, file.begin() + offset); });
-  reseal(file);
-  return file;
 }
 
 void check_header(const InputFile& file) {
@@ -170,39 +93,15 @@ void check_header(const InputFile& file) {
   checked_header(file.read(start), file.size());
 }
 
-Contents parse_file(std::span<const std::byte> file) {
+Contents parse_file(Bytes file) {
   const Header header = checked_header(file, file.size());
-  if (checksum_of(file) != header.checksum) {
+  if (checksum_of(header, file) != header.checksum) {
     fail(ErrorKind::Value, "it is corrupt or was altered after saving: its checksum does not match");
   }
-  if (header.manifest_bytes > file.size() || std::cmp_greater(data_offset(header), file.size())) {
-    fail(ErrorKind::Value, "its manifest runs past its end");
-  }
-  const auto& manifest = flat::verified_root<stored::Manifest>(file.subspan(sizeof(Header), header.manifest_bytes),
-                                                               stored::ManifestIdentifier());
-  const std::span<const std::byte> data = file.subspan(data_offset(header));
-  const auto read_weight = [&](const stored::Weight& weight) {
-    if (weight.offset() > data.size() || weight.bytes() > data.size() - weight.offset() ||
-        weight.offset() % kBufferAlignment != 0) {
-      fail(ErrorKind::Value, "the weight '{}' is misplaced", flat::text(weight.name()));
-    }
-    return Weight{flat::text(weight.name()), data.subspan(weight.offset(), weight.bytes())};
-  };
-  const auto read_argument = [](const stored::Argument& one) {
-    return Argument{flat::text(one.name()), from_flat(one.fixed()), one.is_addressed(),
-                    from_flat(one.storage_offset())};
-  };
-  const auto read_output = [](const stored::Output& one) { return Output{flat::text(one.name()), one.is_number()}; };
-  const auto read_code = [](const stored::Code& one) {
-    return Code{flat::text(one.target()), std::as_bytes(flat::items(one.plan()))};
-  };
-  Contents contents{flat::text(manifest.producer()),
-                    flat::each(manifest.arguments(), read_argument),
-                    flat::each(manifest.outputs(), read_output),
-                    flat::each(manifest.weights(), read_weight),
-                    flat::text(manifest.convention()),
-                    flat::each(manifest.code(), read_code)};
-  if (contents.code.empty()) fail(ErrorKind::Value, "it holds no code");
+  const Bytes manifest = file.subspan(sizeof(Header), header.manifest_bytes);
+  const Bytes data = file.subspan(data_offset(header));
+  Contents contents = header.version == 1 ? migrate_version1(manifest, data) : read_manifest(manifest, data);
+  verify(contents);
   return contents;
 }
 
@@ -210,7 +109,8 @@ void reseal(std::span<std::byte> file) {
   if (file.size() < sizeof(Header)) return;
   const uint64_t bytes = file.size();
   std::memcpy(&file[offsetof(Header, file_bytes)], &bytes, sizeof(bytes));
-  std::ranges::copy(checksum_of(file), &file[offsetof(Header, checksum)]);
+  const Header header = checked_header(file, bytes);
+  seal(header, file, file.subspan(data_offset(header)));
 }
 
 }  // namespace spotweld::weld

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <new>
 
+#include "index/shape.h"
 #include "plan/abi.h"
 #include "support/error.h"
 #include "support/memory.h"
@@ -96,7 +97,11 @@ void copy_elements(const Tensor& from, const Tensor& to) {
 
 Tensor copy_of(const Tensor& tensor, std::vector<int64_t> strides) {
   Tensor copy = allocate_tensor(tensor.dtype, tensor.shape, std::move(strides));
-  copy_elements(tensor, copy);
+  if (copy.strides != tensor.strides) {
+    copy_elements(tensor, copy);
+  } else if (!copy.empty()) {
+    std::memcpy(copy.data, tensor.data, bytes_to_allocate(copy));
+  }
   return copy;
 }
 
@@ -105,30 +110,6 @@ bool lies_as(const Tensor& tensor, const std::vector<int64_t>& strides) {
     if (tensor.shape[dim] != 1 && tensor.strides[dim] != strides[dim]) return tensor.empty();
   }
   return true;
-}
-
-bool may_overlap_itself(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides) {
-  std::vector<std::pair<__int128, int64_t>> dims;
-  for (size_t dim = 0; dim < shape.size(); ++dim) {
-    const __int128 stride = strides[dim];
-    if (shape[dim] == 0) return false;
-    if (shape[dim] > 1) dims.emplace_back(std::max(stride, -stride), shape[dim]);
-  }
-  std::ranges::sort(dims);
-  __int128 reach = 0;
-  for (const auto& [stride, size] : dims) {
-    if (stride <= reach) return true;
-    reach += (size - 1) * stride;
-  }
-  return false;
-}
-
-bool may_overlap(const Tensor& a, const Tensor& b) {
-  if (a.empty() || b.empty()) return false;
-  const __int128 distance = __int128{reinterpret_cast<intptr_t>(b.data)} - reinterpret_cast<intptr_t>(a.data);
-  const Extent first = extent_of(a).value();
-  const Extent second = extent_of(b).value();
-  return distance + second.begin < first.end && first.begin < distance + second.end;
 }
 
 DLDataType to_dlpack(DType dtype) {
@@ -159,6 +140,33 @@ DLTensor to_dlpack(const Tensor& tensor) {
           .dtype = to_dlpack(tensor.dtype),
           .shape = const_cast<int64_t*>(tensor.shape.data()),
           .strides = const_cast<int64_t*>(tensor.strides.data())};
+}
+
+Tensor from_dlpack(const DLTensor& given, const std::function<std::string()>& subject) {
+  const auto refuse = [&](const std::string& complaint) { fail(ErrorKind::Guard, "{} {}", subject(), complaint); };
+  if (given.ndim < 0 || std::cmp_greater(given.ndim, kMaxRank)) refuse(fmt::format("has {} dimensions", given.ndim));
+  if (given.ndim > 0 && given.shape == nullptr) refuse("has dimensions, but its shape is a null pointer");
+  Tensor tensor{find_dtype(given.dtype).value(), {given.shape, given.shape + given.ndim}};
+  tensor.strides =
+      given.strides != nullptr ? std::vector(given.strides, given.strides + given.ndim) : row_major(tensor.shape);
+  if (!extent_of(tensor)) {
+    refuse(fmt::format("has shape [{}] and strides [{}], which no memory holds", fmt::join(tensor.shape, ", "),
+                       fmt::join(tensor.strides, ", ")));
+  }
+  if (tensor.empty()) return tensor;
+  if (given.data == nullptr) refuse("has elements, but its data is a null pointer");
+  tensor.data = static_cast<std::byte*>(given.data) + given.byte_offset;
+  return tensor;
+}
+
+int32_t device_type_of(const DLTensor& tensor) {
+  int32_t type = 0;
+  std::memcpy(&type, &tensor.device.device_type, sizeof(type));
+  return type;
+}
+
+bool is_in_cpu_memory(const DLTensor& tensor) {
+  return device_type_of(tensor) == kDLCPU || device_type_of(tensor) == kDLCUDAHost;
 }
 
 }  // namespace spotweld::weld

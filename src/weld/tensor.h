@@ -4,6 +4,7 @@
 #include <dlpack/dlpack.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -43,14 +44,15 @@ Tensor copy_of(const Tensor& tensor, std::vector<int64_t> strides);
 
 // Whether `strides` give the same addresses as the tensor's own.
 bool lies_as(const Tensor& tensor, const std::vector<int64_t>& strides);
-// False only if no two elements share an address.
-bool may_overlap_itself(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides);
-bool may_overlap(const Tensor& a, const Tensor& b);
 
 DLDataType to_dlpack(DType dtype);
 std::optional<DType> find_dtype(DLDataType type);
 std::string to_string(DLDataType type);  // As NumPy and PyTorch name it: "float32".
 // Valid while the tensor lives and stays as it is.
 DLTensor to_dlpack(const Tensor& tensor);
+// It borrows the memory. The dtype must be known. A malformed tensor is a Guard error about `subject`.
+Tensor from_dlpack(const DLTensor& given, const std::function<std::string()>& subject);
+int32_t device_type_of(const DLTensor& tensor);  // A newer DLPack has devices that this one's enumeration cannot hold.
+bool is_in_cpu_memory(const DLTensor& tensor);
 
 }  // namespace spotweld::weld

@@ -6,7 +6,7 @@
 
 #include "graph/text.h"
 #include "support/temporary_folder.h"
-#include "weld/program.h"
+#include "weld/session.h"
 
 namespace spotweld {
 namespace {
@@ -29,11 +29,12 @@ weld::Tensor counting(const std::vector<int64_t>& shape, const std::vector<int64
 
 TEST(Save, AFileServesEverySizeInItsRangesWithAnyStrides) {
   const TemporaryFolder folder;
-  save(parse_graph(kSum), {.arguments = {{"x"}, {"y"}}, .outputs = {{"sum"}}}, std::array{std::string("avx2")}, {}, {},
-       folder / "sum.weld");
-  weld::Program program(folder / "sum.weld");
+  save({.entries = {{.name = "add", .arguments = {{"x"}, {"y"}}, .outputs = {{"sum"}}, .variants = {{}}}}},
+       {parse_graph(kSum)}, std::array{std::string("avx2")}, {}, {}, folder / "sum.weld");
+  weld::Session session(std::make_shared<weld::Module>(folder / "sum.weld"));
   const auto run = [&](const weld::Tensor& x, const weld::Tensor& y) {
-    const weld::Tensor sum = program.run(std::array{weld::to_dlpack(x), weld::to_dlpack(y)})[0];
+    const weld::Tensor sum =
+        session.run(session.module()->entry(), std::array{weld::to_dlpack(x), weld::to_dlpack(y)}).tensors[0];
     EXPECT_EQ(sum.shape, x.shape);
     const auto* numbers = reinterpret_cast<const float*>(sum.data);
     return std::vector(numbers, numbers + sum.shape[0] * sum.shape[1]);

@@ -5,7 +5,8 @@
 #include "graph/text.h"
 #include "support/digest.h"
 #include "support/temporary_folder.h"
-#include "weld/program.h"
+#include "weld/entry.h"
+#include "weld/file.h"
 
 namespace spotweld {
 namespace {
@@ -15,7 +16,11 @@ void read_weld(std::string_view bytes) {
   std::vector<std::byte> file(bytes_of(bytes).begin(), bytes_of(bytes).end());
   weld::reseal(file);
   const weld::Contents contents = weld::parse_file(file);
-  for (const weld::Code& code : contents.code) to_string(weld::load_code(contents, code).plan());
+  for (const weld::Code& code : contents.code) {
+    for (const weld::LoadedEntry& entry : weld::load_entries(contents, code)) {
+      for (const weld::LoadedVariant& variant : entry.variants()) to_string(variant.plan());
+    }
+  }
 }
 
 void read_graph(std::string_view bytes) { to_string(parse_graph(bytes)); }

@@ -10,7 +10,9 @@
 #include "spotweld/runtime.h"
 #include "support/digest.h"
 #include "support/temporary_folder.h"
-#include "weld/program.h"
+#include "weld/accumulate.h"
+#include "weld/file.h"
+#include "weld/module.h"
 
 namespace spotweld::weld {
 namespace {
@@ -19,42 +21,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using Numbers = std::vector<int64_t>;
 
-// for (i = begin; i < end; ++i) { if (buffers[0][i] < 0) return 1; buffers[1][i] += buffers[0][i]; } return 0;
-#if defined(__aarch64__)
-constexpr const char* kTarget = "neon";
-const CodeImage kAccumulate{{
-    0x04, 0x14, 0x40, 0xa9,  //       ldp x4, x5, [x0]
-    0x86, 0x78, 0x61, 0xf8,  // next: ldr x6, [x4, x1, lsl 3]
-    0x26, 0x01, 0xf8, 0xb7,  //       tbnz x6, 63, fault
-    0xa7, 0x78, 0x61, 0xf8,  //       ldr x7, [x5, x1, lsl 3]
-    0xe7, 0x00, 0x06, 0x8b,  //       add x7, x7, x6
-    0xa7, 0x78, 0x21, 0xf8,  //       str x7, [x5, x1, lsl 3]
-    0x21, 0x04, 0x00, 0x91,  //       add x1, x1, 1
-    0x3f, 0x00, 0x02, 0xeb,  //       cmp x1, x2
-    0x2b, 0xff, 0xff, 0x54,  //       b.lt next
-    0x00, 0x00, 0x80, 0x52,  //       mov w0, 0
-    0xc0, 0x03, 0x5f, 0xd6,  //       ret
-    0x20, 0x00, 0x80, 0x52,  // fault: mov w0, 1
-    0xc0, 0x03, 0x5f, 0xd6,  //       ret
-}};
-#else
-constexpr const char* kTarget = "avx2";
-const CodeImage kAccumulate{{
-    0x48, 0x8b, 0x0f,        //       mov rcx, [rdi]
-    0x48, 0x8b, 0x7f, 0x08,  //       mov rdi, [rdi + 8]
-    0x48, 0x8b, 0x04, 0xf1,  // next: mov rax, [rcx + 8*rsi]
-    0x48, 0x85, 0xc0,        //       test rax, rax
-    0x78, 0x0f,              //       js fault
-    0x48, 0x01, 0x04, 0xf7,  //       add [rdi + 8*rsi], rax
-    0x48, 0xff, 0xc6,        //       inc rsi
-    0x48, 0x39, 0xd6,        //       cmp rsi, rdx
-    0x7c, 0xeb,              //       jl next
-    0x31, 0xc0, 0xc3,        //       xor eax, eax; ret
-    0x6a, 0x01, 0x58, 0xc3,  // fault: push 1; pop rax; ret
-}};
-#endif
-
-// total += x; y += total; return total, x[1], y. `total` is a weight.
+// total += x; y += total; return total, x[1], y. `total` is state.
 Plan example() {
   const Buffer matrix{Storage::Tensor, DType::I64, {2, 3}, {3, 1}};
   Plan plan;
@@ -64,7 +31,8 @@ Plan example() {
   plan.written = {1, 2};
   plan.kernels = {{.name = "accumulate", .code = kAccumulate, .tasks = 6, .cycles = 1'000'000}};
   const Fault negative{ErrorKind::Index, "it is negative"};
-  plan.steps = {step::Launch{0, {0, 2}, {negative}}, step::Launch{0, {2, 1}, {negative}}, step::Alias{3, 0, 24}};
+  plan.steps = {step::Launch{0, {0, 2}, {negative}, {2}}, step::Launch{0, {2, 1}, {negative}, {1}},
+                step::Alias{3, 0, 24}};
   return plan;
 }
 
@@ -82,8 +50,10 @@ class CApi : public testing::Test {
   void save(const Plan& plan, const std::vector<std::string>& targets, const Argument& x = {"x"}) const {
     const Numbers total{10, 20, 30, 40, 50, 60};
     const std::vector<std::byte> bytes = serialize(plan);
-    Contents contents{"test", {x, {"y"}}, {{"total"}, {"row"}, {"y"}}, {{"total", std::as_bytes(std::span(total))}}};
-    for (const std::string& target : targets) contents.code.push_back({target, bytes});
+    Contents contents{.producer = "test",
+                      .state = {{{"total"}, DType::I64, {2, 3}, {3, 1}, std::as_bytes(std::span(total))}},
+                      .entries = {{"forward", {x, {"y"}}, {{"total"}, {"row"}, {"y"}}, "", {{{0}}}}}};
+    for (const std::string& target : targets) contents.code.push_back(code_for(target, {bytes}));
     write_file(contents, path_);
   }
 
@@ -256,11 +226,13 @@ TEST_F(CApi, NamesEachWrongArgument) {
     EXPECT_THAT(outputs_, testing::Each(nullptr));
     return std::string(spotweld_last_error());
   };
-  Numbers other{2, -4};
+  Numbers other{2, 4};
   Numbers huge{INT64_MAX, INT64_MIN};
   Numbers repeating{0, 1};
   EXPECT_THAT(complaint([&](DLTensor& y) { y.shape = other.data(); }),
-              HasSubstr("argument 'y' has shape [2, -4], but the program was captured for [2, 3]"));
+              HasSubstr("argument 'y' has shape [2, 4], but the program was captured for [2, 3]"));
+  other[1] = -4;
+  EXPECT_THAT(complaint([&](DLTensor& y) { y.shape = other.data(); }), HasSubstr("'y' has shape [2, -4]"));
   EXPECT_THAT(complaint([](DLTensor& y) { y.ndim = 1; }), HasSubstr("has shape [2],"));
   EXPECT_THAT(complaint([](DLTensor& y) { y.ndim = -1; }), HasSubstr("-1 dimensions"));
   EXPECT_THAT(complaint([](DLTensor& y) { y.dtype = {kDLComplex, 64, 1}; }), HasSubstr("dtype complex64"));
@@ -301,10 +273,10 @@ TEST_F(CApi, NamesWhatIsWrongWithAFile) {
     EXPECT_THAT(refusal_of(good.substr(0, size), SPOTWELD_BAD_FILE), HasSubstr("truncated"));
   }
   EXPECT_THAT(refusal_of(good + '\0', SPOTWELD_BAD_FILE), HasSubstr("corrupt"));
-  EXPECT_THAT(refusal_of(std::string(good).replace(8, 1, "\2"), SPOTWELD_UNSUPPORTED), HasSubstr("version 2"));
+  EXPECT_THAT(refusal_of(std::string(good).replace(8, 1, "\3"), SPOTWELD_UNSUPPORTED), HasSubstr("version 3"));
 
   save(example(), {"of_the_future"});
-  EXPECT_THAT(refusal(path_, SPOTWELD_UNSUPPORTED), HasSubstr("'of_the_future'"));
+  EXPECT_THAT(refusal(path_, SPOTWELD_UNSUPPORTED), HasSubstr("feature \"of_the_future\", which this version"));
   Plan larger = example();
   larger.buffers[2].shape[0] = 3;
   save(larger, {kTarget});
@@ -326,7 +298,7 @@ TEST_F(CApi, RefusesCodeForAnotherArchitecture) {
   save(example(), {on_arm ? "avx2" : "neon"});
   EXPECT_THAT(refusal(path_, SPOTWELD_UNSUPPORTED), HasSubstr(on_arm ? "lacks x86-64" : "lacks AArch64"));
   save(example(), {"avx2", "neon", "of_the_future"});
-  EXPECT_EQ(Program(path_).target(), kTarget);
+  EXPECT_EQ(Module(path_).target(), kTarget);
 }
 
 TEST_F(CApi, ChoosesTheBestCodeThatTheCpuRuns) {
@@ -334,9 +306,9 @@ TEST_F(CApi, ChoosesTheBestCodeThatTheCpuRuns) {
   const std::string missing = missing_instructions(Isa::Avx512);
   unsetenv("SPOTWELD_TARGET");
   save(example(), {"avx512", "neon", "avx2"});
-  EXPECT_EQ(Program(path_).target(), missing.empty() ? "avx512" : "avx2");
+  EXPECT_EQ(Module(path_).target(), missing.empty() ? "avx512" : "avx2");
   setenv("SPOTWELD_TARGET", "avx2", 1);
-  EXPECT_EQ(Program(path_).target(), "avx2");
+  EXPECT_EQ(Module(path_).target(), "avx2");
   save(example(), {"avx512"});
   EXPECT_THAT(refusal(path_, SPOTWELD_UNSUPPORTED), HasSubstr(missing.empty() ? "SPOTWELD_TARGET" : missing));
 }

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from spotweld import _core
 from spotweld._base.errors import GuardError
@@ -53,15 +53,29 @@ def _readable(torch: ModuleType, name: str, tensor: Any, on_gpu: bool) -> Any:
     return tensor.resolve_neg()
 
 
-class SavedProgram:
-    def __init__(self, loaded: _core.Loaded) -> None:
-        self._loaded = loaded
-        self._names = self._loaded.arguments
-        self._written = self._loaded.written
-        self._returned = self._loaded.returned
-        self._on_gpu = self._loaded.on_gpu
-        self.convention = self._loaded.convention
-        self.addressed: Sequence[Addressed] = ()
+class FlatEntry(NamedTuple):
+    """An entry of a loaded file. Its lists hold the positions of arguments."""
+
+    name: str
+    convention: str
+    arguments: list[str]
+    written: list[int]
+    returned: list[int]  # They are results, or results are views of them.
+    settings: list[int]  # Floats that have defaults.
+    on_gpu: list[int] | None  # None for code of the CPU's.
+
+
+class FlatCaller:
+    """Calls one entry in one session."""
+
+    def __init__(self, session: _core.Session, position: int, entry: FlatEntry, addressed: Sequence[Addressed]) -> None:
+        self._session = session
+        self._position = position
+        self._names = entry.arguments
+        self._written = entry.written
+        self._returned = entry.returned
+        self._on_gpu = entry.on_gpu
+        self._addressed = addressed
 
     def _gpu_of(self, flat: Sequence[Any], positions: list[int]) -> int:
         import torch
@@ -85,11 +99,11 @@ class SavedProgram:
         torch = import_torch() if only_numbers else sys.modules.get("torch")
         given = flat[: len(self._names)]
         tensors = [i for i, argument in enumerate(given) if torch is not None and isinstance(argument, torch.Tensor)]
-        for layout in self.addressed:
+        for layout in self._addressed:
             check = layout.check_tensor if layout.position in tensors else layout.check_array
             check(self._names[layout.position], flat[layout.position])
         if torch is None:
-            return self._loaded.run(flat, None, False)
+            return self._session.run(self._position, flat, None, False)
         readable = list(flat)
         for i in tensors:
             readable[i] = _readable(torch, self._names[i], flat[i], i in (self._on_gpu or ()))
@@ -100,7 +114,8 @@ class SavedProgram:
                 )
         written = [i for i in self._written if i in tensors]
         try:
-            return self._loaded.run(tuple(readable), framework or _framework(), only_numbers or bool(tensors))
+            as_torch = only_numbers or bool(tensors)
+            return self._session.run(self._position, tuple(readable), framework or _framework(), as_torch)
         except GuardError:
             written = []  # Nothing has run. After any other error, some kernels may have.
             raise

@@ -1,44 +1,114 @@
-"""A saved program with the calling convention that it was captured with. It works where torch is not installed."""
+"""Saved programs with the calling conventions that they were captured with. They work where torch is not installed."""
 
+import copy
+import inspect
 import os
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from spotweld import _core
 from spotweld._base.errors import InternalError, UnsupportedError
 from spotweld._calling import binding
-from spotweld._calling.convention import read
 from spotweld._calling.program import Program
 from spotweld._calling.routes import Route
-from spotweld._runtime.flat_calls import SavedProgram, import_torch
+from spotweld._runtime.flat_calls import FlatCaller
+from spotweld._runtime.loaded_file import Attachments, LoadedFile, State
 
 
 class LoadedProgram(Program):
-    def __init__(self, loaded: _core.Loaded) -> None:
-        saved = SavedProgram(loaded)
-        convention = read(saved.convention)
-        saved.addressed = convention.addressed
+    """One entry of a file, called on one session's state. Without a position, it is the only entry if there is one."""
+
+    def __init__(self, state: State, position: int | None = None) -> None:
+        self._state = state
+        self._file = state._file
+        self._position = 0 if len(self._file.entries) == 1 else position
+        if self._position is None:
+            super().__init__(inspect.Signature())
+            return
+        convention = self._file.conventions[self._position]
         super().__init__(convention.signature)
-        self._loaded = loaded
-        self._has_torch = sys.modules.get("torch") is not None
-        self._parameters = convention.parameters
-        self._set_routes((_core.Route(Route(convention.parameters, convention.result, run=saved.run)),))
+        caller = FlatCaller(state._session, self._position, self._file.entries[self._position], convention.addressed)
+        self._set_routes((_core.Route(Route(convention.parameters, convention.result, run=caller.run)),))
+
+    def __copy__(self) -> "LoadedProgram":
+        return type(self)(copy.copy(self._state), self._position)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By value, with the state as it is now, so that the copy does not depend on the file."""
-        return _from_snapshot, (self._loaded.snapshot(), self._has_torch)
+        return type(self), (self._state, self._position)
 
     def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None = None) -> None:
         raise UnsupportedError("a loaded program cannot be saved again; copy its file")
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._position is None:
+            names = list(self._file.entry_positions)
+            raise TypeError(
+                f"the file has the entries {', '.join(names)}, so name one, as in module[{names[0]!r}](...)"
+            )
+        entry = self._file.entries[self._position]
+        settings = (entry.arguments[position] for position in entry.settings)
+        if converted := {name: float(kwargs[name]) for name in settings if type(kwargs.get(name)) is int}:
+            return self(*args, **kwargs | converted)
         arguments = binding.bind(self.__signature__, args, kwargs)
-        binding.pair_arguments(self.__signature__, self._parameters, arguments)
+        binding.pair_arguments(self.__signature__, self._file.conventions[self._position].parameters, arguments)
         raise InternalError("a loaded program refused a call that passes its guards")
 
 
-def _from_snapshot(snapshot: bytes, had_torch: bool) -> LoadedProgram:
-    if had_torch:
-        import_torch()  # The classes of its arguments and results, and its random seeds, are then the original's.
-    return LoadedProgram(_core.Loaded.from_snapshot(snapshot))
+class Session(LoadedProgram):
+    """State of its own, over a loaded file's weights and code. `session[name]` is an entry that runs on that state.
+
+    If the file has one entry, calling the session calls it. Different sessions run at the same time.
+    """
+
+    def __init__(self, state: State, position: int | None = None) -> None:
+        super().__init__(state, position)
+        self._programs: dict[str, LoadedProgram] = {}
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(self._file.entry_positions)
+
+    @property
+    def state(self) -> State:
+        """The tensors that calls write, by name. Reading and assigning both copy."""
+        return self._state
+
+    def reset(self) -> None:
+        """Returns the state to what was saved, and frees its memory."""
+        self._state._session.reset()
+
+    def copy(self) -> "Session":
+        """Starts from the state as it is between two calls, and shares the weights and code."""
+        return copy.copy(self)
+
+    def __getitem__(self, name: str) -> Program:
+        if name not in self._programs:
+            if name not in self._file.entry_positions:
+                raise KeyError(f"there is no entry {name!r}. The entries are: {', '.join(self.entries)}")
+            self._programs[name] = LoadedProgram(self._state, self._file.entry_positions[name])
+        return self._programs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __repr__(self) -> str:
+        signatures = zip(self.entries, (convention.signature for convention in self._file.conventions), strict=True)
+        listed = ", ".join(f"{name}({', '.join(signature.parameters)})" for name, signature in signatures)
+        return f"<spotweld.{type(self).__name__}: {listed}>"
+
+
+class Module(Session):
+    """A loaded file. It is a session itself, and makes others."""
+
+    def session(self) -> Session:
+        """A new session, whose state is as it was saved."""
+        return Session(State(self._file))
+
+    @property
+    def attachments(self) -> Mapping[str, bytes]:
+        """The bytes that were saved with the programs, by name."""
+        return Attachments(self._file)
+
+
+def load(path: str, mmap: bool) -> Module:
+    return Module(State(LoadedFile(_core.Module(path, mmap))))

@@ -35,7 +35,7 @@ def files(tmp_path, monkeypatch):
 
 def test_inspect_run_and_bench(files):
     shown = command("inspect", "f.weld", "--plan")
-    for part in ("format version 1", "x: float32[3, 4]", "scale: float64 number", "avx2: ", "avx512: ", "launch k0"):
+    for part in ("format version 2", "x: float32[3, 4]", "scale: float64 number", "avx2: ", "avx512: ", "launch k0"):
         assert part in shown
     names = re.findall(
         r"^(.*): float32", command("run", "f.weld", "x.npy", "mask.npy", 2.5, "-o", "a.safetensors"), re.M

@@ -1,0 +1,87 @@
+#include "weld/sections.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <numeric>
+#include <system_error>
+#include <thread>
+
+#include "plan/abi.h"
+#include "runtime/mapping.h"
+#include "runtime/threads.h"
+
+namespace spotweld::weld {
+namespace {
+
+constexpr size_t kComparedFirst = 4096;  // Bytes, which tell nearly all unequal sections apart.
+// Hashing these bytes takes about ten times as long as starting a thread.
+constexpr size_t kBytesPerHashingThread = 8 << 20;
+constexpr size_t kMaxHashingThreads = 8;  // More would only wait for the memory.
+
+}  // namespace
+
+uint32_t SectionList::add(Bytes bytes) {
+  const std::pair key(bytes.size(), digest_of(bytes.first(std::min(bytes.size(), kComparedFirst))));
+  for (auto [at, end] = by_start_.equal_range(key); at != end; ++at) {
+    const Bytes known = contents_[at->second];
+    if (known.data() == bytes.data() || text_of(known) == text_of(bytes)) return at->second;
+  }
+  contents_.push_back(bytes);
+  sections_.push_back({static_cast<uint64_t>(total_bytes_), bytes.size()});
+  total_bytes_ += runtime::round_up(std::ssize(bytes), kBufferAlignment);
+  return by_start_.emplace(key, sections_.size() - 1)->second;
+}
+
+std::vector<Bytes> locate(std::span<const Section> sections, Bytes data) {
+  std::vector<Bytes> located;
+  size_t next = 0;
+  for (const Section& section : sections) {
+    const Bytes rest = data.subspan(next);
+    const size_t padding = -section.bytes % kBufferAlignment;
+    if (section.offset != next || section.bytes > rest.size() || padding > rest.size() - section.bytes) {
+      fail(ErrorKind::Value, "its section {} is misplaced", located.size());
+    }
+    if (!is_all_zero(rest.subspan(section.bytes, padding))) {
+      fail(ErrorKind::Value, "it is corrupt or was altered after saving: the bytes after section {} are not zero",
+           located.size());
+    }
+    located.push_back(rest.first(section.bytes));
+    next += section.bytes + padding;
+  }
+  if (next != data.size()) fail(ErrorKind::Value, "its sections do not reach its end");
+  return located;
+}
+
+std::vector<Digest> checksums_of(std::span<const Bytes> sections) {
+  std::vector<size_t> largest_first(sections.size());
+  std::iota(largest_first.begin(), largest_first.end(), 0);
+  std::ranges::stable_sort(largest_first, std::greater(), [&](size_t k) { return sections[k].size(); });
+  size_t total = 0;
+  for (const Bytes section : sections) total += section.size();
+  size_t threads = std::min({total / kBytesPerHashingThread, sections.size(), kMaxHashingThreads});
+  if (threads > 1) threads = std::min<size_t>(threads, runtime::default_thread_count());
+
+  std::vector<Digest> checksums(sections.size());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t k = next++; k < sections.size(); k = next++) {
+      checksums[largest_first[k]] = digest_of(sections[largest_first[k]]);
+    }
+  };
+  std::vector<std::jthread> others;
+  try {
+    while (others.size() + 1 < threads) others.emplace_back(work);
+  } catch (const std::system_error&) {  // The threads that there are will do.
+  }
+  work();
+  others.clear();
+  return checksums;
+}
+
+bool is_all_zero(Bytes bytes) {
+  return bytes.empty() ||
+         (bytes[0] == std::byte{} && std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
+}
+
+}  // namespace spotweld::weld
