@@ -13,6 +13,7 @@ namespace spotweld::cpu {
 namespace {
 
 constexpr double kPackCyclesPerVector = 8;  // A read from the last-level cache, a transpose and a write.
+constexpr int64_t kCacheLineBytes = 64;
 constexpr int64_t kFarStrideBytes = 1024;
 constexpr double kFarStrideCost = 1.3;      // GPT-2 measured 1.1 on Zen 5, and loses more on older cores.
 constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has less code and is no slower.
@@ -104,6 +105,21 @@ Value pack_streams(Builder& builder, Value matrix) {
   return builder.pack(matrix, (floor_div(dims[1], part) * shape[0] + dims[0]) * part + mod(dims[1], part));
 }
 
+// Rows that are a multiple of a page apart share one set of the first-level cache, where a tile's rows and the panel
+// push each other out. A computed operand is written with a cache line between its rows instead, which costs nothing.
+Value spread_over_sets(Builder& builder, LayoutGuesser& layouts, Value matrix) {
+  const Shape shape = builder.shape(matrix);
+  const int64_t element = byte_size(builder.dtype(matrix));
+  const LayoutGuess guess = layouts.guess(builder.graph(), matrix);
+  const int last = static_cast<int>(shape.size()) - 1;
+  if (guess.exact || guess.stride(last) != 1 || mod(shape[last] * element, kCacheWayBytes) != 0) return matrix;
+  const Value distinct = without_repeats(builder, matrix);
+  Shape padded = builder.shape(distinct);
+  const Coords dims = dims_of(padded);
+  padded.back() = padded.back() + kCacheLineBytes / element;
+  return builder.broadcast(builder.pack(distinct, linearize(dims, padded)), shape);
+}
+
 bool is_large_frozen_matrix(const Graph& graph, LayoutGuesser& layouts, Value value, const Target& target) {
   const Type& type = graph.type(value);
   const Expr bytes = element_count(type.shape) * byte_size(type.dtype);
@@ -123,6 +139,7 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, bo
   const bool is_untiled = !is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
                           rows * columns * depth < kMinTiledProducts;
   if (lies_in_stored_panels(builder.graph(), layouts, b, last)) {
+    if (!is_untiled) a = spread_over_sets(builder, layouts, a);
     return build_product(builder,
                          is_untiled ? Product{a, b} : plan_product(builder.graph(), layouts, a, b, target, true));
   }

@@ -10,9 +10,7 @@ namespace {
 constexpr int kMaxVectors = 4;
 constexpr int kMaxRows = 14;
 constexpr int64_t kRoundExtent = 192;  // A multiple of the width and the height of every good tile.
-// Addresses this far apart share a set of the first-level cache, which has at least this many ways.
-constexpr int64_t kCacheWayBytes = 4096;
-constexpr int64_t kCacheWays = 8;
+constexpr int64_t kCacheWays = 8;      // Of the first-level cache, at least.
 
 // Two multiply-adds and two loads issue in a cycle, a multiply-add takes four, and the second-level cache delivers a
 // vector in two. Loads also cost a little when they are not the limit.

@@ -6,6 +6,8 @@
 
 namespace spotweld::cpu {
 
+constexpr int64_t kCacheWayBytes = 4096;  // Addresses this far apart share a set of the first-level cache.
+
 struct TileChoice {
   op::Tile tile;
   double cycles = 0;  // For each step of the depth, over the whole result.
