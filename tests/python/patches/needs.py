@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from programs import assert_identical, native
 from torch import nn
+from torch._higher_order_ops.associative_scan import associative_scan
 from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -434,6 +435,14 @@ def _():
 @needs("symbolic scales")
 def _():
     one_trace_serves(lambda x: F.interpolate(x, scale_factor=x.shape[0]), small(2, 1, 3))
+
+
+@needs("generic scans")
+def _():
+    def f(x):
+        return associative_scan(lambda a, b: a + b, x, 0, combine_mode="generic")
+
+    one_trace_serves(f, small(5, 3), small(8, 3))
 
 
 @needs("solving for sizes")

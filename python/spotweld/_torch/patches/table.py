@@ -20,6 +20,7 @@ from spotweld._torch.patches import (
     draws,
     fast_recording,
     functional_bodies,
+    generic_scan,
     gradients,
     inference_mode,
     optimizers,
@@ -376,6 +377,12 @@ TABLE = [
         Stage.SIZES,
         "`interpolate` would refuse a scale factor that is computed from sizes.",
         Wrap("torch._C._nn.*upsample*", sizes.with_plain_scales),
+    ),
+    Patch(
+        "generic scans",
+        Stage.SIZES,
+        '`associative_scan` with `combine_mode="generic"` would fix the length of the sequence.',
+        Wrap(f"{_CONTROL}.associative_scan.generic_associative_scan", generic_scan.scan),
     ),
     Patch(
         "solving for sizes",
