@@ -43,6 +43,7 @@ __all__ = [
     "dump_graphs",
     "explain",
     "load",
+    "save",
 ]
 
 
@@ -54,10 +55,25 @@ def capture(
     dynamic_shapes: _Any = None,
     **options: _Any,
 ) -> Program:
-    """Records `f(*args, **kwargs)` as one graph, and compiles it. It changes no tensor and no random state."""
+    """Records `f(*args, **kwargs)` as one graph, and compiles it. It changes no tensor and no random state.
+
+    `f` may also be a `torch.export.ExportedProgram`, which has example arguments and dynamic shapes of its own.
+    """
     from spotweld._capture import captured_program  # It imports torch, which `load` does without.
 
     return captured_program.capture(f, args, kwargs, dynamic_shapes, options)
+
+
+def save(
+    path: str | _os.PathLike[str], programs: _Mapping[str, Program] | Program, targets: _Sequence[str] | None = None
+) -> None:
+    """Writes captured programs to one file, as named entries that share their weights and state.
+
+    Each entry serves all the sizes that its `dynamic_shapes` declares. Saving changes no tensor and no Python object.
+    """
+    from spotweld._capture import captured_program
+
+    captured_program.save(path, programs, targets)
 
 
 def explain(f: _Any, /, *args: _Any, **kwargs: _Any) -> Explanation:

@@ -3,6 +3,7 @@
 import codecs
 import os
 import platform
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import NoReturn
 import spotweld
 from spotweld import _core
 from spotweld._base.options import Settings, read_environment
+from spotweld._tools import compile_command
 
 
 def _replay(path: str) -> None:
@@ -68,10 +70,15 @@ def main() -> NoReturn:
             case ["replay", path] if not path.startswith("-"):
                 _replay(path)
                 sys.exit()
+            case ["compile", *words]:
+                compile_command.run(words)
+                sys.exit()
             case ["doctor"]:
                 _doctor()
-    except (OSError, RuntimeError, ValueError) as error:
+    except (AssertionError, ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"spotweld: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     try:
         os.execv(program, ["spotweld", *sys.argv[1:]])
     except OSError as error:

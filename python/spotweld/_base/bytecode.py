@@ -133,3 +133,21 @@ def is_making_a_message(frame: types.FrameType) -> bool:
     start = max((k + 1 for k, x in enumerate(instructions[:here]) if ends_statement(x)), default=0)
     names = [x.argval for x in instructions[start:here] if x.opcode in dis.hasname]
     return end.opname == "RAISE_VARARGS" or (end.opname == "POP_TOP" and not _MESSAGES.isdisjoint(names[:2]))
+
+
+def is_bound_to_raise(frame: types.FrameType) -> bool:
+    """Whether every path from where the frame is ends in a `raise`, as while it words a failed assertion."""
+    instructions = _instructions(frame.f_code)
+    positions = {x.offset: k for k, x in enumerate(instructions)}
+    pending, seen = [max(k for offset, k in positions.items() if offset <= frame.f_lasti)], set()
+    while pending:
+        if (position := pending.pop()) in seen:
+            continue
+        seen.add(position)
+        if position == len(instructions) or (x := instructions[position]).opname.startswith(("RETURN_", "YIELD_")):
+            return False
+        if x.opcode in dis.hasjrel or x.opcode in dis.hasjabs:
+            pending.append(min(k for offset, k in positions.items() if offset >= x.argval))
+        if x.opname not in ("RAISE_VARARGS", "RERAISE") and ("JUMP" not in x.opname or "_IF_" in x.opname):
+            pending.append(position + 1)
+    return True

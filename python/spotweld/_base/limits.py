@@ -4,6 +4,8 @@ from spotweld._base.errors import UnsupportedError
 
 # A training step of a model with a hundred layers has about 50,000.
 MAX_OPERATORS = 200_000
+# For one entry of a saved file. It is enough for each power of two, and for each of a few small sizes.
+MAX_VARIANTS = 64
 
 
 class TooLarge(UnsupportedError):

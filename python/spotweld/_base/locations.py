@@ -2,12 +2,14 @@
 
 import enum
 import functools
+import itertools
 import re
 import sys
 import sysconfig
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 
@@ -67,8 +69,23 @@ def current_stack() -> str | None:
 
 
 def where_raised(error: BaseException) -> str:
+    return _lines(traceback.extract_tb(error.__traceback__))
+
+
+def frames_within(outer: CodeType) -> list[FrameType]:
+    """Those that `outer` has called, from the outermost."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [*itertools.takewhile(lambda frame: frame.f_code is not outer, frames)][::-1]
+
+
+def where_in(frames: Sequence[FrameType]) -> str:
+    places = ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames)
+    return _lines([traceback.FrameSummary(*place, lookup_line=False) for place in places])
+
+
+def _lines(stack: Sequence[traceback.FrameSummary]) -> str:
     """The innermost line outside PyTorch and Spotweld, and then the user's own if that is a library's."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_plumbing(frame.filename)]
+    frames = [frame for frame in stack if not _is_plumbing(frame.filename)]
     own = [frame for frame in frames if author_of(frame.filename) is Author.USER]
     shown = frames[-1:] + [frame for frame in own[-1:] if frame is not frames[-1]]
     return "".join(f"\n  {frame.filename}:{frame.lineno}: {frame.line}" for frame in shown)

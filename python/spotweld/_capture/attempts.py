@@ -1,18 +1,24 @@
 """Records a call as often as it takes: again with plain floats if it fails, and again after its side effects."""
 
+import contextlib
 import dataclasses
 
 from spotweld._base import locations
 from spotweld._base.errors import CaptureError
-from spotweld._capture.dynamic_shapes import DynamicShapes
+from spotweld._base.limits import MAX_VARIANTS
+from spotweld._capture.dynamic_shapes import DynamicShapes, Hints
 from spotweld._capture.recording import Call, Recording
 from spotweld._capture.refusals import NEEDS_NUMBER
 from spotweld._capture.state.changes import redo
+from spotweld._capture.symbolic_arguments import Pinned
+from spotweld._torch.api import symints
 
 
 def record(call: Call) -> list[Recording]:
     """A function that changes the Python state is recorded twice: for this call, and for the calls after it."""
     first = _record_once(call)
+    for pinned in first.sizes.pinned.values() if call.is_example else ():
+        _check_varies(call, first, pinned)
     # Flags cannot change without end, and the other use of a second recording is to show that the first can be saved.
     if not first.effects or (first.stored_tensors and all(type(new) is bool for _, new in first.effects)):
         return [first]
@@ -30,8 +36,27 @@ def record(call: Call) -> list[Recording]:
     return [first, second]
 
 
+def _check_varies(call: Call, recording: Recording, pinned: Pinned) -> None:
+    """The example may only be a special case, as under `if n == 2`. A trace at the next size shows that."""
+    mark, roots = pinned.mark, recording.sizes.roots
+    values = {root: symints.example(size) for root, size in roots.items()}
+    values[mark.root] += -1 if values[mark.root] == mark.highest else 1
+    fixed = {root for root, size in roots.items() if type(size) is int or values[root] < 2}
+    has_few_values = mark.highest is not None and mark.highest - mark.lowest < MAX_VARIANTS
+    with contextlib.suppress(Exception):
+        other = _record_once(dataclasses.replace(call, is_example=False, hints=Hints(values, fixed)))
+        if has_few_values or mark.root not in other.sizes.pinned:
+            return
+    symbol = symints.expression(roots[mark.root], original=True)
+    lines = [own for condition, own in recording.assumptions.lines.items() if symbol in condition.free_symbols]
+    raise CaptureError(
+        f"{pinned.place} is marked as dynamic, but the function works only where it is {pinned.size}, or needs a trace "
+        f"for each size:{''.join(lines[-1:])}\nLeave it out of dynamic_shapes, or mark it with Dim.AUTO."
+    )
+
+
 def _record_once(call: Call) -> Recording:
-    recording = Recording(call, bakes_floats=False)
+    recording = Recording(call, call.bakes_floats)
     try:
         return recording.trace()
     except Exception as error:

@@ -1,6 +1,7 @@
 """The front end that records a whole function at the dispatcher."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import os
@@ -9,19 +10,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.export import ExportedProgram
 
 from spotweld._base import progress
 from spotweld._base.errors import CaptureError, GuardError, UnsupportedError
 from spotweld._base.options import Options, parse_options, read_environment
 from spotweld._calling import binding
 from spotweld._calling.program import Program
-from spotweld._capture import saving
 from spotweld._capture.attempts import record
 from spotweld._capture.dynamic_shapes import DynamicShapes, by_name
-from spotweld._capture.export import check_exportable, export
+from spotweld._capture.exported import Exported
 from spotweld._capture.recording import Call
-from spotweld._capture.saving import Export
-from spotweld._capture.trace import Trace
+from spotweld._capture.saving.entries import gather
+from spotweld._capture.saving.source import Source
+from spotweld._capture.saving.writing import check_targets
+from spotweld._capture.trace import Trace, unsteady
 from spotweld._compile.fallback import Reporter
 from spotweld._graph.graph import Graph
 from spotweld._importer.passes import open_graph
@@ -36,7 +39,7 @@ _ATTEMPTS = 3  # Another thread may change the state during a trace.
 
 
 class CapturedProgram(Program):
-    def __init__(self, call: Call, options: Options) -> None:
+    def __init__(self, call: Call, options: Options, compiles_now: bool) -> None:
         super().__init__(call.signature)
         self.__wrapped__ = call.function
         self._options = options
@@ -46,7 +49,8 @@ class CapturedProgram(Program):
         self._causes: collections.Counter[str] = collections.Counter()  # How often each change has taken a trace.
         trace = self._add_trace(call)
         # The general trace may not hold for an example of size 0 or 1.
-        if (inputs := trace.inputs_for(binding.bind(call.signature, call.args, call.kwargs))) is not None:
+        inputs = trace.inputs_for(binding.bind(call.signature, call.args, call.kwargs))
+        if compiles_now and inputs is not None:
             try:
                 trace.admit(inputs)
             except GuardError as error:
@@ -104,23 +108,19 @@ class CapturedProgram(Program):
             trace = self._trace_again(args, kwargs, arguments)
             if (inputs := trace.inputs_for(arguments)) is not None:
                 return trace, inputs
-        raise _unsteady(trace, arguments)
+        raise unsteady(trace, arguments)
 
-    def _export(self) -> Export:
+    def _source(self, name: str) -> Source:
         """For the example's arguments and grad mode, and for the Python state as it is now."""
         first = self._traces[0]
-        check_exportable(first)
         args, kwargs = first.example()
         arguments = binding.bind(self.__signature__, args, kwargs)
-        with self._lock, torch.set_grad_enabled(first.modes.grad):
-            for trace in self._traces:
-                if trace.is_general and (inputs := trace.gather(arguments)) is not None:
-                    return export(trace, inputs)
-            first.check(arguments)
-            trace = self._add_trace(self._call_with(args, kwargs, is_example=True))
-            if (inputs := trace.gather(arguments)) is None:
-                raise _unsteady(trace, arguments)
-            return export(trace, inputs)
+        call = self._call_with(args, kwargs, is_example=True)
+        with torch.set_grad_enabled(first.modes.grad):
+            general = next((x for x in self._traces if x.is_general and x.gather(arguments) is not None), None)
+            if general is None:
+                first.check(arguments)
+            return Source(name, call, self._options, general or self._add_trace(call))
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -131,7 +131,7 @@ class CapturedProgram(Program):
 
     @hidden_from_dynamo
     def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None = None) -> None:
-        saving.save(self._export(), path, targets, self._options)
+        save(path, self, targets)
 
     @hidden_from_dynamo
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -147,9 +147,35 @@ class CapturedProgram(Program):
         return trace.route.run(*inputs)
 
 
-def _unsteady(trace: Trace, arguments: list[Any]) -> GuardError:
-    name = trace.changed_state(arguments) or "the Python state"
-    return GuardError(f"{name!r} changes while the function is traced, so no trace holds for it")
+@hidden_from_dynamo
+def save(path: str | os.PathLike[str], programs: Any, targets: Sequence[str] | None) -> None:
+    entries = _by_entry(programs)
+    os.fspath(path)
+    check_targets(targets)
+    with contextlib.ExitStack() as stack, progress.doing("saving"):
+        for program in sorted(set(entries.values()), key=id):  # In one order, so that two saves cannot deadlock.
+            stack.enter_context(program._lock)
+        file = gather([program._source(name) for name, program in entries.items()])
+        if not file.has_state:  # Or else a call could change that while it is written.
+            stack.close()
+        file.write(path, targets, Options(cache=all(program._options.cache for program in entries.values())))
+
+
+def _by_entry(programs: Any) -> dict[str, CapturedProgram]:
+    entries = {"forward": programs} if isinstance(programs, Program) else programs
+    if not isinstance(entries, Mapping):
+        raise TypeError(f"save takes a path and a dict of captured programs by name, not a {type(programs).__name__}")
+    if not entries:
+        raise ValueError("there are no programs to save")
+    for name, program in entries.items():
+        if not isinstance(name, str):
+            raise TypeError(f"an entry's name must be a str, not {name!r}")
+        if not name or not name.isprintable():
+            raise ValueError(f"an entry's name must be printable text, not {name!r}")
+        if not isinstance(program, CapturedProgram):
+            kind = "a loaded program" if isinstance(program, Program) else f"a {type(program).__name__}"
+            raise TypeError(f"the entry {name!r} is {kind}; save takes what spotweld.capture returns")
+    return dict(entries)
 
 
 def _signature_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.Signature:
@@ -162,22 +188,27 @@ def _defaults(signature: inspect.Signature) -> list[tuple[str, int]]:
 
 @hidden_from_dynamo
 def capture(
-    function: Callable[..., Any],
+    function: Callable[..., Any] | ExportedProgram,
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
     options: Mapping[str, Any],
+    for_calls: bool = True,
 ) -> Program:
+    """A program that is only for saving, and not `for_calls`, is not compiled for this machine."""
     if not callable(function):
-        raise TypeError(f"capture takes a function or a module, not a {type(function).__name__}")
+        raise TypeError(f"capture takes a function, a module or an exported program, not a {type(function).__name__}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of example arguments, such as (x,), not a {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of example arguments, not a {type(kwargs).__name__}")
     chosen = parse_options({name: value for name, value in options.items() if name != "mode"}, options.get("mode"))
     read_environment()
-    function = uncompiled(function)
-    args, kwargs = tuple(args), dict(kwargs or {})
+    exported = Exported(function) if isinstance(function, ExportedProgram) else None
+    function = uncompiled(function) if exported is None else exported.module
+    args, kwargs = (tuple(args), dict(kwargs or {})) if exported is None or args or kwargs else exported.example
     signature = _signature_of(function, args, kwargs)
+    if exported is not None and dynamic_shapes is None:
+        dynamic_shapes = exported.marks(signature)
     shapes = DynamicShapes(dynamic_shapes, function, signature, args, kwargs)
-    return CapturedProgram(Call(function, signature, args, kwargs, shapes), chosen)
+    return CapturedProgram(Call(function, signature, args, kwargs, shapes), chosen, for_calls)

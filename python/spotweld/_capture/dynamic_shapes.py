@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -31,7 +31,20 @@ class Dimension:
     must_vary: bool = True  # A function that works for only one value of it is an error.
 
 
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """Sizes to trace for, in place of those that the arguments have."""
+
+    values: Mapping[object, int]  # By the root.
+    fixed: Container[object] = ()  # The roots that are constants in the trace.
+    takes_shortcuts: bool = True  # Without any, the trace is slower, but its guards also hold for an exception.
+
+
 Marks = Mapping[int | None, Dimension]  # By the number of a tensor's dimension. None stands for an integer itself.
+
+
+class MarksByName(dict[str, Marks]):
+    """By the name of a tensor or an integer among the arguments."""
 
 
 def where(name: str, dim: int | None) -> str:
@@ -159,25 +172,27 @@ class DynamicShapes:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> None:
-        self.marks: dict[str, Marks] = {}  # By the name of a tensor or an integer among the arguments.
+        self.marks = spec if isinstance(spec, MarksByName) else MarksByName()
         if spec is None:
             return
+        arguments = binding.bind(signature, args, kwargs)
         if hasattr(spec, "dynamic_shapes"):  # A ShapesCollection, or AdditionalInputs.
             spec = spec.dynamic_shapes(function, args, kwargs)
-        specs = _by_parameter(spec, signature, args, kwargs)
-        examples = {}
-        parts = _parts(signature, binding.bind(signature, args, kwargs))
-        for parameter, (tree, name, items) in zip(signature.parameters, parts, strict=True):
+        if spec is not self.marks:
+            self._read(_by_parameter(spec, signature, args, kwargs), signature, arguments)
+        self._check_roots()
+        try:
+            self.solve(dict(by_name(signature, arguments)))
+        except GuardError as error:
+            raise ValueError(f"the examples do not fit dynamic_shapes: {str(error).splitlines()[0]}") from None
+
+    def _read(self, specs: Mapping[str, Any], signature: inspect.Signature, arguments: Sequence[Any]) -> None:
+        for parameter, (tree, name, items) in zip(signature.parameters, _parts(signature, arguments), strict=True):
             for (leaf, _), own, item in zip(
                 tree.leaves(name), _leaf_specs(tree, specs.get(parameter), name), items, strict=True
             ):
                 if own is not None and (marks := _marks(own, item, leaf)):
-                    self.marks[leaf], examples[leaf] = marks, item
-        self._check_roots()
-        try:
-            self.solve(examples)
-        except GuardError as error:
-            raise ValueError(f"the examples do not fit dynamic_shapes: {str(error).splitlines()[0]}") from None
+                    self.marks[leaf] = marks
 
     def _check_roots(self) -> None:
         dimensions = [dimension for marks in self.marks.values() for dimension in marks.values()]

@@ -16,7 +16,7 @@ from spotweld._base.errors import CaptureError
 from spotweld._calling import binding, containers, trees
 from spotweld._calling.routes import Access
 from spotweld._calling.trees import Kind, Tree
-from spotweld._capture.dynamic_shapes import DynamicShapes, by_name
+from spotweld._capture.dynamic_shapes import DynamicShapes, Hints, by_name
 from spotweld._capture.refusals import check_generators, check_storable, refusal_for
 from spotweld._capture.state.changes import Change, forget_patches, holds_traced, undo
 from spotweld._capture.state.execution import Execution
@@ -31,6 +31,7 @@ from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.api.tensors import is_wrapped
 from spotweld._torch.patches.plain_numbers import PLAIN_TYPES
 from spotweld._torch.patches.shapes import unrecorded
+from spotweld._torch.tracing.assumptions import Assumptions, graph_so_far
 from spotweld._torch.tracing.python_values import PythonValues
 from spotweld._torch.tracing.tracer import Input, Tracer, is_traced
 
@@ -43,6 +44,8 @@ class Call:
     kwargs: Mapping[str, Any]
     shapes: DynamicShapes
     is_example: bool = True  # It is the one given to `capture`, and no later call that needs a trace of its own.
+    hints: Hints | None = None
+    bakes_floats: bool = False  # Whether float arguments are constants from the first attempt on.
 
 
 class Recording:
@@ -62,7 +65,7 @@ class Recording:
 
     def __init__(self, call: Call, bakes_floats: bool) -> None:
         self._call = call
-        self._bakes_floats = bakes_floats
+        self.bakes_floats = bakes_floats
         self._roots: list[tuple[str, Any]] = [("", call.function), *(("a mode", x) for x in function_modes())]
         self.modes = Modes()
         self.pinned: list[Any] = []  # The objects that the program returns or stores as they are.
@@ -86,7 +89,8 @@ class Recording:
         self._tracer = Tracer(locations.current_stack)
         self.values = PythonValues(self._tracer)
         self.settings = Settings(None if bakes_floats else self.values, len(self.leaves))
-        self.sizes = SizedInputs(call.shapes, dict(named), self._tracer, call.is_example)
+        self.sizes = SizedInputs(call.shapes, dict(named), self._tracer, call.is_example, call.hints)
+        self.assumptions = Assumptions(self._tracer, self.values, Recording.trace.__code__)
         self.gradients: list[Place] = []  # Of the arguments that need one.
 
     def trace(self) -> "Recording":
@@ -105,6 +109,11 @@ class Recording:
         tensors = iter(self.leaves)
         self.parameters = [tree.map_leaves(lambda x: self._guard_leaf(x, next(tensors))) for tree in self.parameters]
         return self
+
+    def conditions_so_far(self) -> list[Any]:
+        """After `trace` has raised: wherever these hold, the function takes the same path to the same exception."""
+        from_python = [x for x in self.values.numbers.conditions if x not in self.assumptions.in_messages]
+        return self.sizes.assumed([graph_so_far(self._tracer)], from_python)
 
     def _guard_leaf(self, tree: Tree, leaf: Any) -> Tree:
         return self.tensor_tree(leaf) if tree.kind is Kind.TENSOR else tree
@@ -134,7 +143,7 @@ class Recording:
                     raise CaptureError(f"argument {parameter.name!r} is a DTensor that needs a gradient; detach it")
                 self.leaves.append(item)
                 return Tree(Kind.TENSOR)
-            if type(item) is float and math.isfinite(item) and not self._bakes_floats:
+            if type(item) is float and math.isfinite(item) and not self.bakes_floats:
                 self.leaves.append(item)
                 return Tree(Kind.NUMBER, (float,))
             if hasattr(type(item), "__array_interface__") and type(item).__hash__ is None:

@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
-from spotweld._base.errors import CaptureError
-from spotweld._capture.dynamic_shapes import Dimension, DynamicShapes, size_of, where
+from spotweld._capture.dynamic_shapes import Dimension, DynamicShapes, Hints, size_of, where
 from spotweld._importer.sizes.symbols import holds, in_words, solve
 from spotweld._torch.api import symints
 from spotweld._torch.api.fakes import make_fake
@@ -40,22 +39,38 @@ def _strides_like(example: torch.Tensor, shape: Sequence[Any]) -> list[Any]:
     return strides
 
 
+class Pinned(NamedTuple):
+    place: str
+    mark: Dimension
+    size: int
+
+
 class SizedInputs:
-    def __init__(self, shapes: DynamicShapes, arguments: Mapping[str, Any], tracer: Tracer, first: bool) -> None:
+    def __init__(
+        self, shapes: DynamicShapes, arguments: Mapping[str, Any], tracer: Tracer, first: bool, hints: Hints | None
+    ) -> None:
         """The `first` trace is the general one. A later one may be there for a size of 0 or 1, and fixes those."""
         self._marks = shapes.marks
         self._mode = tracer.fake_mode  # Not the tracer, which holds the model's tensors.
         self._first = first
-        self._examples = shapes.solve(arguments)
-        self._roots: dict[object, Any] = {}
+        self._hints = hints
+        self._examples = shapes.solve(arguments) if hints is None else hints.values
+        self.roots: dict[object, int | torch.SymInt] = {}
         self._traced: dict[int, Any] = {}  # By the position among the inputs.
         self._sizes: list[tuple[str, int | None, Dimension, Any]] = []
+        self.pinned: dict[object, Pinned] = {}  # The roots that should vary, but have one value in this trace.
         self.conditions: list[Any] = []
         self.conditions_for_values: list[Any] = []  # Without those that only results' layouts depend on.
 
     def _root(self, mark: Dimension) -> Any:
         example = self._examples[mark.root]
-        if mark.lowest == mark.highest or (example < 2 and not (self._first and mark.must_vary)):
+        if self._hints is not None and mark.lowest != mark.highest and mark.root not in self._hints.fixed:
+            return new_size(self._mode.shape_env, example, mark.lowest, mark.highest)
+        if (
+            self._hints is not None
+            or mark.lowest == mark.highest
+            or (example < 2 and not (self._first and mark.must_vary))
+        ):
             return example
         # Tracing follows the example wherever the function asks, and 0 and 1 are the answers that hold least often.
         typical = max(example, 2 if mark.highest is None else min(2, mark.highest))
@@ -67,9 +82,9 @@ class SizedInputs:
             return None
         sizes = {}
         for dim, mark in self._marks[name].items():
-            if mark.root not in self._roots:
-                self._roots[mark.root] = self._root(mark)
-            sizes[dim] = self._roots[mark.root] * mark.scale + mark.offset
+            if mark.root not in self.roots:
+                self.roots[mark.root] = self._root(mark)
+            sizes[dim] = self.roots[mark.root] * mark.scale + mark.offset
             self._sizes.append((name, dim, mark, sizes[dim]))
         if None in sizes:
             self._traced[position] = size = sizes[None]
@@ -91,29 +106,32 @@ class SizedInputs:
     def tracing(self) -> contextlib.AbstractContextManager[object]:
         marks = [mark for own in self._marks.values() for mark in own.values()]
         small = any(mark.lowest * mark.scale + mark.offset < 2 for mark in marks)
+        if self._hints is not None and not self._hints.takes_shortcuts:
+            return keeping_sizes_symbolic(False, shortcuts=False)
         return keeping_sizes_symbolic(small) if marks else contextlib.nullcontext()
 
+    def assumed(self, graphs: Sequence[torch.fx.Graph], from_python: Sequence[Any]) -> list[Any]:
+        """What the path through the function depends on. PyTorch does not know of the conditions `from_python`."""
+        conditions = [*self.conditions, *Symbols(self._mode).assumptions(), *from_python]
+        for node in (node for graph in graphs for node in graph.nodes):
+            if "squeeze" in str(node.target) and "unsqueeze" not in str(node.target) and node.op == "call_function":
+                conditions += _kept_by_squeeze(node)
+        return conditions
+
     def finish(self, module: torch.fx.GraphModule, from_python: Sequence[Any]) -> None:
-        """Gathers the conditions, once the function has run. PyTorch does not know of those `from_python`."""
+        """Gathers the conditions, once the function has run."""
         if not self._marks:
             return
         symbols = Symbols(self._mode)
-        self.conditions += [*symbols.assumptions(), *from_python]
-        for graph in (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)):
-            for node in graph.nodes:
-                if "squeeze" in str(node.target) and "unsqueeze" not in str(node.target) and node.op == "call_function":
-                    self.conditions += _kept_by_squeeze(node)
-        self.conditions_for_values = list(self.conditions)
-        self.conditions += conditions_for_layouts(module.graph)
+        graphs = [part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule)]
+        self.conditions_for_values = self.assumed(graphs, from_python)
+        self.conditions = [*self.conditions_for_values, *conditions_for_layouts(module.graph)]
         for name, dim, mark, size in self._sizes:
-            if not isinstance(size, torch.SymInt) or not (self._first and mark.must_vary):
+            if not isinstance(size, torch.SymInt) or not mark.must_vary:
                 continue
             lowest, highest = symbols.bounds(sympy.sympify(expression(size)))
             if lowest is not None and lowest == highest:
-                raise CaptureError(
-                    f"{where(name, dim)} is marked as dynamic, but the function works only where it is {lowest}.\n"
-                    "Leave it out of dynamic_shapes, or mark it with Dim.AUTO."
-                )
+                self.pinned.setdefault(mark.root, Pinned(where(name, dim), mark, lowest))
 
     def broken(self, arguments: Mapping[str, Any]) -> str | None:
         """A condition that the arguments do not meet, in words."""

@@ -18,10 +18,13 @@ from spotweld._calling.routes import Route
 from spotweld._calling.trees import Tree, sequence
 from spotweld._capture.guards import Guards
 from spotweld._capture.recording import Call, Recording
-from spotweld._capture.state.places import Path, store
+from spotweld._capture.state.optimizers import is_optimizer_state
+from spotweld._capture.state.places import Path, Place, store
+from spotweld._capture.state.search import State
 from spotweld._compile.fallback import Reporter
 from spotweld._compile.specializer import Specializer, find_writes
 from spotweld._torch.api.tensors import is_wrapped
+from spotweld._torch.tracing.assumptions import float_conditions
 
 _AGAIN = "\nCapture it again."
 
@@ -108,6 +111,28 @@ class _Runner:
         return outputs
 
 
+class Store(NamedTuple):
+    """A change that a call makes to the Python state."""
+
+    name: str
+    path: Path
+    tree: Tree  # Of the new value. Its leaves are outputs of the graph.
+    is_training: bool  # Whether it is a parameter's gradient, or an optimiser's state.
+
+    @staticmethod
+    def of(place: Place, tree: Tree) -> "Store":
+        path = Path.to(place)
+        return Store(place.name, path, tree, (place.is_gradient and not path.from_input) or is_optimizer_state(place))
+
+
+def _outermost_modules(state: State) -> list[tuple[str, Path]]:
+    def is_module(place: Place) -> bool:
+        return issubclass(type(place.value), torch.nn.Module)
+
+    places = (snapshot.place for snapshot in state.snapshots.values() if is_module(snapshot.place))
+    return [(place.name, Path.to(place)) for place in places if not any(map(is_module, place.way()[:-1]))]
+
+
 def bake(trees: Sequence[Tree], numbers: Mapping[int, float], positions: set[int]) -> list[Tree]:
     """The floats at `positions` stay inputs, but must keep their values."""
     counter = itertools.count()
@@ -130,18 +155,24 @@ class Trace:
         self._plain_leaves = [None if isinstance(x, torch.Tensor) else x for x in recording.leaves]
         self.signature = call.signature
         self.numbers = {k: x for k, x in enumerate(recording.leaves) if isinstance(x, float)}
-        self.assumed_floats = recording.values.floats_assumed()
+        self.bakes_floats = recording.bakes_floats
+        self.float_conditions = float_conditions(recording.values)
         self.parameters = bake(recording.parameters, self.numbers, recording.values.floats_used_by_python())
         self.result = recording.result
         self.module = recording.graph.module
+        self.input_views = recording.graph.input_views
         self.argument_names = recording.names
         self.needs_strides = recording.needs_strides
         self.shapes = call.shapes
         self.sizes = recording.sizes
+        self.assumptions = recording.assumptions
+        self.modules = _outermost_modules(recording.state)
+        self.changes = [Store.of(place, tree) for place, tree in recording.stored]
         self.lifted = [(place.name, Path.to(place)) for place in recording.lifted]
         self.effects = [place.name for place, _ in recording.effects]
         self.stored = recording.stored_tensors
         self.settings = recording.settings.names * recording.steps
+        self.setting_trees = [(place.key, tree) for place, tree in recording.settings.entries] * recording.steps
         self._names = self.argument_names + self.settings + [name for name, _ in self.lifted]
         floats = recording.settings.floats * recording.steps
         inputs = recording.leaves + floats + [place.value for place in recording.lifted]
@@ -163,7 +194,7 @@ class Trace:
         read = {id(place.value) for place in recording.lifted}
         runner = _Runner(
             self._dispatcher,
-            [Path.to(place) for place, _ in recording.stored],
+            [change.path for change in self.changes],
             _core.Tree(sequence(list, [tree for _, tree in recording.stored])),
             len(list(self.result.leaves(""))),
             recording.differentiable,
@@ -253,3 +284,8 @@ class Trace:
             written, other = (self._names[position] for position in overlap.args[1:])
             shared = "has elements that share memory" if written == other else f"shares memory with {other!r}"
             raise GuardError(f"the program writes {written!r}, which {shared}.\nPass a clone of it.") from None
+
+
+def unsteady(trace: Trace, arguments: Sequence[Any]) -> GuardError:
+    name = trace.changed_state(arguments) or "the Python state"
+    return GuardError(f"{name!r} changes while the function is traced, so no trace holds for it")

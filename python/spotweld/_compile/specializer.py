@@ -38,15 +38,8 @@ from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.api.tensors import storage_id
 from spotweld._torch.distributed.collective import Collective
 from spotweld._torch.distributed.functional_collectives import collectives_in
-from spotweld._torch.patches.copies import conditions_for_copies, conditions_for_formats
 
 aten = torch.ops.aten
-
-_WOULD_VIEW = (
-    "At this size eager's reshape or contiguous gives a view, where the program has a copy. "
-    "To copy at every size, call clone(memory_format=torch.contiguous_format) there."
-)
-_OTHER_FORMAT = "At this size eager gives a result another memory format."
 
 
 def dispatcher(
@@ -108,6 +101,19 @@ class _Epilogue:
             arguments[position].copy_(outputs.pop())
         torch.autograd.graph.increment_version([arguments[position] for position in self.written])
         return outputs
+
+
+def _as_general_as_possible(sizing: Sizing, run: Callable[[Sizes], Builder]) -> tuple[Builder, str]:
+    try:
+        builder = sizing.attempt(sizing.examples(), set(), run)
+        if not builder.refusals:
+            return builder, ""
+        reason = f"Spotweld needs fixed sizes for {describe(builder.refusals)[0]}"
+    except MustBeFixed as error:
+        reason = str(error)
+    if (best := sizing.best(sizing.examples(), run)) is None:
+        raise UnsupportedError(f"cannot save the program for dynamic shapes, because {reason}")
+    return best, reason
 
 
 class Specializer:
@@ -259,24 +265,18 @@ class Specializer:
         # Nothing counts an inference tensor's changes.
         return {k for k in weights if host.is_native(arguments[k]) and not arguments[k].is_inference()}
 
-    def for_saving(
-        self, numbers: Mapping[int, float], weights: Sequence[torch.Tensor], conditions: Sequence[Any]
-    ) -> Builder:
-        """The graph as it was traced. Its last inputs are `weights`, and they are constant unless it writes them."""
+    def for_saving(self, numbers: Mapping[int, float], weights: Sequence[torch.Tensor]) -> tuple[Builder, str]:
+        """The graph as it was traced. Its last inputs are `weights`, and they are constant unless it writes them.
+
+        If some sizes had to become constants, the text says why.
+        """
         count = len(self._inputs) - len(weights)
         arguments = [numbers.get(k, node.meta["val"]) for k, node in enumerate(self._inputs[:count])]
         run = functools.partial(self._import, [*arguments, *weights], set(range(count, len(self._inputs))), saving=True)
-        sizing = Sizing.of(self._graph.module, conditions)
-        try:
-            with compiling():
-                builder = sizing.attempt(sizing.examples(), set(), run) if sizing else run(None)
-                if sizes := builder.propagator.sizes:
-                    sizes.guard(builder.graph, conditions_for_copies(self._graph.module.graph), _WOULD_VIEW)
-                    sizes.guard(builder.graph, conditions_for_formats(self._graph.module.graph), _OTHER_FORMAT)
-        except MustBeFixed as error:
-            raise UnsupportedError(f"cannot save the program for dynamic shapes, because {error}") from None
+        with compiling():
+            builder, reason = (run(None), "") if self._sizing is None else _as_general_as_possible(self._sizing, run)
         self._edit(builder)
-        return builder
+        return builder, reason
 
     def _edit(self, builder: Builder) -> None:
         if self._options.passes:

@@ -154,10 +154,8 @@ def test_what_tracing_assumed_is_checked_and_other_sizes_are_traced_again(tmp_pa
     assert compilations(f, captured((ROWS, COLUMNS)), calls) == 3
     captured((ROWS, COLUMNS))(f, calls[0]).save(tmp_path / "f.weld", targets=["avx2"])
     loaded = spotweld.load(tmp_path / "f.weld")
-    torch.testing.assert_close(loaded(*calls[1]), f(*calls[1]))
-    for args, condition in ((calls[2], r"x.shape\[0\] > 4|x.shape\[0\]|dimension 0"), (calls[4], r"x.shape\[1\] != 1")):
-        with pytest.raises(spotweld.GuardError, match=condition):
-            loaded(*args)
+    for args in calls:
+        torch.testing.assert_close(loaded(*args), f(*args))
 
 
 def test_a_pass_inserts_into_a_graph_with_sizes():

@@ -198,11 +198,11 @@ def saved(f, folder):
 
 
 @pytest.mark.parametrize("f", [lambda x: x.t().contiguous(), lambda x: x.t().reshape(-1)])
-def test_a_saved_program_refuses_a_size_at_which_eager_returns_a_view(f, tmp_path):
+def test_a_saved_program_serves_a_size_at_which_eager_returns_a_view(f, tmp_path):
     program = saved(f, tmp_path)
     assert_identical(f, small(2, 4), compiled=program)
-    with pytest.raises(spotweld.GuardError, match=r"(?s)x.shape\[0\] != 1.*gives a view.*call clone"):
-        program(small(1, 4))
+    assert_identical(f, row := small(1, 4), compiled=program)
+    assert program(row).data_ptr() == row.data_ptr()
 
 
 @pytest.mark.parametrize(

@@ -80,9 +80,7 @@ def test_a_function_of_ints_alone(tmp_path):
     assert [*map(program, VALUES)] == [*map(f, VALUES)]
     program.save(tmp_path / "f.weld")
     loaded = spotweld.load(tmp_path / "f.weld")
-    assert loaded(3) == 6
-    with pytest.raises(spotweld.GuardError, match="argument 'k' is 4, but it must be between 0 and 3"):
-        loaded(4)
+    assert [*map(loaded, range(7))] == [*map(f, range(7))]
 
 
 def test_an_int_beyond_the_range_of_sizes():
@@ -136,9 +134,7 @@ def test_a_size_that_is_compared_as_a_float_stays_dynamic(tmp_path):
 
     spotweld.capture(f, (torch.ones(4),), dynamic_shapes=({0: Dim.AUTO},)).save(tmp_path / "f.weld")
     loaded = spotweld.load(tmp_path / "f.weld")
-    agrees(f, loaded, [(torch.randn(n),) for n in (2, 5, 6)])
-    with pytest.raises(spotweld.GuardError):
-        loaded(torch.ones(7))
+    agrees(f, loaded, [(torch.randn(n),) for n in (2, 5, 6, 7, 100)])
 
 
 def test_a_divisor_of_0_raises_as_in_python():

@@ -1,0 +1,215 @@
+"""Finds sizes that satisfy some conditions, or proves that there are none.
+
+The search is branch and bound. The compiler's index expressions bound each condition over a box of sizes, and
+Fourier-Motzkin elimination refutes what no box can, such as `a < b` together with `b < a`.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+from sympy.core.relational import Relational
+
+from spotweld._base.errors import UnsupportedError
+from spotweld._core import Size
+from spotweld._importer.sizes.formulas import NoFormula, translate
+
+Box = Mapping[Any, range]  # The values that each symbol may take. No range is empty.
+Point = dict[Any, int]
+_Inequality = dict[
+    Any, int
+]  # The sum of its terms, each times its coefficient, is at least 0. The constant's term is 1.
+
+_MAX_BOXES = 5000  # A few seconds. The conditions of real models take under a hundred.
+_MAX_INEQUALITIES = 200  # Elimination may square their number at each step.
+
+
+class Undecided(Exception):
+    """The search has given up."""
+
+
+def holds_at(condition: Any, point: Point) -> bool:
+    """True also where it divides by 0, so that neither it nor its negation rules such a point out."""
+    try:
+        return bool(condition.xreplace({symbol: sympy.Integer(x) for symbol, x in point.items()}) == sympy.true)
+    except ZeroDivisionError:
+        return True
+
+
+def _bounds(formula: Any, box: Box) -> tuple[int, int] | None:
+    """Of an integer, or of a condition's margin."""
+    sizes = {}
+    for id, (symbol, values) in enumerate(box.items()):
+        if len(values) == 1:
+            sizes[symbol] = Size(values[0])
+        elif values.step == 1:
+            sizes[symbol] = Size.variable(id, values[0], values[-1], values[0])
+        else:
+            sizes[symbol] = Size.variable(id, 0, len(values) - 1, 0) * values.step + values[0]
+    try:
+        return translate(formula, sizes).bounds
+    except (NoFormula, UnsupportedError, ZeroDivisionError):
+        return None
+
+
+def truth_in(condition: Any, box: Box) -> bool | None:
+    """None unless it is known to be the same throughout the box."""
+    if all(len(box[symbol]) == 1 for symbol in condition.free_symbols):
+        return holds_at(condition, _corner(box))
+    margin = _bounds(condition, box)
+    return None if margin is None or margin[0] < 0 <= margin[1] else margin[0] >= 0
+
+
+def _corner(box: Box) -> Point:
+    return {symbol: values[0] for symbol, values in box.items()}
+
+
+def _false_prefix(condition: Any, box: Box, symbol: Any, backwards: bool) -> int:
+    """A number of the symbol's first or last values at which the condition is proved false."""
+    values = box[symbol]
+
+    def may_hold(count: int) -> bool:
+        part = values[len(values) - count :] if backwards else values[:count]
+        return truth_in(condition, {**box, symbol: part}) is not False
+
+    return 0 if may_hold(1) else bisect.bisect_left(range(1, len(values) + 1), True, key=may_hold)
+
+
+def narrow(box: Box, conditions: Sequence[Any]) -> Box | None:
+    """A box that has all the solutions, or None if there are none."""
+    box = dict(box)
+    for condition in conditions:
+        for symbol in [x for x in box if x in condition.free_symbols]:
+            box[symbol] = box[symbol][_false_prefix(condition, box, symbol, backwards=False) :]
+            if box[symbol]:
+                box[symbol] = box[symbol][: len(box[symbol]) - _false_prefix(condition, box, symbol, backwards=True)]
+            if not box[symbol]:
+                return None
+    return box
+
+
+def _inequalities(condition: Any) -> Iterator[_Inequality]:
+    """What it implies, with each part that is not linear as a term of its own."""
+    if not isinstance(condition, Relational) or not all(side.is_integer for side in condition.args):
+        return
+    terms = sympy.expand_mul(condition.lhs - condition.rhs).as_coefficients_dict()
+    if all(coefficient.is_Integer for coefficient in terms.values()):
+        for sign in {"==": (1, -1), ">=": (1,), ">": (1,), "<=": (-1,), "<": (-1,), "!=": ()}[condition.rel_op]:
+            inequality = {term: sign * int(coefficient) for term, coefficient in terms.items()}
+            yield inequality | {1: inequality.get(1, 0) - (condition.rel_op in ("<", ">"))}
+
+
+def _eliminate(term: Any, below: _Inequality, above: _Inequality) -> _Inequality:
+    """Its constant is rounded down, since all terms are integers."""
+    total = {x: below.get(x, 0) * -above[term] + above.get(x, 0) * below[term] for x in below | above}
+    factor = math.gcd(*(coefficient for x, coefficient in total.items() if x != 1)) or 1
+    return {x: coefficient // factor for x, coefficient in total.items() if coefficient}
+
+
+def _substituted(conditions: Sequence[Any], box: Box) -> list[Any]:
+    """What they imply once a symbol gives way to its one value, or to a symbol that it equals."""
+    replacements = {symbol: sympy.Integer(values[0]) for symbol, values in box.items() if len(values) == 1}
+    for condition in conditions:
+        if isinstance(condition, sympy.Eq) and all(side.is_Symbol for side in condition.args):
+            old, new = (replacements.get(side, side) for side in condition.args)
+            if old.is_Symbol:
+                replacements = {symbol: x.xreplace({old: new}) for symbol, x in replacements.items()} | {old: new}
+    try:
+        return [condition.xreplace(replacements) for condition in conditions] if replacements else []
+    except ZeroDivisionError:
+        return []
+
+
+def _contradict(conditions: Sequence[Any], box: Box) -> bool:
+    conditions = [*dict.fromkeys([*conditions, *_substituted(conditions, box)])]
+    if sympy.false in conditions:
+        return True
+    known = [inequality for condition in conditions for inequality in _inequalities(condition)]
+    terms = [term for term in dict.fromkeys(itertools.chain(*known)) if term != 1]
+    for term in terms:
+        if (bounds := _bounds(term, box)) is not None:
+            known += [{term: 1, 1: -bounds[0]}, {term: -1, 1: bounds[1]}]
+    for term in terms:
+        pairs = itertools.product((x for x in known if x.get(term, 0) > 0), (x for x in known if x.get(term, 0) < 0))
+        derived = [_eliminate(term, *pair) for pair in itertools.islice(pairs, _MAX_INEQUALITIES)]
+        known = [x for x in known if not x.get(term)] + derived
+        if any(x.keys() == {1} and x[1] < 0 for x in known):
+            return True
+    return False
+
+
+def _period(formula: Any, symbol: Any) -> int:
+    """In steps of it, the formula's divisions by constants are linear in the symbol."""
+    if symbol not in formula.free_symbols:
+        return 1
+    period = math.lcm(*(_period(part, symbol) for part in formula.args))
+    divides = type(formula).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and formula.args[1].is_Integer
+    return period * abs(int(formula.args[1])) if divides else period
+
+
+def _split(box: Box, condition: Any) -> list[Box]:
+    """By remainders if the condition divides, and else in halves."""
+    symbols = [symbol for symbol in box if symbol in condition.free_symbols]
+    for symbol in symbols:
+        values, period = box[symbol], _period(condition, symbol)
+        if 1 < (missing := period // math.gcd(period, values.step)) < len(values):
+            factor = min(sympy.primefactors(missing))
+            return [{**box, symbol: values[start::factor]} for start in range(factor)]
+    symbol = max(symbols, key=lambda x: len(box[x]))
+    middle = len(box[symbol]) // 2
+    return [{**box, symbol: box[symbol][:middle]}, {**box, symbol: box[symbol][middle:]}]
+
+
+def _cases(condition: Any) -> list[list[Any]] | None:
+    """Lists of simpler conditions. It holds exactly where all of one list do."""
+    if isinstance(condition, sympy.And):
+        return [list(condition.args)]
+    if isinstance(condition, sympy.Or):
+        return [[part] for part in condition.args]
+    if isinstance(condition, sympy.Ne) and len(condition.free_symbols) > 1 and condition.lhs.is_integer:
+        return [[relation(*condition.args, evaluate=False)] for relation in (sympy.Lt, sympy.Gt)]
+    return None
+
+
+def _search(whole: Box, conditions: Sequence[Any]) -> Point | None:
+    pending: list[tuple[Box, Sequence[Any]]] = [(whole, conditions)]
+    for _ in range(_MAX_BOXES):
+        if not pending:
+            return None
+        given, conditions = pending.pop()
+        if (box := narrow(given, conditions)) is None:
+            continue
+        truths = {condition: truth_in(condition, box) for condition in conditions}
+        if False in truths.values():
+            continue
+        unknown = [condition for condition, truth in truths.items() if truth is None]
+        failing = next((condition for condition in unknown if not holds_at(condition, _corner(box))), None)
+        if failing is None:
+            return _corner(box)
+        if _contradict(unknown, box):
+            continue
+        if (compound := next((x for x in unknown if _cases(x)), None)) is not None:
+            unknown.remove(compound)
+            pending += [(box, [*unknown, *case]) for case in reversed(_cases(compound) or ())]
+        else:
+            pending += [(part, unknown) for part in reversed(_split(box, failing))]
+    raise Undecided
+
+
+def find(box: Box, conditions: Sequence[Any]) -> Point | None:
+    """A point of the box at which all conditions hold, with small values. None is a proof. Raises Undecided."""
+    if not all(holds_at(condition, {}) for condition in conditions if not condition.free_symbols):
+        return None
+    groups = [{symbol} for symbol in box]  # Those that no condition links are solved apart.
+    for symbols in filter(None, (condition.free_symbols for condition in conditions)):
+        groups = [*(x for x in groups if not x & symbols), set().union(*(x for x in groups if x & symbols))]
+    point: Point = {}
+    for group in groups:
+        own = [sympy.to_nnf(x, simplify=False) for x in conditions if x.free_symbols & group]
+        if (found := _search({symbol: box[symbol] for symbol in box if symbol in group}, own)) is None:
+            return None
+        point |= found
+    return point
