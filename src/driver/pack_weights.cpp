@@ -233,11 +233,16 @@ class WeightPacker {
       }
     }
     Layouts chosen;
+    const auto fills_panels = [&](size_t operand) {
+      const Type& type = found_.graph.type(found_.operands[operand].value);
+      return cpu::fills_stored_panels(type.shape.back(), type.dtype);
+    };
     const auto can_read_in_place = [&](size_t operand) {
       return found_.operands[operand].is_view && !found_.operands[operand].is_for_convolution;
     };
     for (const Group& group : groups) {
-      if (packed_bytes(group) <= kMaxPackedGrowth * freed_bytes(group, still_read)) {
+      if (std::ranges::all_of(group.operands, fills_panels) &&
+          packed_bytes(group) <= kMaxPackedGrowth * freed_bytes(group, still_read)) {
         store(group, chosen);
       } else if (std::ranges::all_of(group.operands, can_read_in_place)) {
         chosen.read_in_place.insert(group.weights.begin(), group.weights.end());

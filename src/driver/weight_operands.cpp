@@ -12,6 +12,10 @@
 namespace spotweld {
 namespace {
 
+// A matrix that suits no panels is left for each process to pack if it is no larger than this, which is little
+// beside a process's own memory.
+constexpr int64_t kMaxPrivatelyPackedBytes = 256 << 10;
+
 // For each value of a graph, its copy in the graph of the weights, if it has one.
 using Copies = std::vector<std::optional<Value>>;
 
@@ -132,10 +136,9 @@ class OperandFinder {
       shape.push_back(type.shape[dim]);
       coords.push_back(dims[dim]);
     }
-    if (!copies[source.id] || !has_static_shape(shape) || shape.end()[-2] == 1 ||
-        !cpu::fills_stored_panels(shape.back(), type.dtype)) {
-      return false;
-    }
+    if (!copies[source.id] || !has_static_shape(shape) || shape.end()[-2] == 1) return false;
+    const bool is_large = element_count(shape).value() * byte_size(type.dtype) > kMaxPrivatelyPackedBytes;
+    if (!is_float(type.dtype) || (!is_large && !cpu::fills_stored_panels(shape.back(), type.dtype))) return false;
     Coords renamed(dims.size(), 0);
     for (size_t k = 0; k < kept.size(); ++k) renamed[kept[k]] = dims_of(shape)[k];
     for (Expr& e : map) e = substitute(e, VarKind::Dim, renamed);

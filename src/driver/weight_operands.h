@@ -8,7 +8,7 @@
 
 namespace spotweld {
 
-// A tensor that could be stored in panels. Uses that compute it alike from the same weights share one.
+// A tensor that a product would pack. Uses that compute it alike from the same weights share one.
 struct WeightOperand {
   Value value;                 // In WeightOperands::graph, as [outer..., depth..., columns].
   int outer = 0;               // The number of outer dimensions.

@@ -113,14 +113,21 @@ def test_it_serves_every_number_of_rows(tmp_path):
         torch.testing.assert_close(loaded(x), f(x))
 
 
-@pytest.mark.parametrize("case", ["both ways", "through a second tensor", "returned"])
+def test_computed_rows_that_are_a_page_long_give_eagers_result(reloaded):
+    w, x = weight(32, 1024), torch.randn(2, 9, 1024)
+    torch.testing.assert_close(reloaded(lambda x: F.linear(x.tanh(), w), x)(x), F.linear(x.tanh(), w))
+
+
+@pytest.mark.parametrize("case", ["both ways", "through a second tensor", "returned", "narrow"])
 def test_a_weight_that_no_one_layout_serves_is_read_in_place(case, tmp_path):
-    w, x = weight(64, 96), torch.randn(40, 96)
+    w = weight(10, 8192) if case == "narrow" else weight(64, 96)
+    x = torch.randn(40, w.shape[1])
     transposed = w.t()
     f = {
         "both ways": lambda x: F.linear(x, w).tanh() @ w,
         "through a second tensor": lambda x: F.linear(F.linear(x, w).tanh(), transposed),
         "returned": lambda x: (F.linear(x, w), w[3]),
+        "narrow": lambda x: F.linear(x, w),
     }[case]
     spotweld.capture(f, (x,)).save(tmp_path / "f.weld", targets=["avx2"])
     assert (tmp_path / "f.weld").stat().st_size < 2 * w.nbytes
