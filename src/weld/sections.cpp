@@ -10,6 +10,7 @@
 #include "plan/abi.h"
 #include "runtime/mapping.h"
 #include "runtime/threads.h"
+#include "support/error.h"
 
 namespace spotweld::weld {
 namespace {
