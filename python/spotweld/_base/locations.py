@@ -7,6 +7,7 @@ import re
 import sys
 import sysconfig
 import traceback
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, FrameType
@@ -17,6 +18,7 @@ _TORCH, _SPOTWELD = _PLUMBING = f"{Path(torch.__file__).parent}/", f"{Path(__fil
 _PACKAGES = tuple({f"{sysconfig.get_path(name)}/" for name in ("purelib", "platlib")})
 _STANDARD = (f"{sysconfig.get_path('stdlib')}/", "<frozen ")
 _TORCH_INTERNALS = re.compile(r"_(?!_init__)|fx/|utils/_|overrides\.py|distributed/tensor/(_|placement_types)")
+_origins: dict[str, dict[int, str]] = {}  # By the file and the line of an exported program's generated code.
 
 
 class Author(enum.IntEnum):
@@ -60,10 +62,25 @@ def _is_plumbing(file: str) -> bool:
     )
 
 
+def note_origins(module: torch.fx.GraphModule) -> None:
+    """The lines of its generated code then count as those that its nodes were traced from."""
+    stacks = {node.name: node.meta.get("stack_trace") or "" for node in module.graph.nodes}
+    origins = {}
+    for number, line in enumerate(module.code.splitlines(), start=1):
+        places = re.findall(r'File "(.*)", line (\d+)', stacks.get(line.partition("=")[0].strip(), ""))
+        if places := [place for place in places if not _is_plumbing(place[0])] or places:
+            origins[number] = '  File "{}", line {}'.format(*places[-1])
+    file = type(module).forward.__code__.co_filename
+    _origins[file] = origins
+    weakref.finalize(module, _origins.pop, file, None)
+
+
 def current_stack() -> str | None:
     """The innermost frame outside PyTorch and Spotweld, as a traceback shows it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _is_plumbing(frame.f_code.co_filename):
+        if frame.f_code.co_filename in _origins:
+            return _origins[frame.f_code.co_filename].get(frame.f_lineno)
         frame = frame.f_back
     return None if frame is None else f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}'
 

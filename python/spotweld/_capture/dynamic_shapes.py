@@ -29,6 +29,7 @@ class Dimension:
     scale: int = 1
     offset: int = 0
     must_vary: bool = True  # A function that works for only one value of it is an error.
+    is_exported: bool = False  # Its range is from torch.export, which has not tried the sizes 0 and 1.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from spotweld._base import locations
 from spotweld._calling import binding
 from spotweld._capture.dynamic_shapes import Dimension, Marks, MarksByName, by_name
 from spotweld._torch.api import exported, symints
@@ -29,9 +30,10 @@ def _dimension(program: ExportedProgram, size: Any, place: object) -> Dimension 
     offset, term = formula.as_coeff_Add()
     scale, symbol = term.as_coeff_Mul()
     if not symbol.is_Symbol or not scale.is_Integer or scale < 1:  # The module checks a size such as `a + b` itself.
-        return Dimension(place, None, 0, None)
+        return Dimension(place, None, 0, None, is_exported=True)
     lowest, highest = _range_of(program, symbol)
-    return Dimension((str(symbol),), None, max(lowest, -(int(offset) // int(scale))), highest, int(scale), int(offset))
+    lowest = max(lowest, -(int(offset) // int(scale)))  # No size is negative.
+    return Dimension((str(symbol),), None, lowest, highest, int(scale), int(offset), is_exported=True)
 
 
 def _marks(program: ExportedProgram, traced: Any, position: int) -> Marks:
@@ -69,6 +71,9 @@ class Exported:
         ]
         self.example = exported.arguments_from(program, self._leaves)
         self.module = exported.checking_module(program, *self.example)
+        for part in self.module.modules():
+            if isinstance(part, torch.fx.GraphModule):
+                locations.note_origins(part)
 
     def marks(self, signature: inspect.Signature) -> MarksByName:
         marks = [_marks(self._program, traced, position) for position, traced in enumerate(self._traced)]

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import re
+import textwrap
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -17,7 +18,7 @@ from spotweld._torch.api.exported import read_archive
 
 _IN_PYTHON = "If you trust the file, load it with torch.export.load, and pass that to spotweld.capture"
 _HOW = "Make one with torch.export.save(torch.export.export(model, args), path)"
-_UNKNOWN_CLASS = re.compile(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered")
+_UNKNOWN_CLASS = re.compile(r"Deserializing ([\w.]+)\.\w+ in pytree")
 
 
 def _check_contents(file: IO[bytes]) -> None:
@@ -67,6 +68,12 @@ def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
+def _unreadable(cause: BaseException) -> str:
+    if operator := re.search(r"failed to resolve ([\w.]+) to an operator", str(cause)):
+        return f"it uses the operator {operator[1]}. Name the module that defines that with --import"
+    return f"PyTorch cannot read it: {type(cause).__name__}: {textwrap.shorten(str(cause), 300)}"
+
+
 def _read(file: IO[bytes]) -> dict[str, ExportedProgram]:
     imported = set()
     while True:
@@ -81,9 +88,7 @@ def _read(file: IO[bytes]) -> dict[str, ExportedProgram]:
         except Exception as error:
             cause = _root_cause(error)
             if (unknown := _UNKNOWN_CLASS.search(str(cause))) is None:
-                is_operator = "failed to resolve" in str(cause) or "custom op" in str(cause)
-                remedy = "\nName the module that defines the operator with --import." * is_operator
-                raise ValueError(f"PyTorch cannot read it: {type(cause).__name__}: {cause}{remedy}") from None
+                raise ValueError(_unreadable(cause)) from None
             module = unknown[1]
         # A file does not get to choose what is imported, but for the results of transformers' models.
         if module in imported or not re.fullmatch(r"transformers(\.[a-z]\w*)+", module):

@@ -80,6 +80,8 @@ def run(words: Sequence[str]) -> None:
     output = arguments.output or model.with_suffix(".weld")
     _check_paths(model, output)
     start = time.monotonic()
-    with progress.doing("starting"):
+    with progress.doing("preparing"):
         _compile(model, output, arguments.targets, arguments.modules)
-    print(f"Wrote {str(output)!r}, {output.stat().st_size / 2**20:,.1f} MiB, in {time.monotonic() - start:.0f} s")
+    size = output.stat().st_size
+    amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+    print(f"Wrote {str(output)!r}, {amount}, in {time.monotonic() - start:.0f} s")

@@ -295,3 +295,13 @@ def test_mamba_takes_every_length(saved):
     loaded = saved(f, (ids(2, 20),), [{1: Dim("n", min=2, max=128)}])
     agrees(f, loaded, [(ids(2, n),) for n in (2, 3, 15, 32, 128)])
     assert saved.variants <= 2
+
+
+def test_a_size_that_only_tracing_fails_at_is_not_left_out(saved):
+    def f(x):
+        x = x * 2 if x.shape[0] == 1 else x
+        return torch.batch_norm(x, None, None, torch.zeros(4), torch.ones(4), True, 0.1, 1e-5, False)
+
+    f(torch.ones(1, 4))
+    with pytest.raises(spotweld.UnsupportedError, match=r"(?s)works in eager.*torch.batch_norm.*x.shape\[0\] is 1"):
+        saved(f, (torch.ones(3, 4),), [{0: Dim("n", min=1)}])

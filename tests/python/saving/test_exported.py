@@ -1,6 +1,7 @@
 """Programs from `torch.export`, in Python and through `spotweld compile`."""
 
 import io
+import json
 import pickle
 import sys
 import zipfile
@@ -155,3 +156,41 @@ def test_the_command_names_what_is_wrong_and_unpickles_nothing(command):
         assert message in command(*words, fails=True)
     assert not [path for path in Path().iterdir() if path.suffix != ".pt2"]
     assert Path("good.pt2").read_bytes() == whole
+
+
+def test_batch_norm_in_training_mode_updates_its_statistics(tmp_path):
+    model, x = nn.BatchNorm1d(4), torch.randn(5, 4)
+    spotweld.capture(reloaded(export(model, (x,), dynamic_shapes=[{0: Dim.DYNAMIC}]))).save(
+        tmp_path / "f.weld", ["avx2"]
+    )
+    loaded = spotweld.load(tmp_path / "f.weld")
+    assert_close(loaded(x[:3]), model(x[:3]))
+    assert_close(dict(loaded.state), dict(model.named_buffers()))
+
+
+def test_a_refusal_names_the_line_that_was_exported(command):
+    class Spectrum(nn.Module):
+        def forward(self, x):
+            return torch.fft.fft(x).real
+
+    torch.export.save(export(Spectrum(), (torch.ones(3),)), "f.pt2")
+    assert f"test_exported.py:{Spectrum.forward.__code__.co_firstlineno + 1})" in command("f.pt2", fails=True)
+
+
+def test_the_command_asks_for_the_module_of_an_unknown_class(command, tmp_path):
+    (tmp_path / "own_results.py").write_text(
+        "import dataclasses, torch\n"
+        "@dataclasses.dataclass\n"
+        "class Result:\n    y: torch.Tensor\n"
+        "torch.export.register_dataclass(Result, serialized_type_name='own_results.Result')\n"
+    )
+    torch.export.save(export(nn.ReLU(), (torch.ones(2),)), "plain.pt2")
+    graph = json.loads(zipfile.ZipFile("plain.pt2").read("plain/models/model.json"))
+    signature = graph["graph_module"]["module_call_graph"][0]["signature"]
+    protocol, leaf = json.loads(signature["out_spec"])
+    result = {"type": "own_results.Result", "context": '[["y"], []]', "children_spec": [leaf]}
+    signature["out_spec"] = json.dumps([protocol, result])
+    repacked("plain.pt2", "f.pt2", {"models/model.json": json.dumps(graph)})
+    assert "Add --import own_results" in command("f.pt2", fails=True)
+    command("f.pt2", "--import", "own_results", "--target", "avx2")
+    assert spotweld.load("f.weld")(torch.tensor([-1.0, 2.0])).y.tolist() == [0, 2]

@@ -154,7 +154,7 @@ class Coverage:
         except _OURS:
             raise
         except Exception as error:
-            if works_in_eager(error):
+            if not any(self._declared.marks[x].is_exported for x in small) and works_in_eager(error):
                 raise UnsupportedError(
                     f"cannot save the program, because PyTorch cannot trace a call that works in eager ({error}):"
                     f"{locations.where_raised(error)}"
