@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from programs import assert_identical
+from programs import assert_identical, native
 from torch.export import Dim
 
 import spotweld
@@ -275,3 +275,20 @@ def test_an_empty_tensor_may_be_divided_by_0():
     program = spotweld.capture(f, call(4, 2), dynamic_shapes=[{1: Dim.AUTO}, None])
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         program(*call(4, 0))
+
+
+PADS = {
+    "grows_or_not": lambda x: F.pad(x.t(), (0, x.shape[0] % 3)) + 1,
+    "grows_or_crops": lambda x: F.pad(x.t(), (x.shape[0] - 7, -1)),
+    "made_contiguous": lambda x: F.pad(x.t(), (0, x.shape[0] % 3)).contiguous(),
+}
+
+
+@pytest.mark.parametrize("rows", [(6, 8, 5, 9), (8, 6, 9, 5)])
+@pytest.mark.parametrize("name", PADS)
+def test_a_pad_that_adds_nothing_keeps_the_layout(name, rows):
+    calls = [small(count, 4) for count in rows]
+    agrees(PADS[name], *calls, lowest=2)
+    compiled = native(PADS[name], dynamic=True)
+    for x in calls:
+        assert_identical(PADS[name], x, compiled=compiled)

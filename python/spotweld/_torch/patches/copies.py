@@ -4,6 +4,7 @@ The trace makes a copy where eager might make a view, and takes the example's me
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -153,14 +154,14 @@ def conditions_for_copies(graph: torch.fx.Graph) -> list[Any]:
 
 
 def conditions_for_formats(graph: torch.fx.Graph) -> list[Any]:
-    """Where these hold, no size of 1 makes eager take an image for channels-last, or not, unlike the example."""
+    """Where these hold, eager takes an image for channels-last, and pads in that format, just as in the example."""
     calls = (x for x in _returned(graph, _keeps_format) if _KEEP_FORMAT.search(_name(x)) and _gives_channels(x))
     images = {
         tuple(map(expression, (*x.shape, *x.stride()))): x
         for x in (operand.meta.get("val") for call in calls for operand in call.all_input_nodes)
         if isinstance(x, torch.Tensor) and x.dim() in (4, 5) and x.layout == torch.strided
     }
-    conditions = set()
+    conditions = {expression(x) if example(x) else ~expression(x) for x in _growth_of_pads(graph)}
     for image in images.values():
         shape, strides = [*map(example, image.shape)], [*map(example, image.stride())]
         if None not in (*shape, *strides):
@@ -171,6 +172,30 @@ def conditions_for_formats(graph: torch.fx.Graph) -> list[Any]:
                 if nearly or _suggests_channels_last(own_shape, own_strides) != usual:
                     conditions.add(sympy.Ne(math.prod(ones), 1))
     return sorted(conditions - {sympy.true}, key=str)
+
+
+def _growth_of_pads(graph: torch.fx.Graph) -> Iterator[torch.SymBool]:
+    """For each pad whose layout shows and depends on it, whether the pad adds anything.
+
+    Eager then gives the result a memory format, and otherwise keeps the order of the input's dimensions.
+    """
+    pads = graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default)
+    shown = _returned(graph, _keeps_layout) if pads else set()
+    for pad in filter(shown.__contains__, pads):
+        source, amounts = torch.fx.node.map_arg(pad.args[:2], lambda node: node.meta["val"])
+        shape, strides = [*map(example, source.shape)], [*map(example, source.stride())]
+        if not any(map(has_example, amounts)) or None in (*shape, *strides, *map(example, amounts)):
+            continue
+        order = [0, *range(2, len(shape)), 1] if _suggests_channels_last(shape, strides) else range(len(shape))
+        steps = [strides[dim] for dim in order if strides[dim] and expression(source.shape[dim]) != 1]
+        if steps != sorted(steps, reverse=True):
+            yield functools.reduce(torch.sym_max, amounts) > 0
+
+
+def guard_pads(graph: torch.fx.Graph) -> None:
+    """Has Dynamo trace again where a pad would give a result another layout."""
+    for grows in _growth_of_pads(graph):
+        bool(grows)
 
 
 def _gives_channels(call: torch.fx.Node) -> bool:

@@ -173,6 +173,13 @@ def _rolled(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
     return strides if arguments["dims"] else _row_major(arguments, result)
 
 
+def _padded(arguments: dict[str, Any], result: torch.Tensor) -> Strides:
+    """If nothing is added, eager clones what is left."""
+    if any(amount > 0 for amount in arguments["pad"]):
+        return _memory_format_of_input(arguments, result)
+    return _of_copy(torch.empty_strided(result.shape, arguments["self"].stride(), device="meta"))
+
+
 def _convolved(arguments: dict[str, Any], _result: torch.Tensor) -> Strides:
     """Some of eager's kernels copy each group, and a copy with one number for each image has lost its memory format."""
     image, groups = arguments["input"], arguments["groups"]
@@ -218,6 +225,7 @@ _OPERATORS: dict[Layout, str] = {
     _expanded: "expand",
     _viewed: "view.default _unsafe_view",
     _rolled: "roll",
+    _padded: "constant_pad_nd",
     _convolved: "convolution",
     _indexed: "index.Tensor _unsafe_index",
 }

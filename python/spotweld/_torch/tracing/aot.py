@@ -24,6 +24,7 @@ from spotweld._torch.patches.autocast import (
     without_autocast,
 )
 from spotweld._torch.patches.checks import drop_repeated_checks
+from spotweld._torch.patches.copies import guard_pads
 from spotweld._torch.patches.draws import is_draw
 from spotweld._torch.patches.modes import FakeMode, adopt
 from spotweld._torch.patches.patching import Stage
@@ -49,6 +50,7 @@ def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 def _describe(module: torch.fx.GraphModule, argument_count: int) -> FunctionalGraph:
     meta = torch._guards.TracingContext.get().fw_metadata
     assert meta is not None
+    guard_pads(module.graph)
     first_output = len(meta.tokens) + meta.num_mutated_inp_runtime_indices
     rearranged = len(module.graph.find_nodes(op="placeholder")) - len(meta.tokens) != argument_count
     kinds = [output.output_type.name for output in meta.output_info]
