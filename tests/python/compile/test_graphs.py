@@ -126,8 +126,10 @@ def test_an_operator_without_a_rule_is_decomposed(monkeypatch):
 
 
 def test_corrected_strides_reach_what_follows(monkeypatch):
-    rules = {aten.sin.default: lambda arguments, results: [(1, arguments["self"].shape[0])]}
-    monkeypatch.setattr(propagation, "rule_for", lambda op, _: rules.get(op))
+    def corrections(op, _arguments, results, _sample):
+        return [(0, (1, results[0].shape[0]))] if op is aten.sin.default else []
+
+    monkeypatch.setattr(propagation, "corrections", corrections)
     x = torch.randn(3, 4)
     doubled, flat = native(lambda x: (x.sin() * 2, x.sin().reshape(-1)))(x)
     assert doubled.stride() == (1, 3)

@@ -4,8 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from spotweld._torch.api.operators import is_higher_order
 
 Overrides = list[Callable[..., Any]]
 
@@ -16,11 +19,17 @@ def _overridden(usual: Callable[..., Any], overrides: Overrides) -> Callable[...
     return usual
 
 
+def _lacks_rule(op: Any, subclass: type, base: type) -> bool:
+    return subclass not in op.python_key_table and (base in op.python_key_table or is_higher_order(op))
+
+
 def _inherit_rule(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """PyTorch finds an operator's rule for a mode by the mode's exact class. This registers one, and starts again."""
     (base,) = type(mode).__bases__
 
     def usual(mode: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if base not in op.python_key_table:
+            raise NotImplementedError(f"{op.name()} has no rule for {base.__name__}")
         return op.python_key_table[base](mode, *args, **kwargs)
 
     @op.py_impl(type(mode))  # type: ignore[untyped-decorator]
@@ -28,7 +37,8 @@ def _inherit_rule(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
         return _overridden(usual, mode.rules)(mode, op, *args, **kwargs)
 
     with mode:
-        return op(*args, **(kwargs or {}))
+        call = functools.partial(op.dispatch, torch._C.DispatchKey.Python) if is_higher_order(op) else op
+        return call(*args, **(kwargs or {}))
 
 
 class FakeMode(FakeTensorMode):
@@ -38,7 +48,7 @@ class FakeMode(FakeTensorMode):
     is_correcting = False  # Whether the strides of an outer operator's results are going to be corrected.
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if FakeTensorMode in func.python_key_table and FakeMode not in func.python_key_table:
+        if _lacks_rule(func, FakeMode, FakeTensorMode):
             return _inherit_rule(self, func, args, kwargs)
         return _overridden(FakeTensorMode.dispatch, self.operators)(self, func, types, args, kwargs or {})
 
@@ -54,7 +64,7 @@ class FunctionalMode(FunctionalTensorMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if FunctionalTensorMode in func.python_key_table and FunctionalMode not in func.python_key_table:
+        if _lacks_rule(func, FunctionalMode, FunctionalTensorMode):
             return _inherit_rule(self, func, args, kwargs)
         usual = FunctionalTensorMode.__torch_dispatch__
         return _overridden(usual, self.operators)(self, func, types, args, kwargs or {})
