@@ -17,7 +17,7 @@ with mock.patch.dict(os.environ), mock.patch.object(sys, "path", [*sys.path]):
     import gpu_check
     from gpu_check import FAILED, INCOMPLETE, PASSED, SKIPPED
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 class Canned(gpu_check.Session):

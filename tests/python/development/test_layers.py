@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-CHECKER = Path(__file__).parents[2] / "tools" / "check_layers.py"
+CHECKER = Path(__file__).parents[3] / "tools" / "check_layers.py"
 
 
 def test_names_each_include_and_import_that_crosses_the_layers(tmp_path):
