@@ -3,7 +3,6 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -100,8 +99,8 @@ class ContentsReader {
   std::vector<runtime::Mapping> zeros_;
 };
 
-void save_for(weld::Contents contents, std::vector<Graph> graphs, const fs::path& path,
-              const std::optional<std::vector<std::string>>& targets, nb::handle settings) {
+// By default, those of this machine's kind of CPU.
+std::vector<std::string> distinct_targets(const std::optional<std::vector<std::string>>& targets) {
   std::set<std::string> names;
   if (targets) {
     names = {targets->begin(), targets->end()};
@@ -110,10 +109,7 @@ void save_for(weld::Contents contents, std::vector<Graph> graphs, const fs::path
       if (is_for_this_architecture(isa)) names.emplace(name_of(isa));
     }
   }
-  const Options options = options_of(settings);
-  const auto cache = cache_of(settings);
-  const nb::gil_scoped_release unlocked;
-  save(std::move(contents), std::move(graphs), std::vector(names.begin(), names.end()), options, cache, path);
+  return {names.begin(), names.end()};
 }
 
 void save_module(const nb::iterable& entries, const nb::iterable& weights, const nb::iterable& state,
@@ -129,42 +125,10 @@ void save_module(const nb::iterable& entries, const nb::iterable& weights, const
     reader.contents.attachments.push_back(
         {nb::cast<std::string>(item[0]), {static_cast<const std::byte*>(bytes.data()), bytes.size()}});
   }
-  save_for(std::move(reader.contents), std::move(reader.graphs), path, targets, settings);
-}
-
-void save_graph(const Graph& graph, const std::vector<std::tuple<std::string, std::optional<double>>>& arguments,
-                const std::vector<std::tuple<size_t, std::optional<int64_t>>>& addressed,
-                const std::vector<std::tuple<std::string, uintptr_t, size_t>>& weights,
-                const std::vector<std::string>& outputs, std::string convention, const fs::path& path,
-                const std::optional<std::vector<std::string>>& targets, nb::handle settings) {
-  weld::Contents contents{.producer = "spotweld " SPOTWELD_VERSION,
-                          .entries = {{.name = "forward", .convention = std::move(convention)}}};
-  weld::Entry& entry = contents.entries[0];
-  for (const auto& [name, fixed] : arguments) entry.arguments.push_back({name, fixed});
-  for (const auto& [position, offset] : addressed) {
-    entry.arguments.at(position).is_addressed = true;
-    entry.arguments.at(position).storage_offset = offset;
-  }
-  for (const std::string& name : outputs) entry.outputs.push_back({name});
-  std::vector<uint32_t>& tensors =
-      entry.variants.emplace_back(weld::Variant{std::vector<uint32_t>(weights.size())}).tensors;
-  for (const bool state : {false, true}) {
-    for (size_t k = 0; k < weights.size(); ++k) {
-      const Input& input = graph.inputs().at(arguments.size() + k);
-      const Type& type = graph.type(input.value);
-      if (state != (!input.constant && type.form == Form::Tensor)) continue;
-      const auto& [name, address, bytes] = weights[k];
-      weld::SavedTensor tensor{
-          .names = {name}, .dtype = type.dtype, .bytes = {std::bit_cast<const std::byte*>(address), bytes}};
-      for (int dim = 0; dim < type.rank(); ++dim) {
-        tensor.shape.push_back(type.shape[dim].value());
-        tensor.strides.push_back(type.layout.value().strides[dim].value());
-      }
-      tensors[k] = contents.weights.size() + contents.state.size();
-      (state ? contents.state : contents.weights).push_back(std::move(tensor));
-    }
-  }
-  save_for(std::move(contents), {graph}, path, targets, settings);
+  const Options options = options_of(settings);
+  const auto cache = cache_of(settings);
+  const nb::gil_scoped_release unlocked;
+  save(std::move(reader.contents), std::move(reader.graphs), distinct_targets(targets), options, cache, path);
 }
 
 void write_file(const fs::path& path, const nb::bytes& contents) {
@@ -177,9 +141,6 @@ void write_file(const fs::path& path, const nb::bytes& contents) {
 
 void bind_saved(nb::module_& module) {
   nb::register_exception_translator(translate);
-  module.def("save", save_graph, nb::arg("graph"), nb::arg("arguments"), nb::arg("addressed"), nb::arg("weights"),
-             nb::arg("outputs"), nb::arg("convention"), nb::arg("path"), nb::arg("targets").none(),
-             nb::arg("settings"));
   module.def("save_module", save_module, nb::arg("entries"), nb::arg("weights"), nb::arg("state"),
              nb::arg("attachments"), nb::arg("path"), nb::arg("targets").none(), nb::arg("settings"));
   module.def("write_file", write_file);

@@ -190,22 +190,6 @@ def gpu_architecture(device: int, /) -> int: ...
 def raise_gpu_fault() -> None:
     """Raises the fault that a kernel has reported and no call has raised yet, if there is one."""
 
-def save(
-    graph: Graph,
-    arguments: list[tuple[str, float | None]],
-    addressed: list[tuple[int, int | None]],
-    weights: list[tuple[str, int, int]],
-    outputs: list[str],
-    convention: str,
-    path: str,
-    targets: list[str] | None,
-    settings: options.Settings,
-) -> None:
-    """Each argument is a name and any value that it must have. Each weight is a name, an address and a size.
-
-    `addressed` has the position, and any storage offset, of each argument on whose layout `as_strided` depends.
-    """
-
 def save_module(
     entries: Sequence[contents.Entry],
     weights: Sequence[contents.Held],
