@@ -2,10 +2,12 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import ctypes
 import gc
 import itertools
 import os
+import pickle
 import random
 import signal
 import tempfile
@@ -25,6 +27,7 @@ from spotweld._tools import testing
 
 THREADS = 8
 MAX_BYTES_PER_CALL = 8  # Less than the smallest allocation.
+MAX_BYTES_PER_SESSION = 64  # Less than the least that a session allocates.
 MAX_BYTES_PER_PROGRAM = 2048  # Less than a page of code.
 
 
@@ -66,6 +69,59 @@ def from_many_threads(seconds: float) -> str:
     return f"{THREADS} threads made {calls:,} calls and compiled {next(numbers):,} programs, all with right results"
 
 
+class _Diary(nn.Module):
+    """Its result depends on every call so far, through a position and a cache."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.linear = nn.Embedding(50, 256), nn.Linear(256, 256)
+        self.cache, self.position = torch.zeros(512, 256), torch.zeros(1, dtype=torch.int64)
+
+    def forward(self, token: Tensor) -> Tensor:
+        self.cache.index_copy_(0, self.position, self.table(token))
+        self.position += 1
+        return self.linear(self.cache).tanh().sum(0)  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def _loaded_diary() -> spotweld.Module:
+    with tempfile.TemporaryDirectory() as folder:
+        spotweld.capture(_Diary(), (torch.tensor([0]),)).save(Path(folder, "diary.weld"))
+        return spotweld.load(Path(folder, "diary.weld"))
+
+
+def sessions_at_once(seconds: float) -> str:
+    """Each thread holds one conversation again and again, and on the way copies, pickles, sets and fails."""
+    module = _loaded_diary()
+    tokens = torch.randint(50, (THREADS, 40, 1))
+    expected = [list(map(module.session(), own)) for own in tokens]
+    deadline = time.monotonic() + seconds
+
+    def work(thread: int) -> int:
+        chance, session, calls = random.Random(thread), module.session(), 0
+        while calls == 0 or time.monotonic() < deadline:
+            session.reset()
+            for token, want in zip(tokens[thread], expected[thread], strict=True):
+                match chance.randrange(12):
+                    case 0:
+                        session = session.copy()
+                    case 1:
+                        session = pickle.loads(pickle.dumps(session))
+                    case 2:
+                        state, session = session.state, module.session()
+                        session.state.update(state)
+                    case 3:
+                        with contextlib.suppress(IndexError):
+                            session.copy()(token + 50)
+                assert torch.equal(session(token), want), "a session gave other bits"
+                calls += 1
+        return calls
+
+    with concurrent.futures.ThreadPoolExecutor(THREADS) as pool:
+        calls = sum(pool.map(work, range(THREADS)))
+    return f"{THREADS} threads made {calls:,} calls in sessions of their own, all with right results"
+
+
 def _resident_bytes() -> int:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
@@ -89,6 +145,17 @@ def memory_over_calls(count: int) -> str:
     x, f = torch.randn(8, 33), numbered(0)
     captured, compiled = spotweld.capture(f, (x,)), torch.compile(f, backend="spotweld")
     return _growth("calls through each front end", count, MAX_BYTES_PER_CALL, lambda _: (captured(x), compiled(x)))
+
+
+def memory_over_sessions(count: int) -> str:
+    module, token = _loaded_diary(), torch.tensor([1])
+
+    def use_and_drop(_: int) -> None:
+        session = module.session()
+        session(token)
+        session.copy().state["cache"]
+
+    return _growth("sessions used and dropped", count, MAX_BYTES_PER_SESSION, use_and_drop)
 
 
 def memory_over_programs(count: int) -> str:
@@ -153,6 +220,7 @@ def killed_while_writing(count: int) -> str:
 def main() -> None:
     trials: dict[str, Callable[[], str]] = {
         "threads": lambda: from_many_threads(60),
+        "sessions": lambda: f"{sessions_at_once(30)}\n{memory_over_sessions(10_000)}",
         "calls": lambda: memory_over_calls(100_000),
         "programs": lambda: memory_over_programs(2_000),
         "kills": lambda: killed_while_writing(150),

@@ -53,9 +53,13 @@ def test_a_wrong_example_fails(example, error, tmp_path):
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="it needs a C compiler")
-def test_the_example_in_c_compiles():
-    (sample,) = examples(ROOT / "docs" / "deployment.md", "c")
-    source = f"#include <stdio.h>\n#include <spotweld/runtime.h>\nvoid f(float* data, int64_t* shape) {{\n{sample}}}\n"
+@pytest.mark.parametrize(
+    "page, given",
+    [("deployment", "float* data, int64_t* shape"), ("sessions", "SpotweldProgram* program, DLTensor scale")],
+)
+def test_the_example_in_c_compiles(page, given):
+    (sample,) = examples(ROOT / "docs" / f"{page}.md", "c")
+    source = f"#include <stdio.h>\n#include <spotweld/runtime.h>\nvoid f({given}) {{\n{sample}}}\n"
     headers = Path(spotweld.__file__).with_name("include")
     subprocess.run(["cc", "-Werror", "-fsyntax-only", f"-I{headers}", "-xc", "-"], input=source, text=True, check=True)
 
@@ -68,7 +72,8 @@ def anchors(page):
 def test_every_link_leads_somewhere():
     broken = []
     for page in PAGES:
-        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)  # In code, `f[0](x)` is no link.
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {file}#{anchor}")
