@@ -39,7 +39,7 @@ def on_arm(tmp_path):
     def run(f, args, given=None, **options):
         program = spotweld.capture(f, args, fallback=False, cache=False, **options)
         program.save(tmp_path / "f.weld", targets=["neon"])
-        names = [name for name, _ in program._export().arguments]
+        names = program._traces[0].argument_names
         tensors = (x.clone(memory_format=torch.contiguous_format) for x in given or args)
         safetensors.torch.save_file(dict(zip(names, tensors, strict=True)), tmp_path / "inputs.safetensors")
         listed = emulated(
