@@ -2,7 +2,7 @@
 add_library(readers STATIC tests/readers/readers.cpp)
 target_include_directories(readers PUBLIC tests)
 target_link_libraries(readers PUBLIC spotweld_cli spotweld_graph)
-target_compile_definitions(readers PRIVATE SPOTWELD_FIXTURE="${PROJECT_SOURCE_DIR}/tests/python/saving/version1.weld")
+target_compile_definitions(readers PRIVATE SPOTWELD_FIXTURES="${PROJECT_SOURCE_DIR}/tests/python/saving")
 
 add_executable(test_readers tests/readers/mutation_test.cpp)
 target_link_libraries(test_readers PRIVATE readers spotweld_testing)

@@ -54,7 +54,9 @@ std::vector<Reader> readers() {
   const weld::Tensor nothing = cli::read_dense(DType::F64, {4, 0}, false, {});
   const std::vector<cli::NamedTensor> named{{"matrix", matrix}, {"truth", truth}, {"nothing", nothing}};
   return {
-      {"weld", {contents_of(SPOTWELD_FIXTURE)}, read_weld},
+      {"weld",
+       {contents_of(SPOTWELD_FIXTURES "/version1.weld"), contents_of(SPOTWELD_FIXTURES "/version2.weld")},
+       read_weld},
       {"graph", {std::string(kEveryOp)}, read_graph},
       {"npy", {cli::to_npy(matrix), cli::to_npy(truth), cli::to_npy(nothing)}, read_npy},
       {"safetensors", {cli::to_safetensors(named)}, read_safetensors},

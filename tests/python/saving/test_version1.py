@@ -43,3 +43,13 @@ def test_it_runs_where_torch_is_not_installed():
     package = Path(spotweld.__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, PATH], cwd=package)
     torch.testing.assert_close(torch.tensor(json.loads(printed)), Sampler()(*arguments(6))["y"])
+
+
+def test_it_has_sessions():
+    module = spotweld.load(PATH)
+    (name,) = module.state
+    session = module.session()
+    session["forward"](*arguments(6))
+    with pytest.raises(IndexError):
+        session(arguments(6)[0], arguments(6)[1] | {"columns": torch.tensor([0, 1, 24])})
+    assert (session.state[name], module.state[name]) == (1, 0)
