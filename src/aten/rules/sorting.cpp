@@ -33,10 +33,11 @@ void add_ordering(Rules& rules, std::string_view names, const Formula& formula) 
 }
 
 Results top(const Tensor& x, int axis, const Arguments& args) {
-  const Expr count = args.size("k");
-  for (const Expr& margin : {count, x.size(axis) - count}) {
+  const Expr k = args.size("k");
+  for (const Expr& margin : {k, x.size(axis) - k}) {
     args.builder().require(0, margin, {ErrorKind::Runtime, "selected index k out of range"});
   }
+  const Expr count = args.self().rank() == 0 ? Expr(1) : k;  // A 0-d tensor is its own result, even for k = 0.
   const op::Ordering ordering = args.flag("sorted") ? op::Ordering::Top : op::Ordering::TopUnsorted;
   return with_values(x, axis, argsort(x, {axis, args.flag("largest"), ordering, count}).slice(axis, 0, count));
 }

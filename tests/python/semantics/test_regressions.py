@@ -180,3 +180,7 @@ def test_writing_slices_along_an_empty_dimension(write):
         with pytest.raises(IndexError, match="out of bounds"):
             function(torch.ones(2, 2), index)
     assert_identical(write, torch.ones(0, 0), index)  # No slice has an element, so eager tests no index.
+
+
+def test_the_top_zero_of_a_scalar_is_the_scalar():
+    assert_identical(lambda x: x.topk(0), torch.tensor(2.5))
