@@ -126,11 +126,16 @@ Tensor clamp_between(const Arguments& args, std::string_view low, std::string_vi
   return args.has(high) ? minimum(x, clamp_bound(args, high, false)) : x;
 }
 
+// Optimisers pass these at run time. A test for overflow could then fault, and their updates would not be in place.
+Tensor step_size(const Arguments& args, std::string_view name) {
+  return args.tensor(name).constant() ? args.scalar(name) : args.parameter(name);
+}
+
 // From the nearer end, so that weights of 0 and 1 give the ends exactly.
 Tensor lerp(const Arguments& args) {
   const Tensor start = args.promoted("self");
   const Tensor end = args.promoted("end");
-  const Tensor weight = args.is_number("weight") ? args.scalar("weight") : args.promoted("weight");
+  const Tensor weight = args.is_number("weight") ? step_size(args, "weight") : args.promoted("weight");
   const Tensor near_start = abs(weight) < 0.5;
   return fma(where(near_start, weight, weight - 1), end - start, where(near_start, start, end));
 }
@@ -269,11 +274,11 @@ void add_arithmetic_rules(Rules& rules) {
 
   rules.add("lerp.Scalar lerp.Tensor", lerp);
   rules.add("addcmul", [](const Arguments& args) {
-    const Tensor scaled = args.scalar("value") * args.promoted("tensor1");
+    const Tensor scaled = step_size(args, "value") * args.promoted("tensor1");
     return fma(scaled, args.promoted("tensor2"), args.promoted("self"));
   });
   rules.add("addcdiv", [](const Arguments& args) {
-    const Tensor scaled = args.scalar("value") * args.promoted("tensor1");
+    const Tensor scaled = step_size(args, "value") * args.promoted("tensor1");
     return args.promoted("self") + scaled / args.promoted("tensor2");
   });
 

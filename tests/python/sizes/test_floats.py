@@ -34,9 +34,6 @@ BEYOND_FLOAT32 = {
     "celu": F.celu,
     "leaky_relu": F.leaky_relu,
     "logit": torch.logit,
-    "lerp": lambda x, s: x.lerp(-x, s),
-    "addcmul": lambda x, s: x.addcmul(x, x, value=s),
-    "addcdiv": lambda x, s: x.addcdiv(x, x, value=s),
     "addmm_beta": lambda x, s: x.addmm(x, x, beta=s),
     "addmm_alpha": lambda x, s: x.addmm(x, x, alpha=s),
 }
