@@ -65,15 +65,20 @@ def capture(
 
 
 def save(
-    path: str | _os.PathLike[str], programs: _Mapping[str, Program] | Program, targets: _Sequence[str] | None = None
+    path: str | _os.PathLike[str],
+    programs: _Mapping[str, Program] | Program,
+    targets: _Sequence[str] | None = None,
+    *,
+    attachments: _Mapping[str, bytes] | None = None,
 ) -> None:
     """Writes captured programs to one file, as named entries that share their weights and state.
 
     Each entry serves all the sizes that its `dynamic_shapes` declares. Saving changes no tensor and no Python object.
+    `attachments` are bytes, such as a tokenizer, that a loaded module gives back by name.
     """
     from spotweld._capture import captured_program
 
-    captured_program.save(path, programs, targets)
+    captured_program.save(path, programs, targets, {} if attachments is None else attachments)
 
 
 def explain(f: _Any, /, *args: _Any, **kwargs: _Any) -> Explanation:

@@ -183,12 +183,7 @@ def _read_tree(written: dict[str, Any], depth: int = 0) -> Tree:
 
 
 def _read_addressed(written: dict[str, Any]) -> list[Addressed]:
-    return [Addressed(**x) for x in written.get("addressed", ())]
-
-
-def addressed_in(text: str) -> list[Addressed]:
-    """What a runtime without Python must check too."""
-    return _read_addressed(json.loads(text))
+    return [Addressed(x["position"], x["offset"]) for x in written.get("addressed", ())]
 
 
 def read(text: str) -> Convention:

@@ -1,4 +1,7 @@
-"""The layout that a loaded program demands of an argument on which `as_strided` depends. It needs no PyTorch."""
+"""The storage offset that a loaded program demands of an argument on which `as_strided` depends.
+
+The runtime checks the strides, but DLPack does not tell it the offset. This needs no PyTorch.
+"""
 
 from typing import Any, NamedTuple, NoReturn
 
@@ -27,11 +30,9 @@ def _refuse(name: str, problem: str) -> NoReturn:
 
 class Addressed(NamedTuple):
     position: int  # Among the flat arguments.
-    strides: list[int | list[int]]  # `[k]` steps over the whole of dimension k, whose size is dynamic.
     offset: int | None  # None if no call names a storage offset.
 
     def check_tensor(self, name: str, tensor: Any) -> None:
-        self._check_strides(name, tensor.shape, tensor.stride())
         if self.offset not in (None, tensor.storage_offset()):
             _refuse(
                 name, f"has storage offset {tensor.storage_offset()}, but the program was captured for {self.offset}"
@@ -39,20 +40,7 @@ class Addressed(NamedTuple):
 
     def check_array(self, name: str, array: Any) -> None:
         """A slice of an array has two offsets: 0 in `torch.from_numpy`, and its place in the whole. Both must fit."""
-        if _is_array(array) and array.itemsize:
-            self._check_strides(name, array.shape, tuple(stride // array.itemsize for stride in array.strides))
-            if self.offset == 0 and (start := _start_in_memory(array)):
-                _refuse(name, f"starts {start} elements into its memory, but the program was captured for 0")
+        if self.offset == 0 and _is_array(array) and array.itemsize and (start := _start_in_memory(array)):
+            _refuse(name, f"starts {start} elements into its memory, but the program was captured for 0")
         if self.offset:
             _refuse(name, f"is an array, which has no storage offset, but the program was captured for {self.offset}")
-
-    def _check_strides(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        if len(shape) != len(self.strides):
-            return  # The runtime words that.
-
-        def stride(entry: int | list[int]) -> int:
-            return entry if isinstance(entry, int) else stride(self.strides[entry[0]]) * shape[entry[0]]
-
-        wanted = tuple(map(stride, self.strides))
-        if all(shape) and any(n > 1 and a != b for n, a, b in zip(shape, strides, wanted, strict=True)):
-            _refuse(name, f"has strides {strides}, but the program was captured for {wanted}")

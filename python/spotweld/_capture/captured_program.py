@@ -23,7 +23,7 @@ from spotweld._capture.exported import Exported
 from spotweld._capture.recording import Call
 from spotweld._capture.saving.entries import gather
 from spotweld._capture.saving.source import Source
-from spotweld._capture.saving.writing import check_targets
+from spotweld._capture.saving.writing import check_attachments, check_targets
 from spotweld._capture.trace import Trace, unsteady
 from spotweld._compile.fallback import Reporter
 from spotweld._graph.graph import Graph
@@ -131,7 +131,7 @@ class CapturedProgram(Program):
 
     @hidden_from_dynamo
     def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None = None) -> None:
-        save(path, self, targets)
+        save(path, self, targets, {})
 
     @hidden_from_dynamo
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -148,17 +148,22 @@ class CapturedProgram(Program):
 
 
 @hidden_from_dynamo
-def save(path: str | os.PathLike[str], programs: Any, targets: Sequence[str] | None) -> None:
+def save(
+    path: str | os.PathLike[str], programs: Any, targets: Sequence[str] | None, attachments: Mapping[str, bytes]
+) -> None:
     entries = _by_entry(programs)
     os.fspath(path)
     check_targets(targets)
+    check_attachments(attachments)
     with contextlib.ExitStack() as stack, progress.doing("saving"):
         for program in sorted(set(entries.values()), key=id):  # In one order, so that two saves cannot deadlock.
             stack.enter_context(program._lock)
         file = gather([program._source(name) for name, program in entries.items()])
         if not file.has_state:  # Or else a call could change that while it is written.
             stack.close()
-        file.write(path, targets, Options(cache=all(program._options.cache for program in entries.values())))
+        file.write(
+            path, targets, attachments, Options(cache=all(program._options.cache for program in entries.values()))
+        )
 
 
 def _by_entry(programs: Any) -> dict[str, CapturedProgram]:

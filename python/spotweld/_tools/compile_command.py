@@ -70,7 +70,7 @@ def _compile(model: Path, output: Path, targets: Sequence[str] | None, modules: 
         programs = read_programs(model)
     with torch.no_grad():
         captured = {name: capture(program, (), None, None, {}, for_calls=False) for name, program in programs.items()}
-    save(output, captured, targets)
+    save(output, captured, targets, {})
 
 
 def run(words: Sequence[str]) -> None:

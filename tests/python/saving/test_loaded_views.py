@@ -95,7 +95,7 @@ def test_as_strided_needs_the_captured_layout_of_an_array_and_of_a_file(reloaded
     np.testing.assert_array_equal(loaded(array[:3], array[2:5]), f(base[:3], base[2:5]))
     with pytest.raises(spotweld.GuardError, match="'x' starts 4 elements into its memory"):
         loaded(array[1:4], array[:3])
-    with pytest.raises(spotweld.GuardError, match=r"'y' has strides \(1, 3\)"):
+    with pytest.raises(spotweld.GuardError, match=r"'y' has strides \[1, 3\]"):
         loaded(array[:3], np.asfortranarray(array[:3]))
     rows, columns = tmp_path / "rows.npy", tmp_path / "columns.npy"
     np.save(rows, array[:3])
@@ -118,7 +118,7 @@ def test_as_strided_on_a_computed_value_needs_the_layout_that_it_inherits(reload
     loaded = reloaded(f, x, a, image.contiguous(memory_format=torch.channels_last))
     shifted = torch.randn(5, 4)[1:]
     torch.testing.assert_close(loaded(shifted, a.t(), image), f(shifted, a.t(), image))
-    with pytest.raises(spotweld.GuardError, match=r"'x' has strides \(1, 4\)"):
+    with pytest.raises(spotweld.GuardError, match=r"'x' has strides \[1, 4\]"):
         loaded(x.t(), a, image)
 
 

@@ -83,7 +83,7 @@ def test_as_strided_needs_the_captured_layout(reloaded):
     torch.testing.assert_close(loaded(base[:3], y), f(base[:3], y))
     with pytest.raises(spotweld.GuardError, match="'x' has storage offset 4, but the program was captured for 0"):
         loaded(base[1:4], y)
-    with pytest.raises(spotweld.GuardError, match=r"'y' has strides \(7, 1\), but .* for \(5, 1\)"):
+    with pytest.raises(spotweld.GuardError, match=r"'y' has strides \[7, 1\], but .* for \[5, 1\]"):
         loaded(base[:3], y[:, :5])
 
 

@@ -55,17 +55,17 @@ def _only_restrides_ones(call: Node) -> bool:
     return before == after and {size for size, a, b in dims if a != b} == {1}
 
 
-def _stride_of(traced: torch.Tensor, dim: int) -> int | list[int]:
-    stride = expression(traced.stride(dim))
-    if isinstance(stride, int):
-        return stride
-    for k in range(traced.dim()):
-        steps_over = expression(traced.stride(k) * traced.shape[k]) == stride
-        if steps_over and k != dim and expression(traced.shape[k]) != 1:
-            return [k]
-    raise UnsupportedError(
-        f"cannot save the program, because it depends on an argument's dynamic strides {traced.stride()}"
-    )
+def _check_strides_follow_shape(traced: torch.Tensor) -> None:
+    """The runtime demands the strides of the plan, so those must not be sizes of their own."""
+    for dim in range(traced.dim()):
+        stride = expression(traced.stride(dim))
+        others = (k for k in range(traced.dim()) if k != dim and expression(traced.shape[k]) != 1)
+        if not isinstance(stride, int) and all(
+            expression(traced.stride(k) * traced.shape[k]) != stride for k in others
+        ):
+            raise UnsupportedError(
+                f"cannot save the program, because it depends on an argument's dynamic strides {traced.stride()}"
+            )
 
 
 def addressed_arguments(
@@ -79,5 +79,5 @@ def addressed_arguments(
         direct = _strided_calls(node, views_only=True)
         if position in known or direct or not all(map(_only_restrides_ones, _strided_calls(node, views_only=False))):
             absolute = any(Site(x.target, x.args, x.kwargs).arguments["storage_offset"] is not None for x in direct)
-            strides = [_stride_of(traced, dim) for dim in range(traced.dim())]
-            yield Addressed(position, strides, int(traced.storage_offset()) if absolute else None)
+            _check_strides_follow_shape(traced)
+            yield Addressed(position, int(traced.storage_offset()) if absolute else None)

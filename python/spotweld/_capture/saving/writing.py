@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 
@@ -24,6 +24,16 @@ def check_targets(targets: Sequence[str] | None) -> None:
         raise TypeError(f"targets must be a list of names, such as ['avx2', 'avx512'], not {targets!r}")
     if targets is not None and not targets:
         raise ValueError("targets is empty; name one or more of 'avx2', 'avx512' and 'neon', or GPUs such as 'sm_90'")
+
+
+def check_attachments(attachments: Mapping[str, bytes]) -> None:
+    if not isinstance(attachments, Mapping):
+        raise TypeError(f"attachments must be a dict of bytes by name, not a {type(attachments).__name__}")
+    for name, data in attachments.items():
+        if not isinstance(name, str) or not isinstance(data, bytes):
+            raise TypeError(
+                f"an attachment must be bytes with a str for a name, but {name!r} is a {type(data).__name__}"
+            )
 
 
 def _check_readable(name: str, tensor: torch.Tensor) -> None:
@@ -74,11 +84,17 @@ class File:
         self._devices.append(builder.device)
         return contents.Variant(builder.graph, [*map(self._tensors.name_of, used), *constants])
 
-    def write(self, path: str | os.PathLike[str], targets: Sequence[str] | None, options: Options) -> None:
+    def write(
+        self,
+        path: str | os.PathLike[str],
+        targets: Sequence[str] | None,
+        attachments: Mapping[str, bytes],
+        options: Options,
+    ) -> None:
         """With no `targets`, there is code for this machine's kind of CPU, or for the GPU of the capture."""
         if targets is None and (gpus := [device for device in self._devices if device != devices.CPU]):
             targets = [f"sm_{_core.gpu_architecture(gpus[0])}"]
         names = None if targets is None else list(targets)
         options = dataclasses.replace(options, single_op_fusion=True)  # Nothing is left to eager in a file.
         with program_cache.compiler(options, read_environment()) as settings:
-            _core.save_module(self.entries, self._weights, self._state, {}, os.fspath(path), names, settings)
+            _core.save_module(self.entries, self._weights, self._state, attachments, os.fspath(path), names, settings)
