@@ -1,14 +1,13 @@
 """Notes where in the program a trace makes each assumption about its sizes."""
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from spotweld._base import locations
 from spotweld._base.bytecode import is_bound_to_raise
-from spotweld._torch.patches.plain_numbers import python_is_asking
 from spotweld._torch.tracing.python_values import PythonValues
 from spotweld._torch.tracing.tracer import Tracer
 
@@ -29,18 +28,11 @@ class Assumptions:
         self.branches: set[Any] = set()  # Those that Python code has asked about, as opposed to an operator.
         self.in_messages: set[Any] = set()  # Those that only served to word an exception.
         self._outer = outer
-        guards: Any = tracer.shape_env.guards
-        append = guards.append
-
-        def note_guard(guard: Any) -> None:
-            append(guard)
-            self._note(guard.expr, locations.frames_within(outer), python_is_asking())
-
-        guards.append = note_guard
+        tracer.shape_env.guards.listeners.append(self._note)
         values.numbers.conditions = _Noting(self._note_conversion)
 
-    def _note(self, condition: Any, frames: Sequence[types.FrameType], is_branch: bool) -> None:
-        self.lines.setdefault(condition, locations.where_in(frames))
+    def _note(self, condition: Any, is_branch: bool) -> None:
+        self.lines.setdefault(condition, locations.where_in(locations.frames_within(self._outer)))
         if is_branch:
             self.branches.add(condition)
 
@@ -51,7 +43,7 @@ class Assumptions:
             self.in_messages.discard(condition)
         elif condition not in self.lines:
             self.in_messages.add(condition)
-        self._note(condition, frames, True)
+        self._note(condition, True)
 
 
 def graph_so_far(tracer: Tracer) -> torch.fx.Graph:

@@ -1,5 +1,6 @@
 """The shape environment of Spotweld's tracer, which tells the user's questions about numbers from PyTorch's."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -12,11 +13,14 @@ class _Guards(list[Any]):
 
     def __init__(self) -> None:
         self.from_python: list[Any] = []
+        self.listeners: list[Callable[[Any, bool], None]] = []  # Of each condition, and whether it is from Python.
 
     def append(self, guard: Any) -> None:
         super().append(guard)
-        if python_is_asking():
+        if is_from_python := python_is_asking():
             self.from_python.append(guard)
+        for listener in self.listeners:
+            listener(guard.expr, is_from_python)
 
 
 class ShapeEnvironment(ShapeEnv):
