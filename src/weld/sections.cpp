@@ -1,24 +1,19 @@
 #include "weld/sections.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <numeric>
-#include <system_error>
-#include <thread>
 
 #include "plan/abi.h"
 #include "runtime/mapping.h"
 #include "runtime/threads.h"
 #include "support/error.h"
+#include "support/share_out.h"
 
 namespace spotweld::weld {
 namespace {
 
 constexpr size_t kComparedFirst = 4096;  // Bytes, which tell nearly all unequal sections apart.
-// Hashing these bytes takes about ten times as long as starting a thread.
-constexpr size_t kBytesPerHashingThread = 8 << 20;
-constexpr size_t kMaxHashingThreads = 8;  // More would only wait for the memory.
 
 }  // namespace
 
@@ -60,23 +55,9 @@ std::vector<Digest> checksums_of(std::span<const Bytes> sections) {
   std::ranges::stable_sort(largest_first, std::greater(), [&](size_t k) { return sections[k].size(); });
   size_t total = 0;
   for (const Bytes section : sections) total += section.size();
-  size_t threads = std::min({total / kBytesPerHashingThread, sections.size(), kMaxHashingThreads});
-  if (threads > 1) threads = std::min<size_t>(threads, runtime::default_thread_count());
-
   std::vector<Digest> checksums(sections.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t k = next++; k < sections.size(); k = next++) {
-      checksums[largest_first[k]] = digest_of(sections[largest_first[k]]);
-    }
-  };
-  std::vector<std::jthread> others;
-  try {
-    while (others.size() + 1 < threads) others.emplace_back(work);
-  } catch (const std::system_error&) {  // The threads that there are will do.
-  }
-  work();
-  others.clear();
+  share_out(sections.size(), total, runtime::default_thread_count(),
+            [&](size_t k) { checksums[largest_first[k]] = digest_of(sections[largest_first[k]]); });
   return checksums;
 }
 

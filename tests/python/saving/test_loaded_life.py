@@ -149,3 +149,15 @@ def test_workers_flush_denormals_if_the_caller_does(reloaded):
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
+
+
+def test_a_file_that_threads_read_and_check_in_pieces_arrives_whole(reloaded, tmp_path):
+    tables = [torch.arange(1_500_001) + k for k in range(2)]
+    index = torch.arange(0, 1_500_001, 500)
+    loaded = reloaded(lambda index: [table[index] for table in tables], index)
+    torch.testing.assert_close(loaded(index), [index, index + 1])
+    with open(tmp_path / "f.weld", "r+b") as file:
+        file.seek(20_000_000)
+        file.write(b"\xff" * 8)
+    with pytest.raises(ValueError, match="checksum of the tensor"):
+        spotweld.load(tmp_path / "f.weld")
