@@ -1,0 +1,153 @@
+// Lowers the ops that become kernels.
+#include <algorithm>
+
+#include "loops/lowering/rules.h"
+
+namespace spotweld::loops {
+
+void lower_inlinable(Lowering& lowering, const Op& op) {
+  for (const Value result : op.results) {
+    if (lowering.residence(result).stored) lowering.home(result) = lowering.pointwise(result, result);
+  }
+}
+
+void lower_concat(Lowering& lowering, const Op& op) {
+  if (!lowering.residence(op.results[0]).stored) return;
+  const int axis = op.as<op::Concat>()->axis;
+  Home home;
+  Expr start = 0;
+  for (const Value part : op.operands) {
+    Draft draft = lowering.draft();
+    draft.note(op.location);
+    const Shape& shape = lowering.graph().type(part).shape;
+    Coords coords = draft.parallel_loops(shape);
+    const Id element = draft.element(part, coords);
+    if (!home) home = lowering.choose_home(op.results[0], draft, coords);
+    coords[axis] = coords[axis] + start;
+    start = start + shape[axis];
+    lowering.finish(draft, home, coords, element);
+  }
+  lowering.home(op.results[0]) = home;
+}
+
+void lower_copy(Lowering& lowering, const Op& op) {
+  const Value source = op.operands[0];
+  const Value result = op.results[0];
+  if (lowering.home(result)) return;  // The source was computed there.
+  if (lowering.graph().type(source).empty()) {
+    lowering.destination(op);
+    return;
+  }
+  Draft draft = lowering.draft();
+  draft.note(op.location);
+  const Coords coords = draft.parallel_loops(lowering.graph().type(source).shape);
+  const Id element = draft.element(source, coords);
+  if (const auto* pack = op.as<op::Pack>()) {
+    const Instr& load = draft.builder()[element];
+    const Expr shift = load.index - Home{0, pack->address}.at(coords);
+    if (draft.builder().body().size() == 1 && load.is<ins::Load>() && shift.is_constant()) {
+      lowering.home(result) = {load.buffer, pack->address + shift};  // It lies that way already.
+      return;
+    }
+  }
+  lowering.finish(draft, lowering.destination(op), coords, element);
+}
+
+void lower_along_row(Lowering& lowering, const Op& op) {
+  if (is_unrolled(lowering.graph(), op)) return lower_inlinable(lowering, op);
+  const auto* reduce = op.as<op::Reduce>();
+  const auto* scan = op.as<op::Scan>();
+  const Shape& shape = lowering.graph().type(op.operands[0]).shape;
+  const std::vector<int> axes =
+      reduce != nullptr ? reduce->axes : std::vector{scan != nullptr ? scan->axis : op.as<op::Sort>()->axis};
+  Draft draft = lowering.draft();
+  draft.note(op.location);
+  Coords coords = draft.loops(shape, axes);
+  Instr instr{ins::Index{}, lowering.graph().type(op.results[0]).dtype};
+  for (const Value operand : op.operands) instr.operands.push_back(draft.element(operand, coords));
+  if (reduce != nullptr) {
+    instr.kind = ins::Reduce{reduce->kind};
+    if (op.results.size() == 2) instr.index = linearize(select_axes(coords, axes), select_axes(shape, axes));
+    for (size_t k = axes.size(); k-- > 0;) coords.erase(coords.begin() + axes[k]);
+    draft.kernel.tile = reduce->tile;
+  } else if (scan != nullptr) {
+    instr.kind = ins::Scan{scan->initial, std::make_shared<const Combine>(lower_combine(op.regions[0]))};
+  } else {
+    instr.kind = *op.as<op::Sort>();
+  }
+  const Id first = draft.builder().add(std::move(instr));
+  for (int number = 0; number < std::ssize(op.results); ++number) {
+    const Value result = op.results[number];
+    if (!lowering.residence(result).used) continue;
+    const Home& home = lowering.home(result) = lowering.choose_home(result, draft, coords);
+    draft.builder().store(
+        home.buffer, home.at(coords),
+        number == 0 ? first : draft.builder().add({ins::Result{number}, lowering.graph().type(result).dtype, {first}}));
+  }
+  lowering.emit(draft);
+}
+
+void lower_scatter(Lowering& lowering, const Op& op) {
+  const op::Scatter& scatter = *op.as<op::Scatter>();
+  const Residence& residence = lowering.residence(op.results[0]);
+  const auto reused =
+      residence.updates_input || residence.destination == nullptr ? lowering.take_over(op, 0) : std::nullopt;
+  const Home home = reused ? *reused : lowering.pointwise(op.operands[0], op.results[0]);
+  // A kernel runs on after a fault, with wrong values and clamped indices. Those must not reach the caller's tensor.
+  if (lowering.is_input(home)) {
+    for (const Value operand : std::span(op.operands).subspan(1)) lowering.store_if_it_can_fault(operand);
+  }
+  // Updates cannot collide along a dimension that one coordinate of the target follows by itself.
+  const Shape& shape = lowering.graph().type(op.operands[1]).shape;
+  std::vector<int> colliding;
+  for (int dim = 0; dim < std::ssize(shape); ++dim) {
+    const auto separates = [&](const std::optional<Expr>& direct) {
+      return direct && direct->vars().size() == 1 && coefficient(*direct, VarKind::Dim, dim).value_or(0) != 0;
+    };
+    if (std::ranges::none_of(scatter.to.map, separates)) colliding.push_back(dim);
+  }
+  Draft draft = lowering.draft();
+  draft.note(op.location);
+  draft.kernel.scatters = true;
+  const Coords coords = draft.loops(shape, colliding);
+  const Shape& base = lowering.graph().type(op.results[0]).shape;
+  const std::span indices = std::span(op.operands).subspan(2);
+  const Coords target = draft.address(scatter.to, base, indices, coords);
+  const Id update = draft.element(op.operands[1], coords);
+  const Id valid =
+      lowering.is_input(home) && scatter.to.fault ? draft.in_range(scatter.to, base, indices, coords) : kNoMask;
+  draft.builder().add(
+      {ins::Store{scatter.combine}, draft.builder()[update].dtype, {update}, home.at(target), home.buffer, valid});
+  lowering.emit(draft);
+  lowering.home(op.results[0]) = home;
+}
+
+// Over [batch..., e, m], with the row [n, d].
+void lower_attention(Lowering& lowering, const Op& op) {
+  const Value result = op.results[0];
+  const DType dtype = lowering.graph().type(result).dtype;
+  const Shape& keys = lowering.graph().type(op.operands[1]).shape;
+  Draft draft = lowering.draft();
+  draft.note(op.location);
+  draft.kernel.tile = op.as<op::Attention>()->tile;
+  ensure(draft.kernel.tile.has_value(), "attention is given a tile before lowering");
+  const Coords coords = draft.parallel_loops(lowering.graph().type(result).shape);
+  const Coords row = draft.row_loops({keys.end() - 2, keys.end()});
+  const auto element = [&](size_t operand, const Expr& first, const Expr& second) {
+    Coords at(coords.begin(), coords.end() - 2);
+    at.insert(at.end(), {first, second});
+    const Id id = draft.element(op.operands[operand], at);
+    return operand < 3 ? draft.builder().apply(Arith::Cast, dtype, {id}) : id;
+  };
+  std::vector<Id> arguments = {
+      draft.builder().add({ins::Product{}, dtype, {element(1, row[0], row[1]), element(0, coords.back(), row[1])}})};
+  for (size_t side = 3; side < op.operands.size(); ++side) arguments.push_back(element(side, coords.back(), row[0]));
+  const Id mixed =
+      draft.builder().add({ins::Attend{op.as<op::Attention>()->zero_if_masked},
+                           dtype,
+                           {draft.call(op.regions[0], arguments)[0], element(2, row[0], coords.end()[-2])}});
+  lowering.home(result) = lowering.choose_home(result, draft, coords);
+  lowering.finish(draft, lowering.home(result), coords, mixed);
+}
+
+}  // namespace spotweld::loops
