@@ -137,8 +137,13 @@ Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
     products *= 1 / static_cast<double>(likely_extent(kernel.extents.back())) +
                 1 / static_cast<double>(likely_extent(kernel.extents[kernel.parallel - 2]));
   }
-  return {attend ? Family::Attention : Family::Contraction, lanes, kernel.parallel - 1, -1, {},
-          kCyclesPerInstruction * products / lanes};
+  return {attend ? Family::Attention : Family::Contraction,
+          lanes,
+          kernel.parallel - 1,
+          -1,
+          {},
+          kCyclesPerInstruction * products / lanes,
+          attend ? std::nullopt : std::optional(choose_blocking(kernel, target))};
 }
 
 }  // namespace
@@ -181,8 +186,9 @@ std::string to_string(const Schedule& schedule) {
   static constexpr std::array kFamilies = {"across rows", "along the row", "transposed",
                                            "contraction", "Winograd",      "attention"};
   if (schedule.lane_var < 0) return "scalar";
-  return fmt::format("{}, {} lanes along i{}{}", kFamilies.at(static_cast<size_t>(schedule.family)), schedule.lanes,
-                     schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var));
+  return fmt::format("{}, {} lanes along i{}{}{}", kFamilies.at(static_cast<size_t>(schedule.family)), schedule.lanes,
+                     schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var),
+                     schedule.blocking ? ", " + to_string(*schedule.blocking) : "");
 }
 
 }  // namespace spotweld::cpu

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "cpu/blocking.h"
 #include "cpu/emitter.h"
 
 namespace spotweld::cpu {
@@ -11,7 +12,7 @@ namespace spotweld::cpu {
 enum class Family : uint8_t {
   AcrossRows,   // Lanes run along a parallel variable: pointwise kernels, outer reductions and scatters.
   AlongRow,     // Lanes run along the last row variable, and the row stays in cache between passes.
-  Transposed,   // Pointwise, in square tiles, some of whose accesses are turned in registers.
+  Transposed,   // Pointwise, in square tiles, some of whose accesses are transposed in registers.
   Contraction,  // A tile of sums in registers, with an epilogue.
   Winograd,     // A 3 by 3 convolution or its weights' gradient, as sixteen matrix products.
   Attention,    // Two contractions around an online softmax, for a panel of queries.
@@ -20,10 +21,11 @@ enum class Family : uint8_t {
 struct Schedule {
   Family family = Family::AcrossRows;
   int lanes = 1;
-  int lane_var = -1;            // None for scalar code.
-  int cross_var = -1;           // The other side of a transposed tile...
-  std::vector<Id> turned = {};  // ...and the accesses that are contiguous along it.
-  double cycles = 0;            // An estimate for the whole kernel.
+  int lane_var = -1;                                // None for scalar code.
+  int cross_var = -1;                               // The other side of a transposed tile...
+  std::vector<Id> turned = {};                      // ...and the accesses that are contiguous along it.
+  double cycles = 0;                                // An estimate for the whole kernel.
+  std::optional<Blocking> blocking = std::nullopt;  // Of a Contraction.
 };
 
 Schedule choose_schedule(const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target);

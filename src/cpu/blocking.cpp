@@ -1,0 +1,177 @@
+#include "cpu/blocking.h"
+
+#include <algorithm>
+
+#include "cpu/register_tile.h"
+
+namespace spotweld::cpu {
+namespace {
+
+using loops::Access;
+using loops::Kernel;
+namespace ins = loops::ins;
+
+// Elements of K that are summed in one run. It bounds the growth of rounding error as well as a panel's size.
+constexpr int64_t kMaxDepth = 1024;
+// The same when each step along K lands on another page: the pages of one run then fit in the TLB.
+constexpr int64_t kStridedDepth = 64;
+// The same where a tile's rows are copied first. The best of 64 to 256 on Zen 3.
+constexpr int64_t kGatheredDepth = 128;
+// A larger operand is prefetched even if the cache could hold it: other layers' weights have passed through since.
+constexpr int64_t kMaxResidentBytes = 512 << 10;
+constexpr int64_t kMinTasks = 8;
+constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
+
+class Blocker {
+ public:
+  Blocker(const Kernel& kernel, const Target& target)
+      : kernel_(kernel),
+        dot_(kernel.body[loops::find<ins::Reduce>(kernel).value()]),
+        row_var_(kernel.parallel - 2),
+        rows_(kernel.extents[row_var_]),
+        columns_(kernel.extents[row_var_ + 1]),
+        element_(byte_size(dot_.dtype)),
+        lanes_(target.vector_bytes() / element_),
+        cache_(target.l2_bytes / 2),
+        first_(source(0)),
+        second_(source(1)) {}
+
+  Blocking choose() {
+    find_tiles();
+    unroll_depth();
+    choose_prefetches();
+    choose_row_copy();
+    choose_runs();
+    choose_tasks();
+    return std::move(chosen_);
+  }
+
+ private:
+  // The load behind an operand, if it is no more than one load, perhaps widened.
+  std::optional<Access> source(int operand) const {
+    Id id = dot_.operands[operand];
+    if (kernel_.body[id].kind == ins::Kind(ins::Apply{Arith::Cast})) id = kernel_.body[id].operands[0];
+    for (Access& access : accesses(kernel_)) {
+      if (access.id == id && !access.index.uses(VarKind::Value)) return std::move(access);
+    }
+    return std::nullopt;
+  }
+
+  bool is_strided(const std::optional<Access>& access) const {
+    return access && access->bytes > cache_ && access->strides.back() * element_ >= kPageBytes / 4;
+  }
+
+  void find_tiles() {
+    chosen_.rows = std::min<int64_t>(kernel_.tile.value().rows, rows_.range().hi);
+    chosen_.width = kernel_.tile.value().lanes;
+    chosen_.panels = ragged_axis(columns_, chosen_.width);
+    const loops::VarSet second = dependences(kernel_)[dot_.operands[1]];
+    for (int var = 0; var < row_var_; ++var) {
+      const bool batch = (second & loops::var_bit(var)) != 0;
+      (batch ? chosen_.batch_vars : chosen_.shared_vars).push_back(var);
+      (batch ? chosen_.batch_shape : chosen_.tiles_shape).push_back(kernel_.extents[var]);
+    }
+    chosen_.tiles_shape.push_back(ceil_div(rows_, chosen_.rows));
+  }
+
+  void unroll_depth() {
+    const int64_t unroll = depth_unroll(chosen_.rows, chosen_.width / lanes_);
+    Shape& shape = chosen_.depth_shape;
+    shape.assign(kernel_.extents.begin() + kernel_.parallel, kernel_.extents.end());
+    while (shape.size() > 2 && likely_extent(element_count(std::span(shape).subspan(1))) > 2 * kMaxDepth) {
+      shape[1] = shape[0] * shape[1];
+      shape.erase(shape.begin());
+    }
+    for (const Expr& length : shape)
+      chosen_.depth.push_back(uniform_axis(length, &length == &shape.back() ? unroll : 1));
+    chosen_.overlaps = first_ && first_->strides.back() > 0 && first_->strides[row_var_] >= first_->strides.back() &&
+                       first_->strides[row_var_] < unroll * first_->strides.back();
+  }
+
+  void choose_prefetches() {
+    const int64_t resident = std::min(cache_, kMaxResidentBytes);
+    if (first_ && first_->bytes > resident) chosen_.streamed = first_;
+    if (!second_ || !columns_.is_constant() || !kernel_.row_length().is_constant()) return;
+    const bool is_larger = !first_ || !rows_.is_constant() || second_->bytes > first_->bytes;
+    if (second_->bytes > resident / 2 && is_larger && second_->strides.back() == chosen_.width) chosen_.cold = second_;
+  }
+
+  void choose_row_copy() {
+    if (!first_ || chosen_.depth.size() != 1 || !kernel_.row_length().is_constant()) return;
+    if (is_half(kernel_.body[first_->id].dtype) && first_->strides.back() == 1) {
+      chosen_.row_copy = RowCopy::Widen;
+    } else if (is_strided(first_) && first_->strides[row_var_] == 1 && second_ && first_->bytes >= second_->bytes &&
+               chosen_.rows <= lanes_ && std::ranges::all_of(kernel_.extents, &Expr::is_constant) &&
+               columns_.value() > 2 * chosen_.width) {
+      chosen_.row_copy = RowCopy::Gather;
+    }
+  }
+
+  // Cuts K along its first axis, into runs of equal length if it can.
+  void choose_runs() {
+    const int64_t strided_depth = chosen_.row_copy == RowCopy::Gather ? kGatheredDepth : kStridedDepth;
+    const int64_t deepest = is_strided(first_) || is_strided(second_)
+                                ? strided_depth
+                                : std::min(kMaxDepth, cache_ / (chosen_.width * element_));
+    const Expr steps = chosen_.depth[0].steps();
+    const int64_t total = likely_extent(kernel_.row_length());
+    const int64_t step_depth =
+        std::max<int64_t>(chosen_.depth[0].stretches[0].width * total / likely_extent(chosen_.depth_shape[0]), 1);
+    int64_t& run_steps = chosen_.run_steps;
+    run_steps = steps.is_constant() ? ceil_div(steps, min(ceil_div(total, deepest), steps)).value()
+                                    : std::max<int64_t>(deepest / step_depth, 1);
+    // Runs then begin at whole vectors.
+    if (chosen_.row_copy == RowCopy::Widen) run_steps = ceil_div(run_steps, lanes_).value() * lanes_;
+    chosen_.runs = max(ceil_div(steps, run_steps), 1);
+    chosen_.run_depth = std::min(total, run_steps * step_depth);
+  }
+
+  // Whichever operand is larger passes through the cache once, and tasks divide it.
+  void choose_tasks() {
+    const Expr tiles = max(element_count(chosen_.tiles_shape), 1);
+    const Expr panels = max(chosen_.panels.steps(), 1);
+    Expr rows_larger = !first_ || !second_ || first_->bytes >= second_->bytes ? 1 : 0;
+    if (const Expr lead = tiles * chosen_.rows - columns_; first_ && second_ && !lead.is_constant()) {
+      rows_larger = clamp(lead + 1, 0, 1);
+    }
+    const Expr most = 1 + rows_larger * (clamp(cache_ / (chosen_.run_depth * chosen_.width * element_), 1, panels) - 1);
+    chosen_.task_panels = max(ceil_div(panels, max(ceil_div(panels, most), 1)), 1);
+    const Expr sums = chosen_.task_panels * chosen_.rows * chosen_.width;  // For each tile of the task.
+    if (chosen_.runs == 1) {
+      chosen_.task_tiles = ceil_div(kMinTaskProducts, floor_div(sums, lanes_) * chosen_.run_depth);
+    } else {
+      const Expr others = max(element_count(chosen_.batch_shape) * ceil_div(panels, chosen_.task_panels), 1);
+      const Expr fitting = max(floor_div(cache_ / 2, sums * element_), 1);
+      chosen_.task_tiles = ceil_div(tiles, max(max(ceil_div(tiles, fitting), ceil_div(kMinTasks, others)), 1));
+    }
+    chosen_.task_tiles = clamp(chosen_.task_tiles, 1, tiles);
+  }
+
+  const Kernel& kernel_;
+  const loops::Instr& dot_;
+  int row_var_;
+  Expr rows_;
+  Expr columns_;
+  int64_t element_;  // Bytes.
+  int64_t lanes_;
+  int64_t cache_;  // The bytes that a task may fill.
+  std::optional<Access> first_;
+  std::optional<Access> second_;
+  Blocking chosen_;
+};
+
+}  // namespace
+
+Blocking choose_blocking(const Kernel& kernel, const Target& target) { return Blocker(kernel, target).choose(); }
+
+std::string to_string(const Blocking& blocking) {
+  std::string text = fmt::format("tasks of {} tiles by {} panels, K in {} runs of {}", to_string(blocking.task_tiles),
+                                 to_string(blocking.task_panels), to_string(blocking.runs), blocking.run_depth);
+  if (blocking.row_copy != RowCopy::None)
+    text += blocking.row_copy == RowCopy::Widen ? ", widens rows" : ", gathers rows";
+  if (blocking.streamed) text += ", prefetches rows";
+  if (blocking.cold) text += ", prefetches panels";
+  return text;
+}
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,54 @@
+// Cache blocking for a contraction: how its K, rows and columns are cut into tasks, and what is copied or prefetched.
+//
+// A tile is the block of sums that stays in registers, and a panel is a tile's width of the second operand. A task
+// takes some tiles and some panels, which stay in the second-level cache. It sums K in runs.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cpu/nest.h"
+#include "loops/analysis.h"
+
+namespace spotweld::cpu {
+
+constexpr int64_t kPageBytes = 4096;
+
+// What a task does with a tile's rows of the first operand before it multiplies them.
+enum class RowCopy : uint8_t {
+  None,
+  Widen,   // They are of a half type, and converting whole vectors is cheaper than converting each element.
+  Gather,  // They are strided along K, and several panels meet them, so a dense copy pays.
+};
+
+struct Blocking {
+  int64_t rows = 1;   // Of a tile.
+  int64_t width = 1;  // Of a tile, and a panel.
+  Axis panels;
+
+  std::vector<int> batch_vars;   // Outer variables with a second operand of their own.
+  std::vector<int> shared_vars;  // Those without, which only add more tiles.
+  Shape batch_shape;
+  Shape tiles_shape;  // The shared variables, and then the tiles along the rows.
+
+  Shape depth_shape;  // The variables of K, the first ones joined where one step of the first would overfill a run.
+  std::vector<Axis> depth;
+  Expr runs = 1;
+  int64_t run_steps = 1;  // Steps of K's first axis in each run.
+  int64_t run_depth = 1;  // And elements.
+  Expr task_panels = 1;
+  Expr task_tiles = 1;
+
+  std::optional<loops::Access> streamed;  // The first operand, if it is too large to be in the cache already.
+  std::optional<loops::Access> cold;      // Likewise the second. Both are prefetched.
+  // Neighbouring rows read the same elements a few steps apart. Keeping those in registers would spill the sums.
+  bool overlaps = false;
+  RowCopy row_copy = RowCopy::None;
+};
+
+// For a kernel with a tile and a Dot.
+Blocking choose_blocking(const loops::Kernel& kernel, const Target& target);
+std::string to_string(const Blocking& blocking);
+
+}  // namespace spotweld::cpu
