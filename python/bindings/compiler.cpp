@@ -131,6 +131,7 @@ void bind_graph(nb::module_& module) {
       .def(nb::init<>())
       .def("add_input", [](Graph& graph, std::string name, Type type,
                            bool constant) { return graph.add_input(std::move(name), std::move(type), constant).id; })
+      .def("set_bits", &Graph::set_bits)
       .def("why_unsupported",
            [](const Graph& graph, const CallSite& site) {
              return aten::why_unsupported(graph, site.call, site.operands, site.results);

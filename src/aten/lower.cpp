@@ -36,7 +36,7 @@ class Lowering {
     std::vector<int> inputs;
     for (const Input& input : graph.inputs()) {
       const Type& type = graph.type(input.value);
-      inputs.push_back(define_hosted(builder_.graph().add_input(input.name, type, input.constant), type));
+      inputs.push_back(define_hosted(builder_.graph().add_input(input, type), type));
     }
     std::vector<Value> outputs;
     for (const int output : lower_ops(graph, inputs)) outputs.push_back(host_value(output));

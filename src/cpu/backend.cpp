@@ -18,6 +18,8 @@ Expr emit_body(Emitter& emitter, const Schedule& schedule) {
     case Family::Transposed: return emit_transposed(emitter, schedule);
     case Family::Winograd: return emit_winograd(emitter, schedule);
     case Family::Attention: return emit_attention(emitter, schedule);
+    case Family::Quantize: return emit_quantize(emitter, schedule);
+    case Family::QuantizedContraction: return emit_quantized_contraction(emitter, schedule);
     case Family::Contraction: break;
   }
   return emit_contraction(emitter, schedule);
@@ -44,7 +46,7 @@ CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& b
   } catch (const Error& error) {
     // LLVM's own rewrites can leave a mix of vector widths that it has no instruction for. Scalar code has none.
     const bool unselectable = std::string_view(error.what()).find("Cannot select") != std::string_view::npos;
-    if (!unselectable || schedule.lane_var < 0 || kernel.tile) throw;
+    if (!unselectable || schedule.lane_var < 0 || kernel.tile || schedule.family == Family::Quantize) throw;
     return compile(kernel, buffers, {.cycles = schedule.cycles * schedule.lanes}, target, listing);
   }
   const std::string name = (schedule.family == Family::Winograd ? "winograd_" : "") + name_of(kernel);

@@ -16,9 +16,8 @@ namespace {
 using loops::Kernel;
 namespace ins = loops::ins;
 
-constexpr int64_t kMaxUnrolledEpilogue = 24;  // Vector instructions. A longer one hides its loop's own.
-constexpr int64_t kIndependentSums = 8;       // Two multiply-adds issue in a cycle, and each takes four.
-constexpr int64_t kManyTiles = 4;             // From here on, a prefetch or two in each iteration cover a tile's share.
+constexpr int64_t kIndependentSums = 8;  // Two multiply-adds issue in a cycle, and each takes four.
+constexpr int64_t kManyTiles = 4;        // From here on, a prefetch or two in each iteration cover a tile's share.
 
 class ContractionEmitter {
  public:
@@ -33,8 +32,7 @@ class ContractionEmitter {
         dtype_(kernel_.body[dot_].dtype),
         blocking_(schedule.blocking.value()),
         rows_(blocking_.rows),
-        width_(blocking_.width),
-        effects_(outer_effects(kernel_)) {}
+        width_(blocking_.width) {}
 
   Expr run() {
     const Expr tiles = element_count(blocking_.tiles_shape);
@@ -301,18 +299,9 @@ class ContractionEmitter {
   }
 
   void epilogue(Coords vars, const Step& panel, const Rows& rows, const Pointer& sums) {
-    const bool unrolled = cost_of(kernel_.body) <= kMaxUnrolledEpilogue;
-    const Axis across = uniform_axis(emitter_.name(max(panel.count(), 1)), unrolled ? width_ : lanes_, lanes_);
     emitter_.loop(rows.first, rows.end, {0, rows_ - 1}, [&](const Expr& row) {
       vars[row_var_] = rows.top + row;
-      for_each_step(emitter_, across, 0, across.steps(), [&](const Step& step) {
-        for (const Step& vector : vectors_of(step, lanes_)) {
-          Point point =
-              vector_point(emitter_, vars, lanes_, {panel.start + vector.start, vector.width, vector.missing});
-          point.values[dot_] = function_.load(sums + emitter_.scalar(row * width_ + vector.start), lanes_);
-          emitter_.run(point, effects_);
-        }
-      });
+      finish_row(emitter_, vars, dot_, panel, lanes_, sums + emitter_.scalar(row * width_));
     });
   }
 
@@ -327,7 +316,6 @@ class ContractionEmitter {
   const Blocking& blocking_;
   int64_t rows_;   // Of a tile.
   int64_t width_;  // Of a tile, and a panel.
-  std::vector<Id> effects_;
   std::optional<Pointer> widened_;
   std::optional<Pointer> gathered_;
   Pointer sums_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cpu/schedule.h"
 #include "cpu/vec.h"
 
 namespace spotweld::cpu {
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int64_t kUnrolledProducts = 96;  // Multiply-adds in one iteration, which hides the loop's own instructions.
 constexpr int64_t kMaxUnroll = 16;
+constexpr int64_t kMaxUnrolledEpilogue = 24;  // Vector instructions. A longer one hides its loop's own.
 
 }  // namespace
 
@@ -54,6 +56,20 @@ void RegisterTile::deposit(Emitter& emitter, const Expr& run,
 int64_t depth_unroll(int64_t rows, int64_t vectors) {
   return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(kUnrolledProducts / (rows * vectors)))),
                   kMaxUnroll);
+}
+
+void finish_row(Emitter& emitter, const Coords& vars, Id dot, const Step& panel, int lanes, const Pointer& sums) {
+  const bool unrolled = cost_of(emitter.kernel().body) <= kMaxUnrolledEpilogue;
+  const std::vector<Id> effects = outer_effects(emitter.kernel());
+  const int64_t step_width = unrolled ? emitter.kernel().tile.value().lanes : lanes;
+  const Axis across = uniform_axis(emitter.name(max(panel.count(), 1)), step_width, lanes);
+  for_each_step(emitter, across, 0, across.steps(), [&](const Step& step) {
+    for (const Step& vector : vectors_of(step, lanes)) {
+      Point point = vector_point(emitter, vars, lanes, {panel.start + vector.start, vector.width, vector.missing});
+      point.values[dot] = emitter.function().load(sums + emitter.scalar(vector.start), lanes);
+      emitter.run(point, effects);
+    }
+  });
 }
 
 Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& vector) {

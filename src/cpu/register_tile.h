@@ -27,6 +27,9 @@ class RegisterTile {
 // How many steps of the depth to write out in one iteration of a tile's loop.
 int64_t depth_unroll(int64_t rows, int64_t vectors);
 
+// Runs the kernel's stores and checks for one row of a tile, whose `sums` are the values of `dot` along `panel`.
+void finish_row(Emitter& emitter, const Coords& vars, Id dot, const Step& panel, int lanes, const Pointer& sums);
+
 // A point of a tiled kernel, whose lanes run along its last parallel variable.
 Point vector_point(const Emitter& emitter, Coords vars, int lanes, const Step& vector);
 // The value of `id` at each of `vectors`.

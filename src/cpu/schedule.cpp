@@ -146,11 +146,29 @@ Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
           attend ? std::nullopt : std::optional(choose_blocking(kernel, target))};
 }
 
+Schedule quantized_schedule(const Kernel& kernel, const Target& target) {
+  const int lanes = target.vector_bytes() / 4;
+  const double vectors = static_cast<double>(likely_extent(element_count(kernel.extents))) / lanes;
+  if (!kernel.tile) {
+    const int quarter = static_cast<int>(kernel.extents.back().value()) / 4;
+    return {Family::Quantize,
+            quarter,
+            kernel.rank() - 1,
+            -1,
+            {},
+            kCyclesPerInstruction * vectors * static_cast<double>(cost_of(kernel.body))};
+  }
+  // One instruction multiplies four times as many bytes as floats, but may need another to add them up.
+  return {Family::QuantizedContraction, lanes, kernel.parallel - 1, -1, {}, kCyclesPerInstruction * vectors / 2};
+}
+
 }  // namespace
 
 std::vector<Id> outer_effects(const Kernel& kernel) { return plan_row_passes(kernel, false).effects; }
 
 Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target) {
+  if (loops::contains<ins::ByteProduct>(kernel) || loops::contains<ins::Quantize>(kernel))
+    return quantized_schedule(kernel, target);
   if (kernel.tile) return contraction_schedule(kernel, target);
   const Estimator estimator(kernel, buffers);
   Schedule best;
@@ -183,8 +201,8 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
 }
 
 std::string to_string(const Schedule& schedule) {
-  static constexpr std::array kFamilies = {"across rows", "along the row", "transposed",
-                                           "contraction", "Winograd",      "attention"};
+  static constexpr std::array kFamilies = {"across rows", "along the row", "transposed", "contraction",
+                                           "Winograd",    "attention",     "quantise",   "quantised contraction"};
   if (schedule.lane_var < 0) return "scalar";
   return fmt::format("{}, {} lanes along i{}{}{}", kFamilies.at(static_cast<size_t>(schedule.family)), schedule.lanes,
                      schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var),

@@ -10,12 +10,14 @@
 namespace spotweld::cpu {
 
 enum class Family : uint8_t {
-  AcrossRows,   // Lanes run along a parallel variable: pointwise kernels, outer reductions and scatters.
-  AlongRow,     // Lanes run along the last row variable, and the row stays in cache between passes.
-  Transposed,   // Pointwise, in square tiles, some of whose accesses are transposed in registers.
-  Contraction,  // A tile of sums in registers, with an epilogue.
-  Winograd,     // A 3 by 3 convolution or its weights' gradient, as sixteen matrix products.
-  Attention,    // Two contractions around an online softmax, for a panel of queries.
+  AcrossRows,            // Lanes run along a parallel variable: pointwise kernels, outer reductions and scatters.
+  AlongRow,              // Lanes run along the last row variable, and the row stays in cache between passes.
+  Transposed,            // Pointwise, in square tiles, some of whose accesses are transposed in registers.
+  Contraction,           // A tile of sums in registers, with an epilogue.
+  Winograd,              // A 3 by 3 convolution or its weights' gradient, as sixteen matrix products.
+  Attention,             // Two contractions around an online softmax, for a panel of queries.
+  Quantize,              // A group of activations in registers.
+  QuantizedContraction,  // A tile of integer sums, which are scaled after each group.
 };
 
 struct Schedule {
@@ -37,6 +39,8 @@ Expr emit_transposed(Emitter& emitter, const Schedule& schedule);
 Expr emit_contraction(Emitter& emitter, const Schedule& schedule);
 Expr emit_winograd(Emitter& emitter, const Schedule& schedule);
 Expr emit_attention(Emitter& emitter, const Schedule& schedule);
+Expr emit_quantize(Emitter& emitter, const Schedule& schedule);
+Expr emit_quantized_contraction(Emitter& emitter, const Schedule& schedule);
 
 // A kernel's stores and checks that do not depend on its row.
 std::vector<Id> outer_effects(const loops::Kernel& kernel);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "plan/features.h"
 #include "support/error.h"
 
 namespace spotweld::cpu {
@@ -13,6 +14,12 @@ namespace {
 int64_t cache_bytes(int name, int64_t usual) {
   const int64_t reported = sysconf(name);
   return reported > 0 ? std::clamp(reported, usual / 2, usual * 4) : usual;
+}
+
+Target with_present_features(Isa isa) {
+  Target target = target_for(isa);
+  target.dot_product = has_feature(dot_product_feature(isa)) == true;
+  return target;
 }
 
 }  // namespace
@@ -29,7 +36,7 @@ Target host_target(std::string_view name) {
     const Isa isa = parse_isa(name);
     const std::string missing = missing_instructions(isa);
     if (!missing.empty()) fail(ErrorKind::Value, "the target '{}' needs {}, which this processor lacks", name, missing);
-    return target_for(isa);
+    return isa == Isa::Neon ? with_present_features(isa) : target_for(isa);
   }
   const auto best =
       std::find_if(kIsas.rbegin(), kIsas.rend(), [](Isa isa) { return missing_instructions(isa).empty(); });
@@ -37,11 +44,13 @@ Target host_target(std::string_view name) {
     fail(ErrorKind::Unsupported, "Spotweld's kernels need x86-64-v3, and this processor lacks {}",
          missing_instructions(Isa::Avx2));
   }
-  return target_for(*best);
+  return with_present_features(*best);
 }
 
 std::string to_string(const Target& target) {
-  return fmt::format("{} (L1 {} KiB, L2 {} KiB)", name_of(target.isa), target.l1_bytes >> 10, target.l2_bytes >> 10);
+  const std::string extra = fmt::format(", {}{}", target.emulated ? "emulated " : "", dot_product_feature(target.isa));
+  return fmt::format("{} (L1 {} KiB, L2 {} KiB{})", name_of(target.isa), target.l1_bytes >> 10, target.l2_bytes >> 10,
+                     target.dot_product ? extra : "");
 }
 
 }  // namespace spotweld::cpu

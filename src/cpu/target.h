@@ -14,6 +14,11 @@ struct Target {
   int64_t l1_bytes = int64_t{32} << 10;  // Data cache of one core.
   int64_t l2_bytes = int64_t{512} << 10;
 
+  // Whether one instruction adds four products of bytes to each 32-bit lane: VNNI, or Arm's dot product.
+  bool dot_product = false;
+  // That instruction is expanded into plain code, so that its schedules can be tested on a machine that lacks it.
+  bool emulated = false;
+
   int vector_bytes() const { return isa == Isa::Avx512 ? 64 : (isa == Isa::Avx2 ? 32 : 16); }
   int vector_registers() const { return isa == Isa::Avx2 ? 16 : 32; }
   bool operator==(const Target&) const = default;

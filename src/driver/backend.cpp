@@ -5,6 +5,7 @@
 #include "cuda/nvrtc.h"
 #include "driver/pass_runner.h"
 #include "passes/passes.h"
+#include "quantize/quantize.h"
 #include "support/overloaded.h"
 
 namespace spotweld {
@@ -56,6 +57,7 @@ class CudaBackend final : public Backend {
   Libraries libraries() const override { return libraries_; }
 
   void legalize(Graph& graph, PassRunner& passes) const override {
+    if (quantize::has_quantized_products(graph)) fail(ErrorKind::Unsupported, "quantize= works only on the CPU");
     if (libraries_.matmul) passes.match_patterns(graph, "use_cublas", use_cublas);
     passes.rewrite_regions(graph, "expand_contractions", cuda::expand_contractions);
     passes.rewrite_regions(graph, "split_rows", [&](const Graph& region) { return cuda::split_rows(region, target_); });

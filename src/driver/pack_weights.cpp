@@ -241,8 +241,9 @@ class WeightPacker {
       return found_.operands[operand].is_view && !found_.operands[operand].is_for_convolution;
     };
     for (const Group& group : groups) {
-      if (std::ranges::all_of(group.operands, fills_panels) &&
-          packed_bytes(group) <= kMaxPackedGrowth * freed_bytes(group, still_read)) {
+      if (std::ranges::any_of(group.operands, [&](size_t operand) { return found_.operands[operand].is_quantized; }) ||
+          (std::ranges::all_of(group.operands, fills_panels) &&
+           packed_bytes(group) <= kMaxPackedGrowth * freed_bytes(group, still_read))) {
         store(group, chosen);
       } else if (std::ranges::all_of(group.operands, can_read_in_place)) {
         chosen.read_in_place.insert(group.weights.begin(), group.weights.end());
@@ -320,7 +321,9 @@ class WeightPacker {
             panels.shape,
             panels.strides,
             {panels.data, static_cast<size_t>(weld::bytes_to_allocate(panels))},
-            fmt::format("{} in panels of {} columns", traits_of(panels.dtype).torch_name, panels.shape.back())};
+            operand.is_quantized
+                ? (is_float(panels.dtype) ? "scales of quantised groups" : "quantised codes")
+                : fmt::format("{} in panels of {} columns", traits_of(panels.dtype).torch_name, panels.shape.back())};
   }
 
   weld::Contents& contents_;

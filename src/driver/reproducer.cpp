@@ -19,6 +19,7 @@ void for_each_setting(Case& reproducer, const Visit& visit) {
   if (auto* cpu = std::get_if<cpu::Target>(&reproducer.target)) {
     visit("l1_bytes", cpu->l1_bytes, 1 << 10, 1 << 30);
     visit("l2_bytes", cpu->l2_bytes, 1 << 10, 1 << 30);
+    visit("dot_product", cpu->dot_product, 0, 1);
     return;
   }
   auto& gpu = std::get<cuda::Target>(reproducer.target);

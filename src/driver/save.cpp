@@ -8,6 +8,7 @@
 #include "graph/devices.h"
 #include "plan/features.h"
 #include "plan/serialize.h"
+#include "quantize/quantize.h"
 #include "runtime/overlap.h"
 #include "weld/entry.h"
 #include "weld/file.h"
@@ -37,11 +38,28 @@ void refuse_object(const Type& type, const std::string& name) {
        name);
 }
 
-// A saved program does not know PyTorch's settings of the day, so its kernels suit the strictest.
-Target strictest_target(const std::string& name) {
-  Target target = target_named(name);
-  if (auto* gpu = std::get_if<cuda::Target>(&target)) gpu->deterministic = true;
-  return target;
+// Quantised products gain from dot product instructions. On x86 they also get code for processors without them.
+std::vector<Target> targets_named(std::span<const std::string> names, bool is_quantized) {
+  std::vector<Target> targets;
+  for (const std::string& name : names) {
+    Target target = target_named(name);
+    // A saved program does not know PyTorch's settings of the day, so its kernels suit the strictest.
+    if (auto* gpu = std::get_if<cuda::Target>(&target)) gpu->deterministic = true;
+    if (auto* cpu = std::get_if<cpu::Target>(&target); cpu != nullptr && is_quantized) {
+      if (cpu->isa != Isa::Neon) targets.push_back(target);
+      cpu->dot_product = true;
+    }
+    targets.push_back(target);
+  }
+  return targets;
+}
+
+std::vector<std::string> features_for(const Target& target) {
+  const auto* cpu = std::get_if<cpu::Target>(&target);
+  if (cpu == nullptr) return {};
+  std::vector<std::string> features = features_of(cpu->isa);
+  if (cpu->dot_product) features.emplace_back(dot_product_feature(cpu->isa));
+  return features;
 }
 
 bool are_gpus(std::span<const std::string> targets) {
@@ -126,10 +144,9 @@ void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const st
       contents, [&](weld::Entry&, weld::Variant& variant, size_t number) { variant.tensors = saved[number].tensors; });
 
   std::vector<std::vector<std::byte>> plans;
-  for (const std::string& name : targets) {
-    const Target target = strictest_target(name);
-    weld::Code& code = contents.code.emplace_back(weld::Code{name});
-    if (!for_gpu) code.features = features_of(std::get<cpu::Target>(target).isa);
+  const bool is_quantized = std::ranges::any_of(saved, quantize::has_quantized_products, &SavedGraph::graph);
+  for (const Target& target : targets_named(targets, is_quantized)) {
+    weld::Code& code = contents.code.emplace_back(weld::Code{name_of(target), features_for(target)});
     for (const SavedGraph& one : saved) {
       const Plan plan = compile_cached(one.graph, target, lowered, cache).plan;
       refuse_pytorch(plan);

@@ -20,7 +20,7 @@ SavedGraph with_tensors(const SavedGraph& saved, const Change& change) {
       }
       result.tensors.push_back(tensor);
     }
-    inputs.push_back(result.graph.add_input(input.name, saved.graph.type(input.value), input.constant));
+    inputs.push_back(result.graph.add_input(input, saved.graph.type(input.value)));
   }
   Builder builder(result.graph);
   result.graph.set_outputs(inline_region(builder, saved.graph, inputs));

@@ -63,6 +63,7 @@ class OperandFinder {
       if (is_new)
         merged.operands.push_back({value, operand.outer, weights[value.id], is_view_of_input(merged.graph, value)});
       merged.operands[known->second].is_for_convolution |= operand.is_for_convolution;
+      merged.operands[known->second].is_quantized |= operand.is_quantized;
       renumbered.push_back(known->second);
     }
     for (auto& [op, use] : merged.uses) use.operand = renumbered[use.operand];
@@ -95,7 +96,10 @@ class OperandFinder {
       for (const Value operand : op.operands) {
         if (copies[operand.id]) operands.push_back(*copies[operand.id]);
       }
-      if (operands.size() == op.operands.size() && is_foldable(graph, op)) {
+      if (op.is<op::Pack>() && !operands.empty()) {
+        add_quantized(op, operands[0]);
+        copies[op.results[0].id] = operands[0];
+      } else if (operands.size() == op.operands.size() && is_foldable(graph, op)) {
         const std::vector<Value> results = copy_op(builder_, graph, op, std::move(operands));
         for (size_t k = 0; k < results.size(); ++k) copies[op.results[k].id] = results[k];
       } else if (op.is<op::Matmul>()) {
@@ -164,6 +168,14 @@ class OperandFinder {
     coords.insert(coords.end(), {dims[1], mod(dims[0], columns)});
     add(convolution, 1, std::move(coords),
         {.value = builder_.permute(builder_.reshape(weight, split), order), .outer = 1, .is_for_convolution = true});
+  }
+
+  // The flat codes or scales of a quantised weight. They are stored as they are: as one panel.
+  void add_quantized(const Op& pack, Value flat) {
+    const Expr width = cpu::stored_panel_width(builder_.dtype(flat));
+    const Shape rows = {floor_div(builder_.shape(flat)[0], width), width};
+    add(pack, 0, delinearize(dims_of(builder_.shape(flat))[0], rows),
+        {.value = builder_.reshape(flat, rows), .is_quantized = true});
   }
 
   void add(const Op& op, size_t position, Coords coords, WeightOperand operand) {

@@ -15,6 +15,7 @@ struct WeightOperand {
   std::set<uint32_t> weights;  // Those that it is computed from.
   bool is_view = false;        // Of one weight.
   bool is_for_convolution = false;
+  bool is_quantized = false;
 };
 
 struct OperandUse {

@@ -13,9 +13,10 @@ namespace spotweld::op {
 
 // In the order of Kind. An Elementwise op goes by the name of its operation instead.
 constexpr std::array<std::string_view, std::variant_size_v<Kind>> kKindNames = {
-    "constant", "iota",   "random",    "",        "check",  "view",        "pad",       "concat",  "reduce", "scan",
-    "sort",     "search", "gather",    "scatter", "matmul", "convolution", "attention", "pack",    "place",  "alias",
-    "write",    "call",   "undefined", "branch",  "loop",   "read_size",   "require",   "library", "start",  "wait"};
+    "constant",  "iota",      "random",  "",        "check",  "view",    "pad",       "concat",
+    "reduce",    "scan",      "sort",    "search",  "gather", "scatter", "matmul",    "convolution",
+    "attention", "pack",      "place",   "alias",   "write",  "call",    "undefined", "branch",
+    "loop",      "read_size", "require", "library", "start",  "wait",    "quantize",  "quantized_dot"};
 
 std::string_view name_of(const Kind& kind);
 // Equal kinds have equal hashes.
@@ -86,6 +87,10 @@ void for_each_attribute(Visit visit, First& first, Rest&... rest) {
     field("groups", &K::groups);
   } else if constexpr (std::is_same_v<K, Attention>) {
     field("zero_if_masked", &K::zero_if_masked);
+    field("tile", &K::tile);
+  } else if constexpr (std::is_same_v<K, QuantizedDot>) {
+    field("bits", &K::bits);
+    field("group_axes", &K::group_axes);
     field("tile", &K::tile);
   } else if constexpr (std::is_same_v<K, Library>) {
     field("", &K::routine);

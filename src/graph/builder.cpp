@@ -304,6 +304,12 @@ Value Builder::attention(std::vector<Value> operands, op::Attention attention, G
   return append(draft(attention, std::move(operands), {}, {std::move(score)}))[0];
 }
 
+std::vector<Value> Builder::quantize(Value source) { return append(draft(op::Quantize{}, {source})); }
+
+Value Builder::quantized_dot(std::vector<Value> operands, op::QuantizedDot dot) {
+  return append(draft(dot, std::move(operands)))[0];
+}
+
 std::vector<Value> Builder::library(op::Library library, std::vector<Value> operands, const Type& result) {
   return append(draft(std::move(library), std::move(operands), result));
 }

@@ -58,6 +58,8 @@ class Builder {
   Value matmul(Value a, Value b);
   Value convolution(Value input, Value weight, op::Convolution convolution);
   Value attention(std::vector<Value> operands, op::Attention attention, Graph score);  // No operand is empty.
+  std::vector<Value> quantize(Value source);  // Neither takes an empty operand.
+  Value quantized_dot(std::vector<Value> operands, op::QuantizedDot dot);
 
   // `result` gives a convolution its shape and a matmul its dtype.
   std::vector<Value> library(op::Library library, std::vector<Value> operands, const Type& result = {});

@@ -24,7 +24,7 @@ Graph on_device(const Graph& graph, Device device) {
     return type;
   };
   for (const Input& input : graph.inputs()) {
-    renamed[input.value.id] = moved.add_input(input.name, type_of(input.value), input.constant);
+    renamed[input.value.id] = moved.add_input(input, type_of(input.value));
   }
   for (const Op& op : graph.ops()) {
     std::vector<Type> types;

@@ -35,6 +35,11 @@ Value Graph::add_input(std::string name, Type type, bool constant) {
   return inputs_.back().value;
 }
 
+Value Graph::add_input(Input like, Type type) {
+  like.value = define(std::move(type), -1);
+  return inputs_.emplace_back(std::move(like)).value;
+}
+
 const Op& Graph::add_op(op::Kind kind, std::vector<Value> operands, std::vector<Type> result_types, Location location,
                         std::vector<Graph> regions) {
   std::vector<Value> results;

@@ -87,11 +87,14 @@ struct Input {
   Value value;
   std::string name;
   bool constant = false;  // Its data is the same in every call, so work that needs only constants is done once.
+  int bits = 0;           // If not 0, the products and lookups that read this constant may round it to so many bits.
 };
 
 class Graph {
  public:
   Value add_input(std::string name, Type type, bool constant = false);
+  Value add_input(Input like, Type type);  // With the name and attributes of an input of another graph.
+  void set_bits(size_t input, int bits) { inputs_.at(input).bits = bits; }
   // Appends an op as it is. Builder works out result types and simplifies.
   const Op& add_op(op::Kind kind, std::vector<Value> operands, std::vector<Type> result_types, Location location = {},
                    std::vector<Graph> regions = {});

@@ -4,6 +4,7 @@
 // variables of the shape that it names, and must stay in bounds.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -174,6 +175,42 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+// The most elements in a group of Quantize, which is one AVX-512 register of bytes, and the fewest.
+constexpr int kMaxGroup = 64;
+constexpr int kMinGroup = 16;
+
+// (F32 [..., g]) -> (codes I8 [..., g], scale F32 [...], the sum of the codes I32 [...]), where g is a power of two.
+//
+// codes * scale approximates each group times the matrix R / g, whose entries are 1 or -1 as the functions below say.
+// That rotation spreads an outlier over its group. The codes are *limited*: for p a multiple of 2 below g / 2, the
+// positive ones among p, p + 1, p + g / 2 and p + g / 2 + 1 add up to at most 128, and so do the negative ones. So four
+// products with unsigned bytes can be summed in 16 bits. The scale is NaN if the group holds a NaN or an infinity.
+struct Quantize {
+  bool operator==(const Quantize&) const = default;
+};
+
+// Whether Quantize negates element k of a group before its Hadamard transform. The signs form a bent function, so that
+// a constant group, which the transform alone would gather in one place, is spread out too.
+constexpr bool rotation_negates(int k) {
+  return std::popcount(static_cast<unsigned>(k & (k >> 1) & 0b010101)) % 2 == 1;
+}
+// Which row of Sylvester's Hadamard matrix gives code p of a group of g.
+constexpr int rotation_row(int g, int p) { return p % 4 * (g / 4) + p / 4; }
+
+// (codes I8 [outer..., groups..., g], weights U8 [outer..., groups..., g * bits / 8], sums I32 [outer..., groups...],
+// code scales F32 [the same], weight scales F32 [the same]) -> F32 [outer...]: over all groups, the sum of the scaled
+// products of codes and weights. The codes are limited, and `sums` has their sums, as from Quantize. A weight is its
+// unsigned value less 2^(bits - 1). With 4 bits, the low halves of a group's bytes come first, and then the high
+// halves.
+//
+// Without the scales, the codes may be any bytes, and the result is the exact I32 sum.
+struct QuantizedDot {
+  int bits = 8;
+  int group_axes = 1;
+  std::optional<Tile> tile = std::nullopt;  // The weights change along the last outer axis, and the codes do not.
+  bool operator==(const QuantizedDot&) const = default;
+};
+
 // A call of cuBLASLt or cuDNN, with the operands and results that its routine lists. Only a batch or the rows or
 // columns of a Matmul's result may be empty.
 using Library = LibraryFunction;
@@ -299,6 +336,6 @@ struct Call {
 
 using Kind = std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search,
                           Gather, Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call, Undefined,
-                          Branch, Loop, ReadSize, Require, Library, Start, Wait>;
+                          Branch, Loop, ReadSize, Require, Library, Start, Wait, Quantize, QuantizedDot>;
 
 }  // namespace spotweld::op

@@ -97,7 +97,8 @@ class Parser {
     Input input;
     attribute("name", input.name);
     attribute("constant", input.constant);
-    scope.bind(name, scope.graph.add_input(input.name, std::move(type), input.constant));
+    attribute("bits", input.bits);
+    scope.bind(name, scope.graph.add_input(std::move(input), std::move(type)));
   }
 
   void read_op(Scope& scope, int depth) {

@@ -70,6 +70,7 @@ class Printer {
       define(input.value);
       attribute("name", input.name, {});
       attribute("constant", input.constant, false);
+      attribute("bits", input.bits, 0);
       text_ += '\n';
     }
     for (const Op& op : graph.ops()) {

@@ -41,7 +41,7 @@ Graph rewrite(const Graph& graph, std::span<const int> order, const Rule& rule) 
     return values;
   };
   for (const Input& input : graph.inputs()) {
-    renamed[input.value.id] = result.add_input(input.name, graph.type(input.value), input.constant);
+    renamed[input.value.id] = result.add_input(input, graph.type(input.value));
   }
   for (const int position : order) {
     const Op& op = graph.ops().at(position);

@@ -309,6 +309,41 @@ struct Rules {
     return {tensor(dtype, shape)};
   }
 
+  // The last dimension of operand 0.
+  int64_t group_size() const {
+    const Expr size = operand(0).rank() > 0 ? operand(0).shape.back() : 0;
+    ensure(size.range().within(op::kMinGroup, op::kMaxGroup) && size.is_constant() &&
+               std::has_single_bit(static_cast<uint64_t>(size.value())),
+           "a group has 16, 32 or 64 elements");
+    return size.value();
+  }
+
+  Types operator()(const op::Quantize& /*quantize*/) const {
+    const Type& source = only_operand();
+    ensure(source.dtype == DType::F32 && group_size() > 0, "the operand is F32");
+    const Shape groups(source.shape.begin(), source.shape.end() - 1);
+    return {tensor(DType::I8, source.shape), tensor(DType::F32, groups), tensor(DType::I32, groups)};
+  }
+
+  Types operator()(const op::QuantizedDot& dot) const {
+    const bool scaled = operands.size() != 3;
+    takes(scaled ? 5 : 3);
+    ensure(dot.bits == 8 || (dot.bits == 4 && scaled), "the weights have 8 or 4 bits");
+    ensure(dot.group_axes >= 0 && dot.group_axes < operand(0).rank() - 1, "an axis is out of range");
+    ensure(!dot.tile || (dot.tile->rows > 0 && dot.tile->lanes > 0), "the tile is not valid");
+    Shape shape = operand(0).shape;
+    shape.back() = group_size() * dot.bits / 8;
+    ensure(operand(0).dtype == DType::I8 && same_elements(operand(1), tensor(DType::U8, shape)),
+           "the weights do not match the codes");
+    shape.pop_back();
+    for (size_t k = 2; k < operands.size(); ++k) {
+      ensure(same_elements(operand(k), tensor(k == 2 ? DType::I32 : DType::F32, shape)),
+             "the sums or scales do not match the codes");
+    }
+    shape.resize(shape.size() - dot.group_axes);
+    return {tensor(scaled ? DType::F32 : DType::I32, shape)};
+  }
+
   Types operator()(const op::Attention& /*attention*/) const {
     const DType dtype = arithmetic_type(operand(0).dtype);
     ensure(is_float(dtype) && operand(0).rank() >= 2 && operand(2).rank() >= 2, "the operands are float matrices");

@@ -58,8 +58,9 @@ std::vector<VarSet> dependences(const Kernel& kernel) {
     VarSet vars = vars_of(instr.index, depends);
     instr.for_each_input([&](Id input) { vars |= depends[input]; });
     if (instr.is<ins::Reduce>() || instr.is<ins::Attend>()) vars &= ~row_vars(kernel);
-    if (instr.is<ins::Product>()) vars &= ~var_bit(kernel.rank() - 1);
-    if (instr.is<ins::Scan>() || instr.is<ins::Sort>() || (instr.is<ins::Store>() && kernel.scatters)) {
+    if (instr.is<ins::Product>() || instr.is<ins::ByteProduct>()) vars &= ~var_bit(kernel.rank() - 1);
+    if (instr.is<ins::Scan>() || instr.is<ins::Sort>() || instr.is<ins::Quantize>() ||
+        (instr.is<ins::Store>() && kernel.scatters)) {
       vars |= row_vars(kernel);
     }
     depends.push_back(vars);
@@ -121,9 +122,9 @@ bool is_contiguous(const Kernel& kernel, int var, int width) {
 }
 
 std::string mnemonic(const Instr& instr) {
-  static constexpr std::array kKinds = {"constant", "index",    "holds",  "load",     "store",   "",
-                                        "result",   "indirect", "check",  "reduce",   "product", "attend",
-                                        "scan",     "sort",     "search", "parameter"};
+  static constexpr std::array kKinds = {"constant", "index",    "holds",  "load",      "store",    "",
+                                        "result",   "indirect", "check",  "reduce",    "product",  "attend",
+                                        "scan",     "sort",     "search", "parameter", "quantize", "byte_product"};
   static_assert(kKinds.size() == std::variant_size_v<ins::Kind>);
   static constexpr std::array kReductions = {"sum", "prod", "amin", "amax", "argmin", "argmax", "dot"};
   if (const auto* apply = instr.as<ins::Apply>()) return std::string(info(apply->arith).name);
@@ -146,6 +147,7 @@ int cost_of(const Instr& instr) {
                         [](const ins::Indirect&) { return 4; },
                         [](const ins::Scan& scan) { return 5 * (2 + static_cast<int>(cost_of(scan.combine->body))); },
                         [](const ins::Sort&) { return 100; },
+                        [](const ins::Quantize&) { return 20; },
                         [](const ins::Search& search) {
                           return 10 *
                                  static_cast<int>(std::bit_width(static_cast<uint64_t>(likely_extent(search.length))));
@@ -177,7 +179,8 @@ bool is_copy(const Kernel& kernel) {
 }
 
 bool has_ordered_row(const Kernel& kernel) {
-  return kernel.scatters || contains<ins::Scan>(kernel) || contains<ins::Sort>(kernel);
+  return kernel.scatters || contains<ins::Scan>(kernel) || contains<ins::Sort>(kernel) ||
+         contains<ins::Quantize>(kernel);
 }
 
 }  // namespace spotweld::loops

@@ -30,8 +30,9 @@ namespace ins {
 
 using Constant = op::Constant;
 using Apply = op::Elementwise;
-using Check = op::Check;  // (value, ok)
-using Sort = op::Sort;    // (key) -> the position in the row of the key that belongs here.
+using Check = op::Check;        // (value, ok)
+using Quantize = op::Quantize;  // (value) -> its code, the row's scale, and the sum of the row's codes.
+using Sort = op::Sort;          // (key) -> the position in the row of the key that belongs here.
 
 // `index` as an I64.
 struct Index {
@@ -79,6 +80,14 @@ struct Product {
   bool operator==(const Product&) const = default;
 };
 
+// (code, weight, the sum of the codes) -> the exact I32 sum of the products of codes and weights, over the last row
+// variable alone. The operands are as for op::QuantizedDot, which also says what limited codes are.
+struct ByteProduct {
+  int bits = 8;
+  bool limited = true;
+  bool operator==(const ByteProduct&) const = default;
+};
+
 // (score, value) -> the values along the row, weighted by the softmax of the scores, in one pass with a running
 // maximum.
 struct Attend {
@@ -107,7 +116,7 @@ struct Parameter {
 };
 
 using Kind = std::variant<Constant, Index, Holds, Load, Store, Apply, Result, Indirect, Check, Reduce, Product, Attend,
-                          Scan, Sort, Search, Parameter>;
+                          Scan, Sort, Search, Parameter, Quantize, ByteProduct>;
 
 }  // namespace ins
 

@@ -33,6 +33,8 @@ Rule rule_for(const op::Kind& kind) {
                         [](const op::Sort&) { return lower_along_row; },
                         [](const op::Scatter&) { return lower_scatter; },
                         [](const op::Attention&) { return lower_attention; },
+                        [](const op::Quantize&) { return lower_quantize; },
+                        [](const op::QuantizedDot&) { return lower_quantized_dot; },
                         [](const op::Branch&) { return lower_branch; },
                         [](const op::Loop&) { return lower_loop; },
                         [](const op::Library&) { return lower_library; },

@@ -144,7 +144,7 @@ Kernel merge_loops(Kernel kernel) {
 }
 
 Kernel normalize_loops(Kernel kernel) {
-  if (contains<ins::Attend>(kernel)) return kernel;
+  if (contains<ins::Attend>(kernel) || contains<ins::ByteProduct>(kernel)) return kernel;
   if (kernel.tile) return merge_loops(std::move(kernel));
   kernel = split_loops(std::move(kernel));
   const std::vector<int> by_memory = memory_order(kernel);

@@ -51,7 +51,8 @@ struct Expense {
 };
 
 bool is_tiled(const Op& op) {
-  return op.is<op::Attention>() || (op.is<op::Reduce>() && op.as<op::Reduce>()->tile.has_value());
+  return op.is<op::Attention>() || op.is<op::QuantizedDot>() ||
+         (op.is<op::Reduce>() && op.as<op::Reduce>()->tile.has_value());
 }
 
 Expr row_length(const Graph& graph, const Op& op) {
@@ -72,7 +73,7 @@ bool has_row(const Op& op) { return op.is<op::Reduce>() || op.is<op::Scan>() || 
 
 bool needs_own_kernel(const Graph& graph, const Op& op) {
   if (has_row(op)) return !is_unrolled(graph, op);
-  return op.is<op::Attention>() || op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() ||
+  return is_tiled(op) || op.is<op::Quantize>() || op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() ||
          op.is<op::Alias>() || op.is<op::Call>() || op.is<op::Library>() || op.is<op::Start>() || op.is<op::Wait>() ||
          is_control(op);
 }

@@ -51,8 +51,9 @@ std::string name_of(const Kernel& kernel) {
   for (const Instr& instr : kernel.body) {
     if (pads && (instr.dtype == DType::Bool || instr.kind == ins::Kind(ins::Apply{Arith::Select}))) continue;
     if (instr.operands.empty() || instr.is<ins::Store>() || instr.is<ins::Result>()) continue;
-    ops.emplace_back(instr.is<ins::Reduce>() || instr.is<ins::Attend>() ? -1000 : -cost_of(instr),
-                     instr.is<ins::Indirect>() ? "index" : mnemonic(instr));
+    ops.emplace_back(
+        instr.is<ins::Reduce>() || instr.is<ins::Attend>() || instr.is<ins::ByteProduct>() ? -1000 : -cost_of(instr),
+        instr.is<ins::Indirect>() ? "index" : mnemonic(instr));
   }
   std::ranges::sort(ops);
   ops.erase(std::unique(ops.begin(), ops.end()), ops.end());

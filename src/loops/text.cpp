@@ -86,6 +86,9 @@ class BodyPrinter {
             },
             [&](const ins::Reduce&) { return instr.index == 0 ? "" : " at " + name(instr.index); },
             [](const ins::Attend& attend) { return std::string(attend.zero_if_masked ? " or zero" : ""); },
+            [](const ins::ByteProduct& product) {
+              return fmt::format(" of {} bits{}", product.bits, product.limited ? " limited" : "");
+            },
             [&](const ins::Scan& scan) {
               std::string text = " from";
               for (const Scalar& value : scan.initial) text += " " + to_string(value);

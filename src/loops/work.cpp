@@ -6,6 +6,7 @@ namespace spotweld::loops {
 namespace {
 
 int flops_per_iteration(const Instr& instr, const Body& body) {
+  if (instr.is<ins::ByteProduct>()) return 2;
   if (instr.operands.empty() || !is_float(body[instr.operands.back()].dtype)) return 0;
   if (const auto* apply = instr.as<ins::Apply>()) {
     return apply->arith == Arith::Cast || apply->arith == Arith::Bitcast || apply->arith == Arith::Select ? 0 : 1;

@@ -59,7 +59,7 @@ Graph with_inputs(const Graph& region, const std::vector<bool>& keep) {
   std::vector<Value> arguments;
   for (size_t k = 0; k < keep.size(); ++k) {
     const Input& input = region.inputs()[k];
-    arguments.push_back(keep[k] ? result.add_input(input.name, region.type(input.value), input.constant) : kDropped);
+    arguments.push_back(keep[k] ? result.add_input(input, region.type(input.value)) : kDropped);
   }
   Builder builder(result);
   result.set_outputs(inline_region(builder, region, arguments));

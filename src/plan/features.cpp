@@ -6,6 +6,7 @@
 #include <cpuid.h>
 #define SPOTWELD_ON_X86(test) static_cast<bool>(test)
 #else
+#include <sys/auxv.h>
 #define SPOTWELD_ON_X86(test) false
 #endif
 
@@ -21,11 +22,15 @@ unsigned cpuid_ecx(unsigned leaf) {
   unsigned edx = 0;
   return __get_cpuid(leaf, &eax, &ebx, &ecx, &edx) != 0 ? ecx : 0;
 }
+
+bool has_arm_dot_product() { return false; }
+#else
+bool has_arm_dot_product() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 #endif
 
 struct Feature {
-  std::string_view name;  // Files store it, so it never changes.
-  Isa first;              // The least instruction set that includes it.
+  std::string_view name;     // Files store it, so it never changes.
+  std::optional<Isa> first;  // The least instruction set that includes it, if any does.
   bool is_present;
 };
 
@@ -54,6 +59,9 @@ const auto& known_features() {
       {"AVX-512DQ", Isa::Avx512, SPOTWELD_ON_X86(__builtin_cpu_supports("avx512dq"))},
       {"AVX-512VL", Isa::Avx512, SPOTWELD_ON_X86(__builtin_cpu_supports("avx512vl"))},
       {"AArch64", Isa::Neon, is_for_this_architecture(Isa::Neon)},
+      {dot_product_feature(Isa::Avx2), std::nullopt, SPOTWELD_ON_X86(__builtin_cpu_supports("avxvnni"))},
+      {dot_product_feature(Isa::Avx512), std::nullopt, SPOTWELD_ON_X86(__builtin_cpu_supports("avx512vnni"))},
+      {dot_product_feature(Isa::Neon), std::nullopt, has_arm_dot_product()},
   });
   return features;
 }
@@ -66,6 +74,10 @@ std::vector<std::string> features_of(Isa isa) {
     if (feature.first == isa || (feature.first == Isa::Avx2 && isa == Isa::Avx512)) names.emplace_back(feature.name);
   }
   return names;
+}
+
+std::string_view dot_product_feature(Isa isa) {
+  return isa == Isa::Neon ? "DotProd" : (isa == Isa::Avx2 ? "AVX-VNNI" : "AVX-512VNNI");
 }
 
 std::optional<bool> has_feature(std::string_view name) {

@@ -13,6 +13,9 @@ namespace spotweld {
 // All that code for the instruction set may use. The first is the architecture: "x86-64" or "AArch64".
 std::vector<std::string> features_of(Isa isa);
 
+// The feature that adds dot products of bytes to the instruction set.
+std::string_view dot_product_feature(Isa isa);
+
 // Whether this processor has the feature, and the system lets programs use it. None for an unknown name.
 std::optional<bool> has_feature(std::string_view name);
 

@@ -38,7 +38,8 @@ std::string gpu_obstacle(int architecture) {
 std::string obstacle(const Code& code, std::optional<Isa> ceiling) {
   if (const auto architecture = find_architecture(code.target)) return gpu_obstacle(*architecture);
   if (std::string lacking = lacking_for(code); !lacking.empty() || !ceiling) return lacking;
-  const std::vector<std::string> allowed = features_of(*ceiling);
+  std::vector<std::string> allowed = features_of(*ceiling);
+  if (ceiling == Isa::Neon) allowed.emplace_back(dot_product_feature(Isa::Neon));  // Quantised code has no other form.
   const auto is_allowed = [&](const std::string& feature) { return std::ranges::count(allowed, feature) > 0; };
   if (std::ranges::all_of(code.features, is_allowed)) return {};
   return fmt::format("SPOTWELD_TARGET limits this CPU to {}", name_of(*ceiling));

@@ -10,6 +10,7 @@ from spotweld._base import progress
 
 # Inductor's modes trade compile time for tuning and CUDA graphs. Spotweld accepts them, and has one way to compile.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+WEIGHT_BITS = {"int8": 8, "int4": 4}
 _GUARD_PAGES = {
     "": _core.GuardPages.none,
     "0": _core.GuardPages.none,
@@ -25,6 +26,8 @@ class Options:
     fallback: bool = True
     freeze: bool = False
     passes: tuple[Callable[[Any], object], ...] = ()
+    quantize: str | None = None
+    quantize_except: tuple[str, ...] = ()
     single_op_fusion: bool = True
 
 
@@ -40,9 +43,18 @@ def parse_options(given: Mapping[str, object] | None, mode: str | None = None) -
             if not isinstance(value, list | tuple | None) or not all(map(callable, value or ())):
                 raise ValueError(f"option 'passes' must be a list of functions that take a graph, not {value!r}")
             value = tuple(value or ())
+        elif name == "quantize":
+            if value not in (None, *WEIGHT_BITS):
+                raise ValueError(f"option 'quantize' must be 'int8', 'int4' or None, not {value!r}")
+        elif name == "quantize_except":
+            if not isinstance(value, list | tuple) or not all(isinstance(pattern, str) for pattern in value):
+                raise ValueError(f"option 'quantize_except' must be a list of names, such as ['head'], not {value!r}")
+            value = tuple(value)
         elif not isinstance(value, bool):
             raise ValueError(f"option {name!r} must be True or False, not {value!r}")
         checked[name] = value
+    if checked.get("quantize") and not checked.setdefault("freeze", True):
+        raise ValueError("option 'quantize' freezes the weights, so it cannot go with freeze=False")
     return Options(**checked)
 
 

@@ -22,6 +22,7 @@ from spotweld._capture.state.optimizers import is_optimizer_state
 from spotweld._capture.state.places import Path, Place, store
 from spotweld._capture.state.search import State
 from spotweld._compile.fallback import Reporter
+from spotweld._compile.quantizing import check_exemptions
 from spotweld._compile.specializer import Specializer, find_writes
 from spotweld._torch.api.tensors import is_wrapped
 from spotweld._torch.tracing.assumptions import float_conditions
@@ -187,6 +188,8 @@ class Trace:
         graph = dataclasses.replace(
             recording.graph, weights=frozenset(weights), is_whole=True, names=tuple(self._names)
         )
+        self.weight_names = [self._names[k] for k in weights]
+        check_exemptions(self.weight_names, options)
         self.specializer = Specializer(graph, options, reporter, conditions=self.sizes.conditions)
         if self.specializer.device != devices.CPU:  # It decides which kernels there are.
             self.modes.add([torch.are_deterministic_algorithms_enabled])

@@ -15,7 +15,7 @@ from spotweld._compile.specializer import dispatcher, find_writes
 from spotweld._importer.higher_order import check_nesting
 from spotweld._runtime import host
 from spotweld._torch.api.compatibility import PatchError
-from spotweld._torch.api.dynamo import DynamoSignal
+from spotweld._torch.api.dynamo import DynamoSignal, sources_of
 from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.distributed.functional_collectives import is_whole_function
 from spotweld._torch.tracing.aot import functionalize, functionalize_again
@@ -46,9 +46,12 @@ def compile_graph(
     check_nesting(module)
     check_operator_count(len(module.graph.nodes))
     is_whole = is_whole_function()
+    sources = sources_of(module) if chosen.quantize_except else ()
 
     def compiler(graph: FunctionalGraph, check_overlap: bool = True) -> Callable[..., Any]:
-        return dispatcher(dataclasses.replace(graph, is_whole=is_whole), chosen, reporter, check_overlap)
+        return dispatcher(
+            dataclasses.replace(graph, is_whole=is_whole, sources=sources), chosen, reporter, check_overlap
+        )
 
     try:
         with progress.doing("tracing"):

@@ -13,7 +13,7 @@ from spotweld._base.errors import UnsupportedError
 from spotweld._base.layouts import may_overlap_itself
 from spotweld._base.nests import leaves
 from spotweld._base.options import Environment, Options, read_environment
-from spotweld._compile import communicator, program_cache, splitting
+from spotweld._compile import communicator, program_cache, quantizing, splitting
 from spotweld._compile.fallback import Reporter, describe
 from spotweld._compile.in_eager import with_views_of_inputs
 from spotweld._compile.verification import reference
@@ -172,6 +172,8 @@ class Specializer:
                 raise _core.Overlap(
                     "an argument that the graph writes has elements that share memory", position, position
                 )
+        if self._options.quantize:
+            quantizing.check(self._graph, arguments, self.device, self._environment)
         with progress.doing("reading the graph"):
             return self._split or self._specialize(arguments, symbolic) or self._run_in_eager, self.traits()
 
@@ -281,6 +283,8 @@ class Specializer:
     def _edit(self, builder: Builder) -> None:
         if self._options.passes:
             run_passes(builder, self._options.passes)
+        if self._options.quantize:
+            quantizing.mark_weights(builder.graph, self._graph, self._options)
 
     def _import_best(self, arguments: Sequence[Any], symbolic: bool) -> Builder:
         run = functools.partial(self._import, arguments, self._frozen(arguments))

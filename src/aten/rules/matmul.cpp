@@ -32,6 +32,7 @@ Rules::Rule accumulating(std::string_view left, std::string_view right) {
 
 Tensor times_vector(const Tensor& matrix, const Tensor& vector) {
   require_same_dtype(matrix, vector);
+  if (matrix.rank() == 2 && is_float(matrix.dtype())) return matmul(matrix, vector.unsqueeze(1)).select(-1, 0);
   return sum(matrix.widened() * vector.widened(), {matrix.rank() - 1}).select(-1, 0);
 }
 

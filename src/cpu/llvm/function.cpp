@@ -20,10 +20,15 @@ enum Parameter : uint8_t { kBuffers, kFirstTask, kEndTask, kScratch, kRoutines }
 constexpr int kNoFault = std::numeric_limits<int32_t>::max();
 constexpr uint32_t kRareOdds = 1U << 20;  // Long enough odds that registers spill in the rare block and not before it.
 
-void add_attributes(llvm::Function& kernel, Isa isa) {
-  if (isa != Isa::Neon) {
+void add_attributes(llvm::Function& kernel, const Target& target) {
+  const Isa isa = target.isa;
+  const bool dot_product = target.dot_product && !target.emulated;
+  if (isa == Isa::Neon) {
+    if (dot_product) kernel.addFnAttr("target-features", "+reserve-x18,+dotprod");  // It replaces the machine's list.
+  } else {
+    const std::string vnni = isa == Isa::Avx512 ? ",+avx512vnni" : ",+avxvnni";
     kernel.addFnAttr("target-cpu", isa == Isa::Avx512 ? "x86-64-v4" : "x86-64-v3");
-    kernel.addFnAttr("target-features", "+fast-gather");
+    kernel.addFnAttr("target-features", "+fast-gather" + (dot_product ? vnni : ""));
     kernel.addFnAttr("prefer-vector-width", isa == Isa::Avx512 ? "512" : "256");
     kernel.addFnAttr("min-legal-vector-width", isa == Isa::Avx512 ? "512" : "256");
   }
@@ -80,7 +85,7 @@ Function::Function(const Target& target) : state_(std::make_unique<State>(target
   llvm::Type* task = s.type(DType::I64);
   auto* signature = llvm::FunctionType::get(s.type(DType::I32), {pointer, task, task, pointer, pointer}, false);
   s.kernel = llvm::Function::Create(signature, llvm::Function::ExternalLinkage, "kernel", s.module);
-  add_attributes(*s.kernel, target.isa);
+  add_attributes(*s.kernel, target);
 
   llvm::MDBuilder metadata(s.context);
   s.read_only_scope =

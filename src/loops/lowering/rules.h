@@ -16,6 +16,10 @@ void lower_along_row(Lowering& lowering, const Op& op);  // Reduce, Scan and Sor
 void lower_scatter(Lowering& lowering, const Op& op);
 void lower_attention(Lowering& lowering, const Op& op);
 
+// quantized.cpp
+void lower_quantize(Lowering& lowering, const Op& op);
+void lower_quantized_dot(Lowering& lowering, const Op& op);
+
 // control_flow.cpp
 void lower_branch(Lowering& lowering, const Op& op);
 void lower_loop(Lowering& lowering, const Op& op);

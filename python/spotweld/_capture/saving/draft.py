@@ -82,7 +82,9 @@ class Draft:
     def imported(self) -> tuple[Builder, str]:
         """With the reason, if it had to make constants of sizes that the trace leaves open."""
         names = (*self.trace.argument_names, *self.trace.settings, *(used.name for used in self.tensors))
-        graph = FunctionalGraph(self.module, input_views=self.input_views, is_whole=True, names=names)
+        frozen = set(self.trace.weight_names)
+        weights = frozenset(k for k, name in enumerate(names) if k >= self.argument_count and name in frozen)
+        graph = FunctionalGraph(self.module, weights, input_views=self.input_views, is_whole=True, names=names)
         options = self.source.options
         specializer = Specializer(graph, options, Reporter(options), conditions=self.conditions)
         return specializer.for_saving(self.floats, [used.tensor for used in self.tensors])

@@ -1,5 +1,6 @@
 """What Spotweld asks of Dynamo and of autograd, beside tracing."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -20,6 +21,17 @@ torch._dynamo.trace_rules.add("spotweld")
 def hidden_from_dynamo(function: _Function) -> _Function:
     """With all that it calls."""
     return cast(_Function, torch._dynamo.disable(function))
+
+
+def sources_of(module: torch.fx.GraphModule) -> tuple[str, ...]:
+    """Where each input of one of Dynamo's graphs comes from, with modules named as in a `state_dict`."""
+
+    def dotted(node: torch.fx.Node) -> str:
+        name = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", node.name)
+        words = re.findall(r"\w+", name() if callable(name) else name)
+        return ".".join(word for word in words[1:] if word not in ("_modules", "_parameters", "_buffers"))
+
+    return tuple(map(dotted, module.graph.find_nodes(op="placeholder")))
 
 
 def is_autocast_enabled() -> bool:

@@ -110,7 +110,9 @@ def functionalize(
 
     def forward(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
         # Weights that are being trained are not worth freezing.
-        graph = dataclasses.replace(_describe(functional, len(examples)), weights=frozenset(), needs_wrapper=True)
+        graph = dataclasses.replace(
+            _describe(functional, len(examples)), weights=frozenset(), needs_wrapper=True, is_differentiated=True
+        )
         compiled = keep_retyped_views(functional, compiler(graph))
         made.append((compiled, graph))
         autocasts.has_traced = True

@@ -1,0 +1,19 @@
+// The machine's instructions for products of bytes. In each, `four` holds four I8s, which are repeated for every 32-bit
+// lane of one full register of U8s.
+#pragma once
+
+#include "cpu/vec.h"
+
+namespace spotweld::cpu {
+
+// The same bytes as a vector of another dtype, with as many lanes as they fill.
+Vec reinterpret(const Vec& a, DType to);
+
+// On x86: the I16 sums of neighbouring pairs of products. The caller must know that none saturates.
+Vec multiply_pairs(const Vec& bytes, const Vec& four);
+// On x86: the I32 sums of neighbouring pairs of I16s, times `factor`.
+Vec add_pairs(const Vec& shorts, int factor = 1);
+// With Target::dot_product: adds four products to each I32 of `sums`. On Arm, `bytes` is read as signed.
+Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four);
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,230 @@
+// Products of quantised activations and weights. A micro-kernel sums one group for a tile in integers, which are then
+// scaled and added to the tile's totals in scratch memory. A panel is a tile's width of the weights.
+#include <algorithm>
+
+#include "cpu/micro_kernel.h"
+#include "cpu/register_tile.h"
+#include "cpu/schedule.h"
+
+namespace spotweld::cpu {
+namespace {
+
+namespace ins = loops::ins;
+
+constexpr int64_t kStripColumns = 16;            // Of the weights' packing: a cache line holds four bytes of each.
+constexpr int64_t kMinTaskMultiplies = 1 << 18;  // Products, about four microseconds.
+constexpr int64_t kPrefetchBytes = 1024;         // How far ahead each stream is fetched when only one tile reads it.
+
+class QuantizedEmitter {
+ public:
+  QuantizedEmitter(Emitter& emitter, const Schedule& schedule)
+      : emitter_(emitter),
+        function_(emitter.function()),
+        kernel_(emitter.kernel()),
+        lanes_(schedule.lanes),
+        lane_var_(kernel_.parallel - 1),
+        product_id_(loops::find<ins::ByteProduct>(kernel_).value()),
+        product_(kernel_.body[product_id_]),
+        total_(loops::find<ins::Reduce>(kernel_).value()),
+        rows_(kernel_.tile.value().rows),
+        width_(kernel_.tile.value().lanes),
+        panels_(uniform_axis(kernel_.extents[lane_var_], width_)),
+        group_(kernel_.extents.back().value()),
+        group_bytes_(group_ * product_.as<ins::ByteProduct>()->bits / 8),
+        groups_(kernel_.extents.begin() + kernel_.parallel, kernel_.extents.end() - 1) {
+    const loops::VarSet weights = dependences(kernel_)[product_.operands[1]];
+    for (int var = 0; var < lane_var_; ++var) {
+      const bool batch = (weights & loops::var_bit(var)) != 0;
+      (batch ? batch_vars_ : row_vars_).push_back(var);
+      (batch ? batch_shape_ : tiles_shape_).push_back(kernel_.extents[var]);
+    }
+    if (row_vars_.empty()) tiles_shape_.emplace_back(1);
+    all_rows_ = tiles_shape_.back();
+    rows_ = std::min<int64_t>(rows_, all_rows_.range().hi);
+    tiles_shape_.back() = ceil_div(all_rows_, rows_);
+    tiles_ = max(element_count(tiles_shape_), 1);
+    choose_tasks();
+  }
+
+  Expr run() {
+    totals_ = emitter_.allocate_scratch(kernel_.body[total_].dtype, rows_ * width_);
+    const Expr tiles = element_count(tiles_shape_);
+    Shape counts = batch_shape_;
+    counts.insert(counts.end(), {ceil_div(panels_.steps(), task_panels_), ceil_div(tiles, task_tiles_)});
+    const Expr tasks = max(element_count(counts), 0);
+    emitter_.for_each_task(tasks, [&](const Expr& task) {
+      Coords at = delinearize(task, counts);
+      for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
+      Coords vars(kernel_.rank());
+      for (size_t k = 0; k < batch_vars_.size(); ++k) vars[batch_vars_[k]] = at[k];
+      const Expr first_panel = at.end()[-2] * task_panels_;
+      const Expr first_tile = at.back() * task_tiles_;
+      emitter_.loop(first_tile, min(first_tile + task_tiles_, tiles), {0, tiles.range().hi - 1}, [&](const Expr& tile) {
+        Coords place = delinearize(tile, tiles_shape_);
+        for (Expr& coordinate : place) coordinate = emitter_.name(coordinate);
+        place.back() = place.back() * rows_;
+        for (size_t k = 0; k < row_vars_.size(); ++k) vars[row_vars_[k]] = place[k];
+        const Expr height =
+            mod(all_rows_, rows_) == 0 ? rows_ : emitter_.name(clamp(all_rows_ - place.back(), 1, rows_));
+        for_each_step(
+            emitter_, panels_, first_panel, min(first_panel + task_panels_, panels_.steps()), [&](const Step& panel) {
+              for_each_part(height, [&](const Step& part) { multiply(vars, part, panel, tile); });
+              emitter_.loop(height, [&](const Expr& row) {
+                finish_row(emitter_, down(vars, row), total_, panel, lanes_, totals_ + emitter_.scalar(row * width_));
+              });
+            });
+      });
+    });
+    return tasks;
+  }
+
+ private:
+  int64_t panel_bytes() const { return likely_extent(element_count(groups_)) * group_bytes_ * width_; }
+
+  // Codes that stay in the second-level cache meet the weights a few panels at a time, from the first-level cache.
+  // Larger ones pass through it once for as many panels as it holds.
+  void choose_tasks() {
+    const Target& target = function_.target();
+    const int64_t depth = likely_extent(kernel_.row_length());
+    const std::vector<loops::Access> all = accesses(kernel_);
+    const int64_t code_bytes = std::ranges::find(all, product_.operands[0], &loops::Access::id)->bytes;
+    const int64_t room =
+        code_bytes > target.l2_bytes / 2 || !all_rows_.is_constant() ? target.l2_bytes / 4 : target.l1_bytes * 3 / 4;
+    const int64_t panels = panels_.steps().value();
+    const int64_t most = std::clamp<int64_t>(room / panel_bytes(), 1, panels);
+    task_panels_ = ceil_div(panels, ceil_div(panels, most)).value();
+    task_tiles_ = min(ceil_div(kMinTaskMultiplies, task_panels_ * width_ * rows_ * depth), tiles_);
+    prefetches_ = panels * panel_bytes() > target.l1_bytes;
+  }
+
+  // The rows of a tile of this height, in parts that each have code of their own.
+  void for_each_part(const Expr& height, const std::function<void(const Step&)>& body) {
+    if (height.is_constant() || !all_rows_.is_constant()) {
+      const Axis parts = halving_axis(height, rows_);
+      return for_each_step(emitter_, parts, 0, parts.steps(), body);
+    }
+    emitter_.when_positive(height - rows_ + 1, [&] { body({0, rows_}); });
+    emitter_.when_positive(rows_ - height, [&] { body({0, all_rows_.value() % rows_}); });
+  }
+
+  Coords down(Coords vars, const Expr& rows) const {
+    if (!row_vars_.empty()) vars[row_vars_.back()] = vars[row_vars_.back()] + rows;
+    return vars;
+  }
+
+  // Sums all groups, for a `part` of the tile's rows, into the totals.
+  void multiply(const Coords& corner, const Step& part, const Step& panel, const Expr& tile) {
+    const std::vector<Step> vectors = vectors_of(panel, lanes_);
+    const Pointer own = totals_ + emitter_.scalar(part.start * width_);
+    const auto total = [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); };
+    for (int64_t row = 0; row < part.width; ++row) {
+      for (int64_t vector = 0; vector < std::ssize(vectors); ++vector) {
+        function_.store(total(row, vector), function_.constant(Scalar::of_int(own.dtype, 0), lanes_));
+      }
+    }
+    std::vector<Axis> axes;
+    for (const Expr& extent : groups_) axes.push_back(uniform_axis(extent));
+    for_each_step(emitter_, axes, [&](const std::vector<Step>& group) {
+      Coords vars = down(corner, part.start);
+      for (size_t k = 0; k < group.size(); ++k) vars[kernel_.parallel + k] = group[k].start;
+      prefetch_weights(vars, panel, tile);
+      const std::vector<Vec> sums =
+          multiply_group(*product_.as<ins::ByteProduct>(), operands(vars, part, vectors), function_.target());
+      auto sum = sums.begin();
+      for (int64_t row = 0; row < part.width; ++row) {
+        for (int64_t vector = 0; vector < std::ssize(vectors); ++vector) {
+          // The weights and their scales are padded to whole vectors.
+          Point point = vector_point(emitter_, down(vars, row), lanes_, {vectors[vector].start, lanes_});
+          point.values[product_id_] = *sum++;
+          const std::vector<Id>& terms = kernel_.body[total_].operands;
+          const Vec term = emitter_.value(point, terms[0]);
+          const Vec before = function_.load(total(row, vector), lanes_);
+          function_.store(total(row, vector),
+                          terms.size() == 1 ? before + term : fma(term, emitter_.value(point, terms[1]), before));
+        }
+      }
+    });
+  }
+
+  GroupOperands operands(const Coords& vars, const Step& part, const std::vector<Step>& vectors) {
+    const auto value = [this](Coords at, int lanes, int operand) {
+      Point point = emitter_.point(std::move(at), lanes, lanes);
+      return broadcast(emitter_.value(point, product_.operands[operand]), lanes);
+    };
+    return {
+        .rows = static_cast<int>(part.width),
+        .vectors = static_cast<int>(vectors.size()),
+        .steps = static_cast<int>(group_ / 4),
+        .codes =
+            [=, this](int row, int step) {
+              Coords at = down(vars, row);
+              at.back() = 4 * step + lane(4);
+              return value(at, 4, 0);
+            },
+        .weights =
+            [=, this](int vector, int step) {
+              Coords at = vars;
+              at[lane_var_] = vectors[vector].start + floor_div(lane(4 * lanes_), 4);
+              at.back() = 4 * step + mod(lane(4 * lanes_), 4);
+              return value(at, 4 * lanes_, 1);
+            },
+        .sum_of_codes = [=, this](int row) { return value(down(vars, row), 1, 2); },
+    };
+  }
+
+  // The tiles that read a task's panels each fetch their share of the next task's. A lone tile reads at the memory's
+  // speed, and fetches just ahead of itself.
+  void prefetch_weights(Coords vars, const Step& panel, const Expr& tile) {
+    if (!prefetches_) return;
+    const int64_t lines = group_bytes_ * kStripColumns / kBufferAlignment;
+    const Expr share = emitter_.name(ceil_div(lines, tiles_));
+    for (const Step& strip : vectors_of(panel, kStripColumns)) {
+      vars[lane_var_] = strip.start;
+      const auto fetch = [&](const Expr& ahead) {
+        Point point = emitter_.point(vars);
+        emitter_.prefetch(point, product_.operands[1], 2, ahead);
+      };
+      const Expr next = tiles_ == 1 ? Expr(kPrefetchBytes)
+                                    : task_panels_ * panel_bytes() + mod(tile * share, lines) * kBufferAlignment;
+      if (share.is_constant()) {
+        for (int64_t line = 0; line < share.value(); ++line) fetch(next + line * kBufferAlignment);
+      } else {
+        emitter_.loop(share, [&](const Expr& line) { fetch(next + line * kBufferAlignment); });
+      }
+    }
+  }
+
+  Emitter& emitter_;
+  Function& function_;
+  const loops::Kernel& kernel_;
+  int lanes_;
+  int lane_var_;
+  Id product_id_;
+  const loops::Instr& product_;
+  Id total_;       // The reduction over the groups.
+  int64_t rows_;   // Of a tile.
+  int64_t width_;  // Of a tile, and a panel.
+  Axis panels_;
+  int64_t group_;        // Elements.
+  int64_t group_bytes_;  // Of one column's weights.
+  Shape groups_;
+
+  std::vector<int> batch_vars_;  // Outer variables with weights of their own.
+  std::vector<int> row_vars_;    // The others. A tile's rows run along the last.
+  Shape batch_shape_;
+  Shape tiles_shape_;
+  Expr all_rows_;
+  Expr tiles_;
+  int64_t task_panels_ = 1;
+  Expr task_tiles_;
+  bool prefetches_ = false;
+  Pointer totals_;
+};
+
+}  // namespace
+
+Expr emit_quantized_contraction(Emitter& emitter, const Schedule& schedule) {
+  return QuantizedEmitter(emitter, schedule).run();
+}
+
+}  // namespace spotweld::cpu

@@ -1,0 +1,176 @@
+#include "cpu/micro_kernel.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/bytes.h"
+#include "cpu/instructions.h"
+
+namespace spotweld::cpu {
+namespace {
+
+// Steps for which a nibble's products stay in 16 bits whatever the codes: 8 * 2 * 15 * 128 = 30,720.
+constexpr int kSafeNibbleSteps = 8;
+constexpr int64_t kWidestTile = 64;  // Columns. With one row that is four sequential streams of weights.
+
+class GroupMultiplier {
+ public:
+  GroupMultiplier(const loops::ins::ByteProduct& product, const GroupOperands& group, const Target& target)
+      : bits_(product.bits),
+        group_(group),
+        // Arm multiplies signed bytes, so there the offset of 8-bit weights comes off at once.
+        signs_weights_(target.isa == Isa::Neon && bits_ == 8),
+        lanes_(target.vector_bytes() / 4) {}
+
+  std::vector<Vec> dot_products() {
+    std::vector<Vec> sums = offsets();
+    for (int step = 0; step < group_.steps / 2; ++step) {
+      for (const int own : {step, step + group_.steps / 2}) {
+        for_each(weights(own), own,
+                 [&](size_t k, const Vec& bytes, const Vec& codes) { sums[k] = dot_product(sums[k], bytes, codes); });
+      }
+    }
+    return sums;
+  }
+
+  std::vector<Vec> quads() {
+    std::vector<Vec> sums = offsets();
+    for (int step = 0; step < group_.steps / 2; ++step) {
+      const int other = step + group_.steps / 2;
+      const std::vector<Vec> first = weights(step);
+      const std::vector<Vec> second = weights(other);
+      for (int row = 0; row < group_.rows; ++row) {
+        const Vec a = group_.codes(row, step);
+        const Vec b = group_.codes(row, other);
+        for (int vector = 0; vector < group_.vectors; ++vector) {
+          Vec& sum = sums[row * group_.vectors + vector];
+          sum = sum + add_pairs(multiply_pairs(first[vector], a) + multiply_pairs(second[vector], b));
+        }
+      }
+    }
+    return sums;
+  }
+
+  std::vector<Vec> nibbles() {
+    std::vector<Vec> shorts(count());
+    for (int step = 0; step < group_.steps / 2; ++step) {
+      for (const int own : {step, step + group_.steps / 2}) accumulate(shorts, weights(own), own);
+    }
+    std::vector<Vec> sums = offsets();
+    for (size_t k = 0; k < count(); ++k) sums[k] = sums[k] + add_pairs(shorts[k]);
+    return sums;
+  }
+
+  std::vector<Vec> halves() {
+    std::vector<Vec> sums = offsets();
+    for (int first = 0; first < group_.steps; first += kSafeNibbleSteps) {
+      for (const bool high : {false, true}) {
+        std::vector<Vec> shorts(count());
+        for (int step = first; step < std::min(first + kSafeNibbleSteps, group_.steps); ++step) {
+          std::vector<Vec> bytes = weights(step);
+          for (Vec& vector : bytes) vector = nibble(vector, high);
+          accumulate(shorts, bytes, step);
+        }
+        for (size_t k = 0; k < count(); ++k) sums[k] = sums[k] + add_pairs(shorts[k], high ? 16 : 1);
+      }
+    }
+    return sums;
+  }
+
+ private:
+  size_t count() const { return static_cast<size_t>(group_.rows) * group_.vectors; }
+  static Vec nibble(const Vec& bytes, bool high) { return high ? bytes >> 4 : bytes & 15; }
+
+  // What the sums start from: the products of the codes with the weights' offset.
+  std::vector<Vec> offsets() const {
+    std::vector<Vec> sums;
+    for (int row = 0; row < group_.rows; ++row) {
+      const Vec codes = broadcast(group_.sum_of_codes(row), lanes_);
+      sums.insert(sums.end(), group_.vectors,
+                  signs_weights_ ? broadcast(like(codes, 0), lanes_) : -codes << (bits_ - 1));
+    }
+    return sums;
+  }
+
+  std::vector<Vec> weights(int step) const {
+    std::vector<Vec> vectors;
+    for (int vector = 0; vector < group_.vectors; ++vector) {
+      const Vec bytes = group_.weights(vector, step);
+      vectors.push_back(bits_ == 4 ? nibble(bytes, step >= group_.steps / 2) : (signs_weights_ ? bytes ^ 128 : bytes));
+    }
+    return vectors;
+  }
+
+  template <class Visit>
+  void for_each(const std::vector<Vec>& vectors, int step, const Visit& visit) const {
+    size_t k = 0;
+    for (int row = 0; row < group_.rows; ++row) {
+      const Vec codes = group_.codes(row, step);
+      for (const Vec& bytes : vectors) visit(k++, bytes, codes);
+    }
+  }
+
+  void accumulate(std::vector<Vec>& shorts, const std::vector<Vec>& vectors, int step) const {
+    for_each(vectors, step, [&](size_t k, const Vec& bytes, const Vec& codes) {
+      const Vec pairs = multiply_pairs(bytes, codes);
+      shorts[k] = shorts[k] ? shorts[k] + pairs : pairs;
+    });
+  }
+
+  int bits_;
+  const GroupOperands& group_;
+  bool signs_weights_;
+  int lanes_;
+};
+
+// Of the tile for many rows.
+op::Tile full_tile(MicroKernel kernel, const Target& target) {
+  const bool wide = target.isa == Isa::Avx512;
+  switch (kernel) {
+    case MicroKernel::DotProduct: return wide ? op::Tile{6, 64} : op::Tile{target.isa == Isa::Neon ? 4 : 6, 16};
+    case MicroKernel::Quads: return wide ? op::Tile{4, 64} : op::Tile{3, 16};
+    case MicroKernel::Nibbles:
+    case MicroKernel::Halves: break;
+  }
+  return wide ? op::Tile{4, 64} : op::Tile{4, 16};
+}
+
+}  // namespace
+
+MicroKernel choose_micro_kernel(const loops::ins::ByteProduct& product, const Target& target) {
+  if (target.dot_product) return MicroKernel::DotProduct;
+  if (target.isa == Isa::Neon)
+    fail(ErrorKind::Unsupported, "quantize= needs Arm's dot product instructions, which this processor lacks");
+  if (product.bits == 4) return MicroKernel::Nibbles;
+  return product.limited ? MicroKernel::Quads : MicroKernel::Halves;
+}
+
+std::string_view name_of(MicroKernel kernel) {
+  static constexpr std::array kNames = {"dot products", "16-bit sums of quads", "16-bit sums of nibbles",
+                                        "split weights"};
+  return kNames.at(static_cast<size_t>(kernel));
+}
+
+op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target) {
+  op::Tile tile = full_tile(kernel, target);
+  // Fewer rows leave registers for more columns.
+  for (; rows * 2 <= tile.rows + 1 && tile.rows > 1 && tile.lanes < kWidestTile; tile.lanes *= 2)
+    tile.rows = (tile.rows + 1) / 2;
+  tile.rows = static_cast<int>(std::min<int64_t>(tile.rows, rows));
+  tile.lanes = static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, 16).value() * 16));
+  return tile;
+}
+
+std::vector<Vec> multiply_group(const loops::ins::ByteProduct& product, const GroupOperands& group,
+                                const Target& target) {
+  GroupMultiplier multiplier(product, group, target);
+  switch (choose_micro_kernel(product, target)) {
+    case MicroKernel::DotProduct: return multiplier.dot_products();
+    case MicroKernel::Quads: return multiplier.quads();
+    case MicroKernel::Nibbles: return multiplier.nibbles();
+    case MicroKernel::Halves: break;
+  }
+  return multiplier.halves();
+}
+
+}  // namespace spotweld::cpu

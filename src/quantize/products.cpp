@@ -1,0 +1,101 @@
+#include "quantize/products.h"
+
+#include <algorithm>
+
+namespace spotweld::quantize {
+namespace {
+
+using aten::Tensor;
+
+// The product over `shape`, whose last `group_axes` are summed. At each of its places, `in_x` is the group of `x` and
+// `in_weight` that of the weight.
+Tensor multiply(const Tensor& x, const Weight& weight, const Shape& shape, int group_axes, const Coords& in_x,
+                const Coords& in_weight) {
+  Builder& builder = x.builder();
+  const std::vector<Value> quantized = builder.quantize(in_groups(x.to(DType::F32)).value());
+  const auto with_elements = [&](Value value, Coords map) {
+    Shape whole = shape;
+    whole.push_back(builder.shape(value).back());
+    map.push_back(dims_of(whole).back());
+    return builder.view(value, whole, std::move(map));
+  };
+  return x.with(
+      builder.quantized_dot({with_elements(quantized[0], in_x), with_elements(weight.bytes.value(), in_weight),
+                             builder.view(quantized[2], shape, in_x), builder.view(quantized[1], shape, in_x),
+                             weight.scales.view(shape, in_weight).widened().value()},
+                            {weight.bits, group_axes}));
+}
+
+Expr group_count(const Expr& channels) { return ceil_div(channels, group_size(channels.value())); }
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const Tensor& w, int bits) {
+  const int batch = x.rank() - 2;
+  Shape matrices = w.shape();
+  matrices.resize(batch);
+  Shape shape = x.shape();
+  shape.back() = w.size(-2);
+  shape.push_back(group_count(x.size(-1)));
+  Coords in_x = dims_of(shape);
+  const Coords in_weight = {linearize(dims_of(matrices), matrices), in_x[batch + 1], in_x.back()};
+  in_x.erase(in_x.end() - 2);
+  return multiply(x, encode(w.reshape({element_count(matrices), w.size(-2), 1, w.size(-1)}), bits), shape, 1, in_x,
+                  in_weight);
+}
+
+// Over [group, pixel loops..., out, window..., groups of channels]. Each pixel of the input has scales of its own.
+Tensor convolution(const Tensor& input, const Tensor& w, const op::Convolution& attributes, const Shape& result,
+                   int bits) {
+  const int spatial = input.rank() - 2;
+  const Shape kernel = w.shape();
+  const Shape window(kernel.begin() + 2, kernel.end());
+  const Expr outputs = floor_div(kernel[0], attributes.groups);
+  const Weight weight =
+      encode(w.move_axis(1, -1).reshape({attributes.groups, outputs, element_count(window), kernel[1]}), bits);
+  Shape image = input.move_axis(1, -1).shape();
+  Shape pixels(result.begin() + 1, result.end());
+  pixels[0] = result[0];
+  // A window of one pixel with no stride reads the input in step with the result, so all pixels are one loop.
+  const bool in_step = std::equal(pixels.begin(), pixels.end(), image.begin());
+  const Shape loops = in_step ? Shape{element_count(pixels)} : pixels;
+  image.pop_back();
+  if (in_step) image = loops;
+  image.insert(image.end(), {attributes.groups, kernel[1]});
+
+  Shape shape = {attributes.groups};
+  shape.insert(shape.end(), loops.begin(), loops.end());
+  shape.push_back(outputs);
+  shape.insert(shape.end(), window.begin(), window.end());
+  shape.push_back(group_count(kernel[1]));
+  const Coords at = dims_of(shape);
+  const std::span tap = std::span(at).subspan(loops.size() + 2, spatial);
+  Coords in_x = {at[1]};
+  for (int k = 0; k < spatial && !in_step; ++k)
+    in_x.push_back(at[k + 2] * attributes.stride[k] + tap[k] * attributes.dilation[k]);
+  in_x.insert(in_x.end(), {at[0], at.back()});
+  const Tensor sums = multiply(input.move_axis(1, -1).reshape(image), weight, shape, spatial + 1, in_x,
+                               {at[0], at[loops.size() + 1], linearize(tap, window) * shape.back() + at.back()});
+  pixels.push_back(kernel[0]);
+  return sums.move_axis(0, -2).reshape(pixels).move_axis(-1, 1);
+}
+
+Tensor lookup(const Tensor& table, const Tensor& index, op::Addressing addressing, int bits) {
+  Weight weight = encode(table.reshape({1, table.size(0), 1, table.size(1)}), bits);
+  for (Tensor* part : {&weight.bytes, &weight.scales}) {
+    const Tensor source = part->select(0, 0).slice(0, 0, table.size(0));
+    Shape shape = index.shape();
+    for (int axis = 1; axis < source.rank(); ++axis) shape.push_back(source.size(axis));
+    const Coords at = dims_of(shape);
+    addressing.map = {std::nullopt};
+    addressing.map.insert(addressing.map.end(), at.begin() + index.rank(), at.end());
+    const Tensor rows = index.view(shape, {at.begin(), at.begin() + index.rank()});
+    *part = table.with(table.builder().gather(source.value(), {rows.value()}, addressing));
+  }
+  const Tensor groups = decode(weight);
+  Shape shape = index.shape();
+  shape.push_back(groups.size(-2) * groups.size(-1));
+  return groups.reshape(shape).slice(-1, 0, table.size(1));
+}
+
+}  // namespace spotweld::quantize

@@ -1,0 +1,15 @@
+// Matmuls, convolutions and lookups over a quantised weight.
+#pragma once
+
+#include "quantize/weight.h"
+
+namespace spotweld::quantize {
+
+// x [batch..., m, k] times the transpose of w [batch..., n, k], whose batch dimensions may have size 1.
+aten::Tensor linear(const aten::Tensor& x, const aten::Tensor& w, int bits);
+aten::Tensor convolution(const aten::Tensor& input, const aten::Tensor& w, const op::Convolution& attributes,
+                         const Shape& result, int bits);
+// The rows of `table` at `index`, as F32 [index's shape..., columns].
+aten::Tensor lookup(const aten::Tensor& table, const aten::Tensor& index, op::Addressing addressing, int bits);
+
+}  // namespace spotweld::quantize

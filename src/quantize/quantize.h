@@ -1,0 +1,17 @@
+// Rewrites products and lookups of frozen weights to use 8 or 4 bits.
+#pragma once
+
+#include "graph/graph.h"
+
+namespace spotweld::quantize {
+
+// Whether an input of the graph asks for fewer bits.
+bool is_requested(const Graph& graph);
+
+bool has_quantized_products(const Graph& graph);
+
+// Quantises the weights that come from inputs with `bits`, and the activations that they multiply, wherever that is
+// faster. The choices depend on the weights' shapes alone, so all targets and sizes share one packed copy.
+Graph quantize_weights(const Graph& graph);
+
+}  // namespace spotweld::quantize
