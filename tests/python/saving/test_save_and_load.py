@@ -179,3 +179,12 @@ def test_containers_keywords_and_hugging_face_outputs_survive(reloaded):
     for arguments, keywords in (((pair, extras), {"power": 3}), ((pair, {"bias": [], "label": "a"}), {})):
         with pytest.raises(spotweld.GuardError):
             loaded(*arguments, **keywords)
+
+
+def test_arm_code_leaves_the_platforms_register_alone(tmp_path, monkeypatch):
+    program = spotweld.capture(torch.nn.Conv2d(32, 32, 3), (torch.randn(1, 32, 18, 18),))
+    monkeypatch.setenv("SPOTWELD_DUMP", str(tmp_path / "dump"))
+    program.save(tmp_path / "f.weld", targets=["neon"])
+    listings = "".join(path.read_text() for path in tmp_path.glob("dump/*/*kernel*"))
+    registers = set(re.findall(r"\b[xw](\d+)\b", listings))
+    assert {"17", "19"} <= registers and "18" not in registers
