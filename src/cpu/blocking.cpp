@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/panels.h"
 #include "cpu/register_tile.h"
 
 namespace spotweld::cpu {
@@ -93,7 +94,12 @@ class Blocker {
     if (first_ && first_->bytes > resident) chosen_.streamed = first_;
     if (!second_ || !columns_.is_constant() || !kernel_.row_length().is_constant()) return;
     const bool is_larger = !first_ || !rows_.is_constant() || second_->bytes > first_->bytes;
-    if (second_->bytes > resident / 2 && is_larger && second_->strides.back() == chosen_.width) chosen_.cold = second_;
+    const int64_t step = second_->strides.back();
+    // A lone tile of rows measured faster without: the hardware follows its several streams.
+    const bool spans_stored_panels = step == stored_panel_width(kernel_.body[second_->id].dtype) &&
+                                     chosen_.width % step == 0 && rows_ != chosen_.rows;
+    if (second_->bytes > resident / 2 && is_larger && (step == chosen_.width || spans_stored_panels))
+      chosen_.cold = second_;
   }
 
   void choose_row_copy() {

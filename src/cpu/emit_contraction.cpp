@@ -195,8 +195,10 @@ class ContractionEmitter {
             Coords place;
             for (const Step& step : at) place.push_back(step.start);
             move_to(vars, place);
-            prefetch_panel(vars, place, part, panel, first * blocking_.depth[0].stretches[0].width, turn,
-                           at.back().width);
+            for (const Stream& stream : streams_of(panel, run)) {
+              prefetch_panel(vars, place, part, stream, first * blocking_.depth[0].stretches[0].width, turn,
+                             at.back().width);
+            }
             for (int64_t k = 0; k < at.back().width; ++k) {
               vars.back() = at.back().start + k;
               if (blocking_.overlaps) function_.forget_loads();
@@ -241,31 +243,52 @@ class ContractionEmitter {
     for (int64_t k = step; k < rows_; k += count) fetch(rows_ + k, share_sets ? (2 + k) * line : 0);
   }
 
-  // Packed panels follow each other in memory. Each tile that reads one run of them fetches its share of the next run.
-  void prefetch_panel(Coords vars, Coords place, const Step& part, const Step& panel, const Expr& run_start,
+  // Columns that lie side by side in memory, and how many elements ahead the next run starts that will be read in their
+  // place.
+  struct Stream {
+    Expr column;
+    int64_t width = 1;
+    Expr distance;
+  };
+
+  // Packed panels follow each other in memory. A tile that spans several of a file's narrow panels reads a run of each.
+  std::vector<Stream> streams_of(const Step& panel, const Expr& run) const {
+    if (!blocking_.cold) return {};
+    if (blocking_.runs == 1) return {{panel.start, width_, blocking_.run_depth * width_}};
+    const int64_t stored = blocking_.cold->strides.back();
+    const Expr skipped =
+        max(run + 2 - blocking_.runs, 0) * (width_ - stored) * kernel_.row_length();  // After the last run.
+    std::vector<Stream> streams;
+    for (int64_t column = 0; column < std::min(width_, panel.width); column += stored) {
+      streams.push_back({panel.start + column, stored, blocking_.run_depth * stored + skipped});
+    }
+    return streams;
+  }
+
+  // Each tile that reads one run of a panel fetches its share of the next run.
+  void prefetch_panel(Coords vars, Coords place, const Step& part, const Stream& stream, const Expr& run_start,
                       const Turn& turn, int64_t steps) {
-    if (!blocking_.cold) return;
     const Expr step = linearize(place, blocking_.depth_shape) -
                       run_start * element_count(std::span(blocking_.depth_shape).subspan(1));
     std::ranges::fill(place, 0);
     place[0] = run_start;
     move_to(vars, place);
-    vars[lane_var_] = panel.start;
+    vars[lane_var_] = stream.column;
     const Expr tiles = sharers();
     Point point = emitter_.point(std::move(vars));
     const int64_t line = kBufferAlignment / byte_size(kernel_.body[blocking_.cold->id].dtype);
     const auto fetch = [&](const Expr& ahead) {
-      emitter_.prefetch(point, blocking_.cold->id, 2, blocking_.run_depth * width_ + ahead);
+      emitter_.prefetch(point, blocking_.cold->id, 2, stream.distance + ahead);
     };
     if (tiles.is_constant() && extent(row_var_).is_constant()) {
-      const int64_t share = ceil_div(width_, tiles).value();
+      const int64_t share = ceil_div(stream.width, tiles).value();
       for (int64_t done = 0; done < steps * share; done += line)
         fetch((turn.number * blocking_.run_depth + step) * share + done);
       return;
     }
     // Tiles differ in height, so each row has a share, in 256ths of an element.
     const Expr rows = blocking_.tiles_shape.size() == 1 ? min(tiles * rows_, extent(row_var_)) : tiles * rows_;
-    const Expr share = ceil_div(256 * width_, max(rows, 1));
+    const Expr share = ceil_div(256 * stream.width, max(rows, 1));
     const Expr first = emitter_.name(
         floor_div(((turn.number * rows_ + part.start) * blocking_.run_depth + step * part.width) * share, 256));
     // Unrolled code must suit the largest share. For a lone tile it would repeat many lines, which slows Intel's cores.
@@ -273,7 +296,7 @@ class ContractionEmitter {
       const Expr lines = emitter_.name(max(ceil_div(steps * part.width * share, 256 * line), 1));
       return emitter_.loop(lines, [&](const Expr& k) { fetch(first + k * line); });
     }
-    const int64_t pieces = ceil_div(steps * width_, line * turn.least).value();
+    const int64_t pieces = ceil_div(steps * stream.width, line * turn.least).value();
     const Expr piece = floor_div(steps * part.width * share, 256 * pieces);
     for (int64_t k = 0; k < pieces; ++k) fetch(first + piece * k);
   }
