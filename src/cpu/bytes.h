@@ -13,6 +13,8 @@ Vec reinterpret(const Vec& a, DType to);
 Vec multiply_pairs(const Vec& bytes, const Vec& four);
 // On x86: the I32 sums of neighbouring pairs of I16s, times `factor`.
 Vec add_pairs(const Vec& shorts, int factor = 1);
+// On x86: the same register, which is computed before any that is pinned later. It emits no code.
+Vec pinned(const Vec& a);
 // With Target::dot_product: adds four products to each I32 of `sums`. On Arm, `bytes` is read as signed.
 Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four);
 

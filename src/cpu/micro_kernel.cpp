@@ -113,7 +113,8 @@ class GroupMultiplier {
   void accumulate(std::vector<Vec>& shorts, const std::vector<Vec>& vectors, int step) const {
     for_each(vectors, step, [&](size_t k, const Vec& bytes, const Vec& codes) {
       const Vec pairs = multiply_pairs(bytes, codes);
-      shorts[k] = shorts[k] ? shorts[k] + pairs : pairs;
+      // LLVM would otherwise finish one row before the next, and keep the unpacked weights on the stack meanwhile.
+      shorts[k] = pinned(shorts[k] ? shorts[k] + pairs : pairs);
     });
   }
 

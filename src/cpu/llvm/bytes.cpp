@@ -1,5 +1,6 @@
 #include "cpu/bytes.h"
 
+#include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/IntrinsicsAArch64.h>
 #include <llvm/IR/IntrinsicsX86.h>
 
@@ -45,6 +46,13 @@ Vec add_pairs(const Vec& shorts, int factor) {
   const auto id = is_wide(shorts) ? llvm::Intrinsic::x86_avx512_pmaddw_d_512 : llvm::Intrinsic::x86_avx2_pmadd_wd;
   return call_intrinsic(id, DType::I32, shorts.lanes / 2, shorts,
                         {shorts.ir, broadcast(like(shorts, factor), shorts.lanes).ir});
+}
+
+Vec pinned(const Vec& a) {
+  llvm::Type* type = a.ir->getType();
+  auto* nothing =
+      llvm::InlineAsm::get(llvm::FunctionType::get(type, {type}, false), "", "=v,0", /*hasSideEffects=*/true);
+  return same_type(a, builder_of(a).CreateCall(nothing, {a.ir}));
 }
 
 Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four) {
