@@ -17,6 +17,11 @@ class CpuBackend final : public Backend {
 
   Libraries libraries() const override { return {}; }
 
+  void quantize(Graph& graph, PassRunner& passes) const override {
+    if (!quantize::is_requested(graph) && !quantize::has_byte_weights(graph)) return;
+    passes.rewrite(graph, "quantize", quantize::quantize_weights);
+  }
+
   void legalize(Graph& graph, PassRunner& passes) const override {
     passes.match_patterns(graph, "find_attention", find_attention);
     passes.rewrite_regions(graph, "plan_contractions",
@@ -56,8 +61,11 @@ class CudaBackend final : public Backend {
 
   Libraries libraries() const override { return libraries_; }
 
+  void quantize(Graph& graph, PassRunner& /*passes*/) const override {
+    if (quantize::is_requested(graph)) fail(ErrorKind::Unsupported, "quantize= works only on the CPU");
+  }
+
   void legalize(Graph& graph, PassRunner& passes) const override {
-    if (quantize::has_quantized_products(graph)) fail(ErrorKind::Unsupported, "quantize= works only on the CPU");
     if (libraries_.matmul) passes.match_patterns(graph, "use_cublas", use_cublas);
     passes.rewrite_regions(graph, "expand_contractions", cuda::expand_contractions);
     passes.rewrite_regions(graph, "split_rows", [&](const Graph& region) { return cuda::split_rows(region, target_); });

@@ -20,6 +20,8 @@ class Backend {
 
   // The libraries that a plan may call.
   virtual Libraries libraries() const = 0;
+  // Rewrites the products that it can do in 8 or 4 bits.
+  virtual void quantize(Graph& graph, PassRunner& passes) const = 0;
   // Rewrites contractions, attention and long rows as ops that this back end has kernels for.
   virtual void legalize(Graph& graph, PassRunner& passes) const = 0;
   // Returns the loops, ready for fusion.

@@ -7,7 +7,6 @@
 #include "graph/collective.h"
 #include "graph/devices.h"
 #include "passes/passes.h"
-#include "quantize/quantize.h"
 
 namespace spotweld {
 namespace {
@@ -41,7 +40,7 @@ class Pipeline {
     passes_.rewrite(graph, "lower_aten", [&](const Graph& g) { return aten::lower(g, backend_->libraries()); });
     passes_.rewrite_regions(graph, "fold_constants", fold_constants);
     passes_.rewrite(graph, "keep_faults", keep_faults);
-    if (quantize::is_requested(graph)) passes_.rewrite(graph, "quantize", quantize::quantize_weights);
+    backend_->quantize(graph, passes_);
   }
 
  private:

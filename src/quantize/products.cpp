@@ -7,30 +7,35 @@ namespace {
 
 using aten::Tensor;
 
-// The product over `shape`, whose last `group_axes` are summed. At each of its places, `in_x` is the group of `x` and
-// `in_weight` that of the weight.
-Tensor multiply(const Tensor& x, const Weight& weight, const Shape& shape, int group_axes, const Coords& in_x,
-                const Coords& in_weight) {
-  Builder& builder = x.builder();
-  const std::vector<Value> quantized = builder.quantize(in_groups(x.to(DType::F32)).value());
-  const auto with_elements = [&](Value value, Coords map) {
+// Where a product finds its operands. It runs over `shape`, whose last `group_axes` are summed.
+struct Domain {
+  Shape shape;
+  int group_axes = 1;
+  Coords in_x;  // The group of the activations.
+  Coords in_weight;
+
+  Value with_elements(const Tensor& groups, Coords map) const {
     Shape whole = shape;
-    whole.push_back(builder.shape(value).back());
+    whole.push_back(groups.size(-1));
     map.push_back(dims_of(whole).back());
-    return builder.view(value, whole, std::move(map));
-  };
-  return x.with(
-      builder.quantized_dot({with_elements(quantized[0], in_x), with_elements(weight.bytes.value(), in_weight),
-                             builder.view(quantized[2], shape, in_x), builder.view(quantized[1], shape, in_x),
-                             weight.scales.view(shape, in_weight).widened().value()},
-                            {weight.bits, group_axes}));
+    return groups.view(whole, std::move(map)).value();
+  }
+};
+
+Tensor multiply(const Tensor& x, const Weight& weight, const Domain& domain) {
+  Builder& builder = x.builder();
+  const auto& [shape, group_axes, in_x, in_weight] = domain;
+  const std::vector<Value> quantized = builder.quantize(in_groups(x.to(DType::F32)).value());
+  return x.with(builder.quantized_dot(
+      {domain.with_elements(x.with(quantized[0]), in_x), domain.with_elements(weight.bytes, in_weight),
+       builder.view(quantized[2], shape, in_x), builder.view(quantized[1], shape, in_x),
+       weight.scales.view(shape, in_weight).widened().value()},
+      {weight.bits, group_axes}));
 }
 
 Expr group_count(const Expr& channels) { return ceil_div(channels, group_size(channels.value())); }
 
-}  // namespace
-
-Tensor linear(const Tensor& x, const Tensor& w, int bits) {
+Domain linear_domain(const Tensor& x, const Tensor& w) {
   const int batch = x.rank() - 2;
   Shape matrices = w.shape();
   matrices.resize(batch);
@@ -40,8 +45,28 @@ Tensor linear(const Tensor& x, const Tensor& w, int bits) {
   Coords in_x = dims_of(shape);
   const Coords in_weight = {linearize(dims_of(matrices), matrices), in_x[batch + 1], in_x.back()};
   in_x.erase(in_x.end() - 2);
-  return multiply(x, encode(w.reshape({element_count(matrices), w.size(-2), 1, w.size(-1)}), bits), shape, 1, in_x,
-                  in_weight);
+  return {shape, 1, in_x, in_weight};
+}
+
+Tensor with_one_tap(const Tensor& w) {
+  return w.reshape({w.count(aten::axis_range(0, w.rank() - 2)), w.size(-2), 1, w.size(-1)});
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const Tensor& w, int bits) {
+  return multiply(x, encode(with_one_tap(w), bits), linear_domain(x, w));
+}
+
+Tensor integer_linear(const Tensor& x, const Tensor& w) {
+  const Domain domain = linear_domain(x, w);
+  const Tensor groups = in_groups(x);
+  const Tensor codes = x.with(x.builder().pack(groups.value(), linearize(dims_of(groups.shape()), groups.shape())));
+  const Tensor sums = sum(codes.to(DType::I32), {x.rank()}).select(-1, 0);
+  return x.with(x.builder().quantized_dot({domain.with_elements(codes, domain.in_x),
+                                           domain.with_elements(encode_integers(with_one_tap(w)), domain.in_weight),
+                                           sums.view(domain.shape, domain.in_x).value()},
+                                          {}));
 }
 
 // Over [group, pixel loops..., out, window..., groups of channels]. Each pixel of the input has scales of its own.
@@ -74,8 +99,9 @@ Tensor convolution(const Tensor& input, const Tensor& w, const op::Convolution& 
   for (int k = 0; k < spatial && !in_step; ++k)
     in_x.push_back(at[k + 2] * attributes.stride[k] + tap[k] * attributes.dilation[k]);
   in_x.insert(in_x.end(), {at[0], at.back()});
-  const Tensor sums = multiply(input.move_axis(1, -1).reshape(image), weight, shape, spatial + 1, in_x,
-                               {at[0], at[loops.size() + 1], linearize(tap, window) * shape.back() + at.back()});
+  const Tensor sums = multiply(
+      input.move_axis(1, -1).reshape(image), weight,
+      {shape, spatial + 1, in_x, {at[0], at[loops.size() + 1], linearize(tap, window) * shape.back() + at.back()}});
   pixels.push_back(kernel[0]);
   return sums.move_axis(0, -2).reshape(pixels).move_axis(-1, 1);
 }

@@ -7,6 +7,8 @@ namespace spotweld::quantize {
 
 // x [batch..., m, k] times the transpose of w [batch..., n, k], whose batch dimensions may have size 1.
 aten::Tensor linear(const aten::Tensor& x, const aten::Tensor& w, int bits);
+// The same for I8 operands, with the exact I32 sums.
+aten::Tensor integer_linear(const aten::Tensor& x, const aten::Tensor& w);
 aten::Tensor convolution(const aten::Tensor& input, const aten::Tensor& w, const op::Convolution& attributes,
                          const Shape& result, int bits);
 // The rows of `table` at `index`, as F32 [index's shape..., columns].

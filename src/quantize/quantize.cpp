@@ -59,6 +59,14 @@ Tensor distinct(Tensor x, const aten::Axes& axes) {
   return x;
 }
 
+// The I8 tensor that `x` was widened from.
+std::optional<Tensor> bytes_behind(const Tensor& x) {
+  const Op* op = x.builder().graph().producer(x.value());
+  if (op == nullptr || op->kind != op::Kind(op::Elementwise{Arith::Cast})) return std::nullopt;
+  const Tensor source = x.with(op->operands[0]);
+  return source.dtype() == DType::I8 ? std::optional(source) : std::nullopt;
+}
+
 bool gains(const Expr& columns, const Expr& taps, const Expr& channels) {
   return columns.value() >= kMinColumns && channels.value() >= kMinChannels &&
          columns.value() * taps.value() >= kMinProductsPerActivation;
@@ -101,12 +109,21 @@ class Quantizer {
   }
 
   std::optional<Tensor> matmul(const Op& op, const Tensor& a, const Tensor& b) const {
+    if (a.dtype() == DType::I32) return integer_matmul(op, a, b);
     const size_t side = is_weight(op, 1) ? 1 : 0;
     if (!is_weight(op, side) || bits(op, 1 - side) != kExact) return std::nullopt;
     const Tensor w = distinct(side == 1 ? b.transpose(-1, -2) : a, aten::axis_range(0, a.rank() - 2));
     if (!is_static(w) || !gains(w.size(-2), 1, w.size(-1))) return std::nullopt;
     if (side == 1) return linear(a, w, bits(op, side));
     return linear(b.transpose(-1, -2), w, bits(op, side)).transpose(-1, -2);
+  }
+
+  std::optional<Tensor> integer_matmul(const Op& op, const Tensor& a, const Tensor& b) const {
+    const std::optional<Tensor> x = bytes_behind(a);
+    const std::optional<Tensor> weights = bytes_behind(b);
+    if (!x || !weights || bits(op, 0) != kExact || bits(op, 1) != kIndifferent) return std::nullopt;
+    const Tensor w = weights->transpose(-1, -2);
+    return is_static(w) && gains(w.size(-2), 1, w.size(-1)) ? std::optional(integer_linear(*x, w)) : std::nullopt;
   }
 
   std::optional<Tensor> convolve(const Op& op, const Tensor& input, const Tensor& w) const {
@@ -139,6 +156,11 @@ class Quantizer {
 
 bool is_requested(const Graph& graph) {
   return std::ranges::any_of(graph.inputs(), [](const Input& input) { return input.bits != 0; });
+}
+
+bool has_byte_weights(const Graph& graph) {
+  return std::ranges::any_of(
+      graph.inputs(), [&](const Input& input) { return input.constant && graph.type(input.value).dtype == DType::I8; });
 }
 
 bool has_quantized_products(const Graph& graph) {

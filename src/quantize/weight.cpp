@@ -72,6 +72,21 @@ Tensor packed(const Tensor& x, const Shape& digits, const aten::Axes& order) {
       .reshape(x.shape());
 }
 
+// Lays out U8 [batch, columns, groups, bytes of a group] as the micro-kernels read it.
+Tensor interleave(const Tensor& bytes) {
+  const Shape shape = bytes.shape();
+  return packed(bytes,
+                {shape[0], floor_div(shape[1], kStripColumns), kStripColumns, shape[2], floor_div(shape[3], 4), 4},
+                {0, 1, 3, 4, 2, 5});
+}
+
+// As [batch, padded columns, groups, group size].
+Tensor padded_groups(const Tensor& matrix) {
+  const Tensor split =
+      in_groups(matrix.pad(1, 0, mod(-matrix.size(1), kStripColumns), Scalar::of_int(matrix.dtype(), 0)));
+  return split.reshape({split.size(0), split.size(1), split.size(2) * split.size(3), split.size(4)});
+}
+
 }  // namespace
 
 int64_t group_size(int64_t channels) {
@@ -89,19 +104,11 @@ Tensor in_groups(const Tensor& x) {
   return x.pad(-1, 0, mod(-channels, size), Scalar::of_int(x.dtype(), 0)).reshape(shape);
 }
 
-Tensor interleave(const Tensor& bytes) {
-  const Shape shape = bytes.shape();
-  return packed(bytes,
-                {shape[0], floor_div(shape[1], kStripColumns), kStripColumns, shape[2], floor_div(shape[3], 4), 4},
-                {0, 1, 3, 4, 2, 5});
-}
-
 Weight encode(const Tensor& matrix, int bits) {
-  const Tensor split =
-      in_groups(matrix.to(DType::F32).pad(1, 0, mod(-matrix.size(1), kStripColumns), Scalar::of_int(DType::F32, 0)));
-  const int64_t size = split.size(-1).value();
-  const Shape shape = {split.size(0), split.size(1), split.size(2) * split.size(3), size};
-  const Tensor groups = transform(split.reshape(shape), rotation(matrix.builder(), size));
+  const Tensor split = padded_groups(matrix.to(DType::F32));
+  const Shape shape = split.shape();
+  const int64_t size = shape.back().value();
+  const Tensor groups = transform(split, rotation(matrix.builder(), size));
   const Tensor scales = packed(search_scales(groups, bits).select(-1, 0).to(DType::BF16),
                                {shape[0], floor_div(shape[1], kStripColumns), kStripColumns, shape[2]}, {0, 1, 3, 2});
   Tensor codes =
@@ -109,6 +116,8 @@ Weight encode(const Tensor& matrix, int bits) {
   if (bits == 4) codes = codes.slice(3, 0, size / 2) | (codes.slice(3, size / 2, size / 2) << 4);
   return {bits, interleave(codes.to(DType::U8)), scales};
 }
+
+Tensor encode_integers(const Tensor& matrix) { return interleave(padded_groups(matrix).bitcast(DType::U8) ^ 128); }
 
 Tensor decode(const Weight& part) {
   Tensor codes = part.bytes.to(DType::I32);

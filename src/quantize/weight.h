@@ -26,7 +26,7 @@ Weight encode(const aten::Tensor& matrix, int bits);
 // The F32 values [..., groups, group size] that some of a weight's `bytes` and `scales` stand for.
 aten::Tensor decode(const Weight& part);
 
-// Lays out U8 [batch, columns, groups, bytes of a group] as the micro-kernels read it.
-aten::Tensor interleave(const aten::Tensor& bytes);
+// The bytes of a Weight for an I8 matrix, which is neither rotated nor scaled.
+aten::Tensor encode_integers(const aten::Tensor& matrix);
 
 }  // namespace spotweld::quantize
