@@ -34,16 +34,24 @@ def no_gradients():
 
 @pytest.fixture
 def on_arm(tmp_path):
-    """Saves a function that returns a list, and runs the file on the oldest AArch64 core, emulated."""
+    """Saves a function that returns a list, and runs the file on an emulated core, by default the oldest."""
 
-    def run(f, args, given=None, **options):
+    def run(f, args, given=None, core="cortex-a53", **options):
         program = spotweld.capture(f, args, fallback=False, cache=False, **options)
         program.save(tmp_path / "f.weld", targets=["neon"])
         names = program._traces[0].argument_names
         tensors = (x.clone(memory_format=torch.contiguous_format) for x in given or args)
         safetensors.torch.save_file(dict(zip(names, tensors, strict=True)), tmp_path / "inputs.safetensors")
         listed = emulated(
-            "run", "f.weld", "inputs.safetensors", "-o", "results.safetensors", "--threads", "2", cwd=tmp_path
+            "run",
+            "f.weld",
+            "inputs.safetensors",
+            "-o",
+            "results.safetensors",
+            "--threads",
+            "2",
+            cwd=tmp_path,
+            core=core,
         )
         results = safetensors.torch.load((tmp_path / "results.safetensors").read_bytes())
         return [results[line.rpartition(": ")[0]] for line in listed.splitlines()]
@@ -51,8 +59,8 @@ def on_arm(tmp_path):
     return run
 
 
-def emulated(*words, cwd):
-    qemu = ["qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu"]
+def emulated(*words, cwd, core="cortex-a53"):
+    qemu = ["qemu-aarch64", "-cpu", core, "-L", "/usr/aarch64-linux-gnu"]
     environment = os.environ | {"SPOTWELD_TARGET": ""}
     done = subprocess.run([*qemu, COMMAND, *words], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stderr
