@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from spotweld._base import progress
+from spotweld._base.options import WEIGHT_BITS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("model", type=Path, help="a .pt2 file")
     parser.add_argument("-o", "--output", type=Path, help="the file to write; by default the model's, with .weld")
+    parser.add_argument("--quantize", choices=WEIGHT_BITS, help="store the weights in so many bits")
     parser.add_argument(
         "--target",
         action="append",
@@ -56,7 +58,9 @@ def _import(modules: Sequence[str]) -> None:
         importlib.import_module(module)
 
 
-def _compile(model: Path, output: Path, targets: Sequence[str] | None, modules: Sequence[str]) -> None:
+def _compile(
+    model: Path, output: Path, targets: Sequence[str] | None, modules: Sequence[str], quantize: str | None
+) -> None:
     with progress.doing("loading PyTorch"):
         try:
             import torch
@@ -69,7 +73,10 @@ def _compile(model: Path, output: Path, targets: Sequence[str] | None, modules: 
     with progress.doing(f"reading {model.name!r}"):
         programs = read_programs(model)
     with torch.no_grad():
-        captured = {name: capture(program, (), None, None, {}, for_calls=False) for name, program in programs.items()}
+        captured = {
+            name: capture(program, (), None, None, {"quantize": quantize}, for_calls=False)
+            for name, program in programs.items()
+        }
     save(output, captured, targets, {})
 
 
@@ -81,7 +88,7 @@ def run(words: Sequence[str]) -> None:
     _check_paths(model, output)
     start = time.monotonic()
     with progress.doing("preparing"):
-        _compile(model, output, arguments.targets, arguments.modules)
+        _compile(model, output, arguments.targets, arguments.modules, arguments.quantize)
     size = output.stat().st_size
     amount = f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
     print(f"Wrote {str(output)!r}, {amount}, in {time.monotonic() - start:.0f} s")

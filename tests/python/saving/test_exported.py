@@ -117,6 +117,14 @@ def test_the_command_compiles_a_file(command):
     assert_runs_alike(spotweld.load("my model.weld"), model)
 
 
+def test_the_command_quantises(command):
+    layer, x = nn.Linear(512, 512), torch.randn(3, 512)
+    torch.export.save(export(layer, (x,)), "f.pt2")
+    command("f.pt2", "--target", "avx2", "--quantize", "int8")
+    assert Path("f.weld").stat().st_size < layer.weight.nbytes / 3
+    assert (spotweld.load("f.weld")(x) - layer(x)).norm() < 0.02 * layer(x).norm()
+
+
 def repacked(source, path, changes):
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(path, "w") as new:
         root = old.namelist()[0].split("/")[0]
