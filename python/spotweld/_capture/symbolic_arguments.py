@@ -56,6 +56,7 @@ class SizedInputs:
         self._hints = hints
         self._examples = shapes.solve(arguments) if hints is None else hints.values
         self.roots: dict[object, int | torch.SymInt] = {}
+        self.constants: dict[Any, Any] = {}  # The value of each symbol that stands for an int which is fixed.
         self._traced: dict[int, Any] = {}  # By the position among the inputs.
         self._sizes: list[tuple[str, int | None, Dimension, Any]] = []
         self.pinned: dict[object, Pinned] = {}  # The roots that should vary, but have one value in this trace.
@@ -91,6 +92,7 @@ class SizedInputs:
             if type(size) is int:  # It is an input of the graph all the same.
                 self._traced[position] = symbol = new_size(self._mode.shape_env, size, size, size)
                 self.conditions.append(sympy.Eq(expression(symbol, original=True), size))
+                self.constants[expression(symbol, original=True)] = sympy.Integer(size)
         else:
             shape = [sizes.get(dim, size) for dim, size in enumerate(example.shape)]
             self._traced[position] = make_fake(

@@ -292,3 +292,12 @@ def test_a_pad_that_adds_nothing_keeps_the_layout(name, rows):
     compiled = native(PADS[name], dynamic=True)
     for x in calls:
         assert_identical(PADS[name], x, compiled=compiled)
+
+
+def test_saving_a_size_that_a_fixed_int_is_part_of(tmp_path):
+    def f(x, y, n):
+        return F.pad(x, (1, n)) + y
+
+    marks = [{0: Dim.AUTO(min=2)}, {0: Dim.AUTO(min=2)}, Dim.AUTO(min=0)]
+    spotweld.capture(f, (small(4), small(5), 0), dynamic_shapes=marks).save(tmp_path / "f.weld")
+    assert_identical(f, small(7), small(8), 0, compiled=spotweld.load(tmp_path / "f.weld"))

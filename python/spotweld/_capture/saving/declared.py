@@ -46,7 +46,7 @@ class Declared:
 
     def rename(self, sizes: SizedInputs, conditions: Iterable[Any]) -> dict[Any, Any]:
         """Each of a trace's conditions on the declared sizes, with the original."""
-        renaming = self._renaming(sizes)
+        renaming = self._renaming(sizes) | sizes.constants
         return {x.xreplace(renaming): x for x in map(sympy.sympify, conditions) if x.free_symbols <= renaming.keys()}
 
     def constants(self, sizes: SizedInputs) -> list[Any]:
@@ -61,7 +61,7 @@ class Declared:
             simplest = sympy.sympify(imported.symbols.simplest(own))
             size = imported.translate(simplest)
             if simplest != own or size is None:
-                conditions.append(sympy.Eq(symbol, simplest.xreplace(renaming)))
+                conditions.append(sympy.Eq(symbol, simplest.xreplace(renaming | traced.constants)))
                 continue
             conditions += [sympy.Ge(symbol, size.bounds[0]), sympy.Le(symbol, size.bounds[1])]
             conditions += [sympy.Eq(symbol, other) for other, its in seen if (size - its).bounds == (0, 0)]
