@@ -68,11 +68,12 @@ class Coverage:
                 return self._cover(remainder)  # A size that `Dim.AUTO` leaves at 1 was traced as 2.
         self._regions.append(general)
         self._working += [typical] * general.has(typical)
-        remainder.remove(list(general.conditions))
         return self._cover(remainder)
 
     def _cover(self, remainder: Remainder) -> list[Variant]:
         try:
+            for region in self._regions:
+                remainder.remove(list(region.conditions))
             while (point := remainder.pick(self._declared.typical)) is not None:
                 if len(self._regions) >= _MAX_TRACES:
                     self._refuse(point)

@@ -8,20 +8,31 @@ import sympy
 
 from spotweld._capture.saving.solver import Box, Point, Undecided, find, narrow, truth_in
 
+# For the searches that may give up without harm. There are many, and each hard one would take a quarter of a minute.
+_FEW_BOXES = 100
+_MAX_UNDECIDED = 30  # Each leaves a piece that may be empty, and that every later region divides further.
+
 
 class Remainder:
     def __init__(self, box: Box, conditions: Sequence[Any] = ()) -> None:
         self.box = box
         self._pieces = [list(conditions)]  # It is their union. Each is the points at which all its conditions hold.
+        self._undecided = 0
 
     def _may_hold(self, conditions: Sequence[Any]) -> bool:
         try:
-            return find(self.box, conditions) is not None
+            return find(self.box, conditions, _FEW_BOXES) is not None
         except Undecided:
+            self._undecided += 1
+            if self._undecided > _MAX_UNDECIDED:
+                raise
             return True
 
     def remove(self, conditions: Sequence[Any]) -> None:
-        """The points at which they all hold. What is left of a piece is divided by the first one that fails."""
+        """The points at which they all hold. What is left of a piece is divided by the first one that fails.
+
+        Raises Undecided.
+        """
         if (hull := narrow(self.box, conditions)) is None:
             return
         # Most conditions only bound one size, and two for each size then stand for them all.
@@ -58,7 +69,7 @@ class Remainder:
                 for wanted in (range(typical[symbol], typical[symbol] + 1), range(2, values.stop)):
                     both = range(max(wanted.start, values.start), min(wanted.stop, values.stop))
                     with contextlib.suppress(Undecided):
-                        if both and (better := find({**box, symbol: both}, piece)) is not None:
+                        if both and (better := find({**box, symbol: both}, piece, _FEW_BOXES)) is not None:
                             box[symbol], point = both, better
                             break
             if best is None or _small(point) < _small(best):

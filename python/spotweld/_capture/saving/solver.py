@@ -174,9 +174,9 @@ def _cases(condition: Any) -> list[list[Any]] | None:
     return None
 
 
-def _search(whole: Box, conditions: Sequence[Any]) -> Point | None:
+def _search(whole: Box, conditions: Sequence[Any], most_boxes: int) -> Point | None:
     pending: list[tuple[Box, Sequence[Any]]] = [(whole, conditions)]
-    for _ in range(_MAX_BOXES):
+    for _ in range(most_boxes):
         if not pending:
             return None
         given, conditions = pending.pop()
@@ -199,7 +199,7 @@ def _search(whole: Box, conditions: Sequence[Any]) -> Point | None:
     raise Undecided
 
 
-def find(box: Box, conditions: Sequence[Any]) -> Point | None:
+def find(box: Box, conditions: Sequence[Any], most_boxes: int = _MAX_BOXES) -> Point | None:
     """A point of the box at which all conditions hold, with small values. None is a proof. Raises Undecided."""
     if not all(holds_at(condition, {}) for condition in conditions if not condition.free_symbols):
         return None
@@ -209,7 +209,7 @@ def find(box: Box, conditions: Sequence[Any]) -> Point | None:
     point: Point = {}
     for group in groups:
         own = [sympy.to_nnf(x, simplify=False) for x in conditions if x.free_symbols & group]
-        if (found := _search({symbol: box[symbol] for symbol in box if symbol in group}, own)) is None:
+        if (found := _search({symbol: box[symbol] for symbol in box if symbol in group}, own, most_boxes)) is None:
             return None
         point |= found
     return point
