@@ -1,8 +1,11 @@
 // The extension spotweld._core. Its interface is documented in spotweld/_core.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -14,6 +17,7 @@
 #include "driver/compile.h"
 #include "editor.h"
 #include "gpu.h"
+#include "runtime/overlap.h"
 #include "saved.h"
 #include "tree.h"
 
@@ -108,6 +112,16 @@ nb::ndarray<nb::pytorch, uint8_t> guarded_bytes(size_t bytes, runtime::GuardPage
   return {memory.release()->data(), {bytes}, owner};
 }
 
+// Each use is an address, a number of bytes, and whether they are written.
+std::optional<std::pair<size_t, size_t>> find_overlap(const std::vector<std::tuple<uintptr_t, int64_t, bool>>& given) {
+  std::vector<runtime::MemoryUse> uses;
+  uses.reserve(given.size());
+  for (const auto& [address, bytes, is_written] : given)
+    uses.push_back({std::bit_cast<const std::byte*>(address), bytes, is_written});
+  const std::optional<runtime::OverlappingUses> found = runtime::find_overlap(uses);
+  return found ? std::optional(std::pair(found->written, found->other)) : std::nullopt;
+}
+
 void bind_runtime(nb::module_& module) {
   nb::enum_<runtime::GuardPages>(module, "GuardPages")
       .value("none", runtime::GuardPages::None)
@@ -122,6 +136,7 @@ void bind_runtime(nb::module_& module) {
       .value("size", kSize);
   module.attr("Overlap") = checked(PyErr_NewException("spotweld._core.Overlap", PyExc_RuntimeError, nullptr));
   module.def("guarded_bytes", guarded_bytes);
+  module.def("find_overlap", find_overlap);
   nb::class_<Framework>(module, "Framework")
       .def(nb::init<nb::handle>())
       .def("release_idle_workspaces", [](Framework& self) { self.workspaces.release_idle(); });

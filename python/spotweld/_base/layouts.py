@@ -9,7 +9,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """False only if no two elements share an address."""
+    """False only if no two elements share an address. Unlike the runtime's test, it takes symbolic sizes."""
     reach = 0
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride <= reach and all(shape):

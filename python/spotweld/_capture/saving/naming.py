@@ -1,12 +1,12 @@
 """Finds the distinct tensors of a file's entries, and names them as a module's `state_dict` does."""
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
 
+from spotweld import _core
 from spotweld._base.errors import UnsupportedError
 from spotweld._base.layouts import extent
 from spotweld._capture.saving.draft import Draft, Used
@@ -71,19 +71,14 @@ def _own_name(used: Used, shared: dict[Hashable, Shared]) -> str:
 
 def _check_overlap(shared: Sequence[Shared]) -> None:
     """Each tensor of a file has memory of its own, so a write to one would not show in the other."""
-    spans = collections.defaultdict(list)
-    for each in shared:
-        if (tensor := each.used.tensor).layout == torch.strided and not tensor.is_nested and tensor.numel():
-            size = extent(tensor.shape, tensor.stride()) * tensor.element_size()
-            spans[tensor.device].append((tensor.data_ptr(), tensor.data_ptr() + size, each))
-    for own in spans.values():
-        own.sort(key=lambda span: span[0])
-        for k, (_, end, first) in enumerate(own):
-            for start, _, second in (own[later] for later in range(k + 1, len(own))):
-                if start >= end:
-                    break
-                if first.is_state or second.is_state:
-                    raise _overlap(first.names[0], second.names[0])
+    dense = [x for x in shared if x.used.tensor.layout == torch.strided and not x.used.tensor.is_nested]
+    uses = [
+        (tensor.data_ptr(), extent(tensor.shape, tensor.stride()) * tensor.element_size(), each.is_state)
+        for each in dense
+        for tensor in [each.used.tensor]
+    ]
+    if found := _core.find_overlap(uses):  # A process's GPUs and its CPU have one address space.
+        raise _overlap(*(dense[position].names[0] for position in sorted(found)))
 
 
 def _overlap(first: str, second: str) -> UnsupportedError:
