@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/micro_kernel.h"
 #include "cpu/schedule.h"
 #include "loops/signature.h"
 
@@ -86,7 +87,12 @@ Code emit(const loops::Program& program, const Target& target, const Workers& wo
 }
 
 std::string describe_schedule(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target) {
-  const std::string text = to_string(choose_schedule(kernel, buffers, target));
+  std::string text = to_string(choose_schedule(kernel, buffers, target));
+  if (const std::optional<Id> id = loops::find<loops::ins::ByteProduct>(kernel)) {
+    const loops::ins::ByteProduct& product = *kernel.body[*id].as<loops::ins::ByteProduct>();
+    text += fmt::format(", {}-bit weights in groups of {}, by {}", product.bits, to_string(kernel.extents.back()),
+                        name_of(choose_micro_kernel(product, target)));
+  }
   return kernel.tile ? fmt::format("{}, tiles of {} by {}", text, kernel.tile->rows, kernel.tile->lanes) : text;
 }
 

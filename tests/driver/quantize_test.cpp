@@ -7,6 +7,7 @@
 #include "graph/builder.h"
 #include "graph/text.h"
 #include "plan/features.h"
+#include "runtime/executable.h"
 #include "weld/call.h"
 
 namespace spotweld {

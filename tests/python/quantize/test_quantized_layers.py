@@ -188,6 +188,11 @@ def test_with_4_bits_tables_and_the_smallest_matrices_keep_8():
     del program
 
 
+def test_explain_gives_a_layer_s_format():
+    layer, x = linear(96, 64), torch.randn(3, 96)
+    assert "4-bit weights in groups of 32" in repr(spotweld.explain(check(layer, x, "int4"), x))
+
+
 def test_a_weight_that_changes_is_quantised_again():
     layer, x = linear(64, 64), torch.randn(3, 64)
     program = check(layer, x, "int8")
