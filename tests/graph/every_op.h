@@ -72,6 +72,10 @@ input %3: object f32[] on cuda:1
 %40: f32[4, 6]{6, 1} = place %0
 %41: f32[8, 6]{6, 1} = start %40 gather group="0" ranks=2 reduction="sum" root=1 members=[3, 0] counts=[20, 4] pinned
 %42: f32[8, 6]{6, 1} = wait %41
+%43: f32[3, 16] = constant 1.0
+%44: i8[3, 16], %45: f32[3], %46: i32[3] = quantize %43
+%47: u8[3, 8] = constant 9
+%48: f32[3] = quantized_dot %44, %47, %46, %45, %45 bits=4 group_axes=0 tile=[1, 16]
 read_size %2 s1 runtime:"bad size"
 require s0 - s1 index:"too long"
 call "aten.check" (size=[(2*s1 + 1), 3])
