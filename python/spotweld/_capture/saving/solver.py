@@ -5,9 +5,10 @@ Fourier-Motzkin elimination refutes what no box can, such as `a < b` together wi
 """
 
 import bisect
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -23,6 +24,9 @@ _Inequality = dict[
     Any, int
 ]  # The sum of its terms, each times its coefficient, is at least 0. The constant's term is 1.
 
+_Part = tuple[tuple[Any, range], ...]  # Of a box, for the symbols of one formula.
+
+_REMEMBERED = 1 << 15  # Answers. Searches ask the same questions again and again, and SymPy is slow.
 _MAX_BOXES = 5000  # A few seconds. The conditions of real models take under a hundred.
 _MAX_INEQUALITIES = 200  # Elimination may square their number at each step.
 
@@ -31,18 +35,35 @@ class Undecided(Exception):
     """The search has given up."""
 
 
+@functools.lru_cache(_REMEMBERED)
+def _symbols(formula: Any) -> frozenset[Any]:
+    return frozenset(formula.free_symbols)
+
+
+def _part(box: Box, formula: Any) -> _Part:
+    own = _symbols(formula)
+    return tuple(item for item in box.items() if item[0] in own)
+
+
 def holds_at(condition: Any, point: Point) -> bool:
     """True also where it divides by 0, so that neither it nor its negation rules such a point out."""
+    own = _symbols(condition)
+    return _holds(condition, tuple(item for item in point.items() if item[0] in own))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _holds(condition: Any, values: tuple[tuple[Any, int], ...]) -> bool:
     try:
-        return bool(condition.xreplace({symbol: sympy.Integer(x) for symbol, x in point.items()}) == sympy.true)
+        return bool(condition.xreplace({symbol: sympy.Integer(x) for symbol, x in values}) == sympy.true)
     except ZeroDivisionError:
         return True
 
 
-def _bounds(formula: Any, box: Box) -> tuple[int, int] | None:
+@functools.lru_cache(_REMEMBERED)
+def _bounds(formula: Any, part: _Part) -> tuple[int, int] | None:
     """Of an integer, or of a condition's margin."""
     sizes = {}
-    for id, (symbol, values) in enumerate(box.items()):
+    for id, (symbol, values) in enumerate(part):
         if len(values) == 1:
             sizes[symbol] = Size(values[0])
         elif values.step == 1:
@@ -57,9 +78,10 @@ def _bounds(formula: Any, box: Box) -> tuple[int, int] | None:
 
 def truth_in(condition: Any, box: Box) -> bool | None:
     """None unless it is known to be the same throughout the box."""
-    if all(len(box[symbol]) == 1 for symbol in condition.free_symbols):
+    part = _part(box, condition)
+    if all(len(values) == 1 for _, values in part):
         return holds_at(condition, _corner(box))
-    margin = _bounds(condition, box)
+    margin = _bounds(condition, part)
     return None if margin is None or margin[0] < 0 <= margin[1] else margin[0] >= 0
 
 
@@ -78,28 +100,40 @@ def _false_prefix(condition: Any, box: Box, symbol: Any, backwards: bool) -> int
     return 0 if may_hold(1) else bisect.bisect_left(range(1, len(values) + 1), True, key=may_hold)
 
 
+@functools.lru_cache(_REMEMBERED)
+def _narrow_part(condition: Any, part: _Part) -> _Part | None:
+    box = dict(part)
+    for symbol in box:
+        box[symbol] = box[symbol][_false_prefix(condition, box, symbol, backwards=False) :]
+        if box[symbol]:
+            box[symbol] = box[symbol][: len(box[symbol]) - _false_prefix(condition, box, symbol, backwards=True)]
+        if not box[symbol]:
+            return None
+    return tuple(box.items())
+
+
 def narrow(box: Box, conditions: Sequence[Any]) -> Box | None:
     """A box that has all the solutions, or None if there are none."""
     box = dict(box)
     for condition in conditions:
-        for symbol in [x for x in box if x in condition.free_symbols]:
-            box[symbol] = box[symbol][_false_prefix(condition, box, symbol, backwards=False) :]
-            if box[symbol]:
-                box[symbol] = box[symbol][: len(box[symbol]) - _false_prefix(condition, box, symbol, backwards=True)]
-            if not box[symbol]:
-                return None
+        if (part := _narrow_part(condition, _part(box, condition))) is None:
+            return None
+        box.update(part)
     return box
 
 
-def _inequalities(condition: Any) -> Iterator[_Inequality]:
+@functools.lru_cache(_REMEMBERED)
+def _inequalities(condition: Any) -> list[_Inequality]:
     """What it implies, with each part that is not linear as a term of its own."""
     if not isinstance(condition, Relational) or not all(side.is_integer for side in condition.args):
-        return
+        return []
+    implied = []
     terms = sympy.expand_mul(condition.lhs - condition.rhs).as_coefficients_dict()
     if all(coefficient.is_Integer for coefficient in terms.values()):
         for sign in {"==": (1, -1), ">=": (1,), ">": (1,), "<=": (-1,), "<": (-1,), "!=": ()}[condition.rel_op]:
             inequality = {term: sign * int(coefficient) for term, coefficient in terms.items()}
-            yield inequality | {1: inequality.get(1, 0) - (condition.rel_op in ("<", ">"))}
+            implied.append(inequality | {1: inequality.get(1, 0) - (condition.rel_op in ("<", ">"))})
+    return implied
 
 
 def _eliminate(term: Any, below: _Inequality, above: _Inequality) -> _Inequality:
@@ -107,6 +141,11 @@ def _eliminate(term: Any, below: _Inequality, above: _Inequality) -> _Inequality
     total = {x: below.get(x, 0) * -above[term] + above.get(x, 0) * below[term] for x in below | above}
     factor = math.gcd(*(coefficient for x, coefficient in total.items() if x != 1)) or 1
     return {x: coefficient // factor for x, coefficient in total.items() if coefficient}
+
+
+@functools.lru_cache(_REMEMBERED)
+def _replaced(condition: Any, replacements: tuple[tuple[Any, Any], ...]) -> Any:
+    return condition.xreplace(dict(replacements))
 
 
 def _substituted(conditions: Sequence[Any], box: Box) -> list[Any]:
@@ -118,7 +157,11 @@ def _substituted(conditions: Sequence[Any], box: Box) -> list[Any]:
             if old.is_Symbol:
                 replacements = {symbol: x.xreplace({old: new}) for symbol, x in replacements.items()} | {old: new}
     try:
-        return [condition.xreplace(replacements) for condition in conditions] if replacements else []
+        return [
+            _replaced(x, own)
+            for x in conditions
+            if (own := tuple(y for y in replacements.items() if y[0] in _symbols(x)))
+        ]
     except ZeroDivisionError:
         return []
 
@@ -130,7 +173,7 @@ def _contradict(conditions: Sequence[Any], box: Box) -> bool:
     known = [inequality for condition in conditions for inequality in _inequalities(condition)]
     terms = [term for term in dict.fromkeys(itertools.chain(*known)) if term != 1]
     for term in terms:
-        if (bounds := _bounds(term, box)) is not None:
+        if (bounds := _bounds(term, _part(box, term))) is not None:
             known += [{term: 1, 1: -bounds[0]}, {term: -1, 1: bounds[1]}]
     for term in terms:
         pairs = itertools.product((x for x in known if x.get(term, 0) > 0), (x for x in known if x.get(term, 0) < 0))
@@ -143,7 +186,7 @@ def _contradict(conditions: Sequence[Any], box: Box) -> bool:
 
 def _period(formula: Any, symbol: Any) -> int:
     """In steps of it, the formula's divisions by constants are linear in the symbol."""
-    if symbol not in formula.free_symbols:
+    if symbol not in _symbols(formula):
         return 1
     period = math.lcm(*(_period(part, symbol) for part in formula.args))
     divides = type(formula).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and formula.args[1].is_Integer
@@ -152,7 +195,7 @@ def _period(formula: Any, symbol: Any) -> int:
 
 def _split(box: Box, condition: Any) -> list[Box]:
     """By remainders if the condition divides, and else in halves."""
-    symbols = [symbol for symbol in box if symbol in condition.free_symbols]
+    symbols = [symbol for symbol in box if symbol in _symbols(condition)]
     for symbol in symbols:
         values, period = box[symbol], _period(condition, symbol)
         if 1 < (missing := period // math.gcd(period, values.step)) < len(values):
@@ -169,7 +212,7 @@ def _cases(condition: Any) -> list[list[Any]] | None:
         return [list(condition.args)]
     if isinstance(condition, sympy.Or):
         return [[part] for part in condition.args]
-    if isinstance(condition, sympy.Ne) and len(condition.free_symbols) > 1 and condition.lhs.is_integer:
+    if isinstance(condition, sympy.Ne) and len(_symbols(condition)) > 1 and condition.lhs.is_integer:
         return [[relation(*condition.args, evaluate=False)] for relation in (sympy.Lt, sympy.Gt)]
     return None
 
@@ -201,14 +244,14 @@ def _search(whole: Box, conditions: Sequence[Any], most_boxes: int) -> Point | N
 
 def find(box: Box, conditions: Sequence[Any], most_boxes: int = _MAX_BOXES) -> Point | None:
     """A point of the box at which all conditions hold, with small values. None is a proof. Raises Undecided."""
-    if not all(holds_at(condition, {}) for condition in conditions if not condition.free_symbols):
+    if not all(holds_at(condition, {}) for condition in conditions if not _symbols(condition)):
         return None
     groups = [{symbol} for symbol in box]  # Those that no condition links are solved apart.
-    for symbols in filter(None, (condition.free_symbols for condition in conditions)):
+    for symbols in filter(None, (_symbols(condition) for condition in conditions)):
         groups = [*(x for x in groups if not x & symbols), set().union(*(x for x in groups if x & symbols))]
     point: Point = {}
     for group in groups:
-        own = [sympy.to_nnf(x, simplify=False) for x in conditions if x.free_symbols & group]
+        own = [sympy.to_nnf(x, simplify=False) for x in conditions if _symbols(x) & group]
         if (found := _search({symbol: box[symbol] for symbol in box if symbol in group}, own, most_boxes)) is None:
             return None
         point |= found
