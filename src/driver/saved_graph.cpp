@@ -11,7 +11,8 @@ template <class Change>
 SavedGraph with_tensors(const SavedGraph& saved, const Change& change) {
   SavedGraph result;
   std::vector<Value> inputs;
-  for (Input input : saved.graph.inputs()) {
+  for (const Input& original : saved.graph.inputs()) {
+    Input input = original;  // NOLINT(performance-unnecessary-copy-initialization): some changes edit it
     if (inputs.size() >= saved.argument_count()) {
       const uint32_t tensor = saved.tensors[inputs.size() - saved.argument_count()];
       if (!change(input, tensor)) {
