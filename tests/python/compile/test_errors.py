@@ -53,7 +53,7 @@ def test_of_two_faults_the_first_is_raised(f, error, count):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": {"fast": True}}, "unknown option 'fast'.* cache, fallback, freeze, passes, single_op_fusion"),
+        ({"options": {"fast": True}}, "unknown option 'fast'.* cache, fallback, freeze, passes, quantize"),
         ({"options": {"passes": [1]}}, "option 'passes' must be a list of functions"),
         ({"options": {"fallback": "no"}}, "'fallback' must be True or False, not 'no'"),
         ({"mode": "turbo"}, "unknown mode 'turbo'.*max-autotune"),

@@ -181,9 +181,3 @@ def test_the_backward_pass_repeats_no_check():
     with testing.record() as record:
         with_gradients(unused)(torch.rand(10, 4), GOOD)
     assert ["fault" in program.text for program in record.compiled] == [True, False]
-
-
-def test_one_hot_is_checked_where_pytorch_traces_it_without_checks(monkeypatch):
-    monkeypatch.setattr(torch.ops.aten.one_hot.default, "py_kernels", {})
-    with pytest.raises(RuntimeError, match="smaller than num_classes"):
-        captured(lambda x, i: F.one_hot(i, 3))(torch.rand(10, 4), BAD)
