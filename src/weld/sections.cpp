@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "plan/abi.h"
 #include "runtime/mapping.h"
@@ -13,7 +12,8 @@
 namespace spotweld::weld {
 namespace {
 
-constexpr size_t kComparedFirst = 4096;  // Bytes, which tell nearly all unequal sections apart.
+constexpr size_t kComparedFirst = 4096;          // Bytes, which tell nearly all unequal sections apart.
+constexpr size_t kChecksumPieceBytes = 2 << 20;  // Part of the format. Threads share the pieces of one large tensor.
 
 }  // namespace
 
@@ -50,14 +50,26 @@ std::vector<Bytes> locate(std::span<const Section> sections, Bytes data) {
 }
 
 std::vector<Digest> checksums_of(std::span<const Bytes> sections) {
-  std::vector<size_t> largest_first(sections.size());
-  std::iota(largest_first.begin(), largest_first.end(), 0);
-  std::ranges::stable_sort(largest_first, std::greater(), [&](size_t k) { return sections[k].size(); });
+  std::vector<Bytes> pieces;
+  std::vector<size_t> ends;  // Of each section's pieces.
   size_t total = 0;
-  for (const Bytes section : sections) total += section.size();
-  std::vector<Digest> checksums(sections.size());
-  share_out(sections.size(), total, runtime::default_thread_count(),
-            [&](size_t k) { checksums[largest_first[k]] = digest_of(sections[largest_first[k]]); });
+  for (const Bytes section : sections) {
+    for (size_t start = 0; start == 0 || start < section.size(); start += kChecksumPieceBytes) {
+      pieces.push_back(section.subspan(start, std::min(kChecksumPieceBytes, section.size() - start)));
+    }
+    ends.push_back(pieces.size());
+    total += section.size();
+  }
+  std::vector<Digest> digests(pieces.size());
+  share_out(pieces.size(), total, runtime::default_thread_count(),
+            [&](size_t k) { digests[k] = digest_of(pieces[k]); });
+  std::vector<Digest> checksums;
+  checksums.reserve(ends.size());
+  for (size_t first = 0; const size_t end : ends) {
+    const std::span own = std::span(digests).subspan(first, end - first);
+    checksums.push_back(own.size() == 1 ? own[0] : digest_of(std::as_bytes(own)));
+    first = end;
+  }
   return checksums;
 }
 
