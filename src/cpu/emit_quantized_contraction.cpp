@@ -11,9 +11,8 @@ namespace {
 
 namespace ins = loops::ins;
 
-constexpr int64_t kStripColumns = 16;            // Of the weights' packing: a cache line holds four bytes of each.
 constexpr int64_t kMinTaskMultiplies = 1 << 18;  // Products, about four microseconds.
-constexpr int64_t kPrefetchBytes = 1024;         // How far ahead each stream is fetched when only one tile reads it.
+constexpr int64_t kPrefetchBytes = 2048;         // How far ahead each stream is fetched when only one tile reads it.
 
 class QuantizedEmitter {
  public:
@@ -182,7 +181,7 @@ class QuantizedEmitter {
       vars[lane_var_] = strip.start;
       const auto fetch = [&](const Expr& ahead) {
         Point point = emitter_.point(vars);
-        emitter_.prefetch(point, product_.operands[1], 2, ahead);
+        emitter_.prefetch(point, product_.operands[1], tiles_ == 1 ? 1 : 2, ahead);
       };
       const Expr next = tiles_ == 1 ? Expr(kPrefetchBytes)
                                     : task_panels_ * panel_bytes() + mod(tile * share, lines) * kBufferAlignment;

@@ -11,7 +11,6 @@ namespace {
 
 // Steps for which a nibble's products stay in 16 bits whatever the codes: 8 * 2 * 15 * 128 = 30,720.
 constexpr int kSafeNibbleSteps = 8;
-constexpr int64_t kWidestTile = 64;  // Columns. With one row that is four sequential streams of weights.
 
 class GroupMultiplier {
  public:
@@ -154,11 +153,11 @@ std::string_view name_of(MicroKernel kernel) {
 
 op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target) {
   op::Tile tile = full_tile(kernel, target);
-  // Fewer rows leave registers for more columns.
-  for (; rows * 2 <= tile.rows + 1 && tile.rows > 1 && tile.lanes < kWidestTile; tile.lanes *= 2)
-    tile.rows = (tile.rows + 1) / 2;
+  // One row runs at the memory's speed. On Zen 3, one prefetched stream of weights reads 1.3 times as fast as four.
+  if (rows == 1) tile.lanes = kStripColumns;
   tile.rows = static_cast<int>(std::min<int64_t>(tile.rows, rows));
-  tile.lanes = static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, 16).value() * 16));
+  tile.lanes =
+      static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, kStripColumns).value() * kStripColumns));
   return tile;
 }
 
