@@ -180,11 +180,7 @@ class Trace:
         self._geometries = [_Geometry.of(x) if isinstance(x, torch.Tensor) else None for x in inputs]
         self.modes = recording.modes
 
-        weights = [
-            len(inputs) - len(self.lifted) + k
-            for k, place in enumerate(recording.lifted)
-            if place.table is not None or isinstance(place.value, torch.nn.Parameter)
-        ]
+        weights = [len(inputs) - len(self.lifted) + k for k, place in enumerate(recording.lifted) if place.is_weight]
         graph = dataclasses.replace(
             recording.graph, weights=frozenset(weights), is_whole=True, names=tuple(self._names)
         )

@@ -85,6 +85,14 @@ class Place:
         return self.parent.key if self.parent is not None and is_in_table else None
 
     @property
+    def is_weight(self) -> bool:
+        """A parameter or buffer, or a tensor inside a subclass that is one, such as a quantised weight's codes."""
+        if self.table is not None or _is_a(self.value, torch.nn.Parameter):
+            return True
+        owner = self.parent.parent if self.parent is not None and self.parent.access is Access.DICT else None
+        return owner is not None and hasattr(type(owner.value), "__tensor_flatten__") and owner.is_weight
+
+    @property
     def is_gradient(self) -> bool:
         return self.parent is not None and _is_a(self.parent.value, torch.Tensor) and self.key == "grad"
 
