@@ -305,3 +305,12 @@ def test_a_size_that_only_tracing_fails_at_is_not_left_out(saved):
     f(torch.ones(1, 4))
     with pytest.raises(spotweld.UnsupportedError, match=r"(?s)works in eager.*torch.batch_norm.*x.shape\[0\] is 1"):
         saved(f, (torch.ones(3, 4),), [{0: Dim("n", min=1)}])
+
+
+def test_a_proof_that_takes_too_many_searches_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr("spotweld._capture.saving.remainder._MAX_SEARCHES", 1)
+    shapes = [{0: torch.export.Dim("n", min=1, max=9)}]
+    program = spotweld.capture(lambda x: x + 1 if x.shape[0] > 3 else x * 2, (torch.ones(5),), dynamic_shapes=shapes)
+    with pytest.raises(spotweld.UnsupportedError, match="too intricate"):
+        program.save(tmp_path / "f.weld")
+    assert not list(tmp_path.iterdir())

@@ -11,6 +11,8 @@ from spotweld._capture.saving.solver import Box, Point, Undecided, find, narrow,
 # For the searches that may give up without harm. There are many, and each hard one would take a quarter of a minute.
 _FEW_BOXES = 100
 _MAX_UNDECIDED = 30  # Each leaves a piece that may be empty, and that every later region divides further.
+# In all, since many independent sizes can divide the remainder into very many pieces. A BERT with four takes 437.
+_MAX_SEARCHES = 20_000
 
 
 class Remainder:
@@ -18,10 +20,17 @@ class Remainder:
         self.box = box
         self._pieces = [list(conditions)]  # It is their union. Each is the points at which all its conditions hold.
         self._undecided = 0
+        self._searches = 0
+
+    def _find(self, box: Box, conditions: Sequence[Any], *most_boxes: int) -> Point | None:
+        self._searches += 1
+        if self._searches > _MAX_SEARCHES:
+            raise Undecided
+        return find(box, conditions, *most_boxes)
 
     def _may_hold(self, conditions: Sequence[Any]) -> bool:
         try:
-            return find(self.box, conditions, _FEW_BOXES) is not None
+            return self._find(self.box, conditions, _FEW_BOXES) is not None
         except Undecided:
             self._undecided += 1
             if self._undecided > _MAX_UNDECIDED:
@@ -63,13 +72,13 @@ class Remainder:
         best = None
         for piece in self._pieces:
             box = {**self.box, **(within or {})}
-            if (point := find(box, piece)) is None:
+            if (point := self._find(box, piece)) is None:
                 continue
             for symbol, values in box.items():
                 for wanted in (range(typical[symbol], typical[symbol] + 1), range(2, values.stop)):
                     both = range(max(wanted.start, values.start), min(wanted.stop, values.stop))
                     with contextlib.suppress(Undecided):
-                        if both and (better := find({**box, symbol: both}, piece, _FEW_BOXES)) is not None:
+                        if both and (better := self._find({**box, symbol: both}, piece, _FEW_BOXES)) is not None:
                             box[symbol], point = both, better
                             break
             if best is None or _small(point) < _small(best):
