@@ -10,8 +10,6 @@ namespace spotweld::cpu {
 std::vector<int> sequence(int begin, int end);
 Value widen(Builder& builder, Value value);      // To the dtype of its arithmetic.
 Value swap_last(Builder& builder, Value value);  // Transposes a batch of matrices.
-// Cuts each batch dimension along which a view repeats itself down to one, so that nothing is packed twice.
-Value without_repeats(Builder& builder, Value value);
 // Dense, with the dimensions laid out in `order`.
 Value pack_dense(Builder& builder, Value value, const std::vector<int>& order);
 // [outer..., depth..., columns] as [outer..., panel, depth..., width].

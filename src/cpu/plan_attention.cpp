@@ -2,6 +2,7 @@
 // both query and key. Keys and values are read where they lie.
 #include "cpu/packing.h"
 #include "cpu/tile.h"
+#include "graph/repeats.h"
 
 namespace spotweld::cpu {
 

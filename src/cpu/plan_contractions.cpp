@@ -37,18 +37,6 @@ Value swap_last(Builder& builder, Value value) {
   return builder.permute(value, order);
 }
 
-Value without_repeats(Builder& builder, Value value) {
-  const Op* op = builder.graph().producer(value);
-  if (op == nullptr || !op->is<op::View>()) return value;
-  const Coords map = op->as<op::View>()->map;
-  for (int dim = 0; dim + 2 < builder.graph().type(value).rank(); ++dim) {
-    if (std::ranges::none_of(map, [&](const Expr& e) { return e.uses(VarKind::Dim, dim); })) {
-      value = builder.slice(value, dim, 0, 1);
-    }
-  }
-  return value;
-}
-
 Graph plan_contractions(const Graph& graph, const Target& target) {
   LayoutGuesser layouts;
   const std::vector<bool> returned = returned_along_rows(graph);

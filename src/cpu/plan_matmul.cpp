@@ -8,6 +8,7 @@
 #include "cpu/packing.h"
 #include "cpu/panels.h"
 #include "cpu/tile.h"
+#include "graph/repeats.h"
 
 namespace spotweld::cpu {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "graph/attributes.h"
 #include "graph/regions.h"
+#include "graph/repeats.h"
 #include "graph/rewrite.h"
 #include "quantize/precision.h"
 #include "quantize/products.h"
@@ -44,19 +45,6 @@ std::vector<int> find_bits(const Graph& graph, const std::vector<int>& inputs) {
     for (const Value result : op.results) bits[result.id] = most;
   }
   return bits;
-}
-
-// Cuts the axes among `axes` along which a view repeats itself down to one element.
-Tensor distinct(Tensor x, const aten::Axes& axes) {
-  const Op* op = x.builder().graph().producer(x.value());
-  if (op == nullptr || !op->is<op::View>()) return x;
-  const Coords map = op->as<op::View>()->map;
-  for (const int axis : axes) {
-    if (std::ranges::none_of(map, [&](const Expr& e) { return e.uses(VarKind::Dim, axis); })) {
-      x = x.with(x.builder().slice(x.value(), axis, 0, 1));
-    }
-  }
-  return x;
 }
 
 // The I8 tensor that `x` was widened from.
@@ -112,7 +100,7 @@ class Quantizer {
     if (a.dtype() == DType::I32) return integer_matmul(op, a, b);
     const size_t side = is_weight(op, 1) ? 1 : 0;
     if (!is_weight(op, side) || bits(op, 1 - side) != kExact) return std::nullopt;
-    const Tensor w = distinct(side == 1 ? b.transpose(-1, -2) : a, aten::axis_range(0, a.rank() - 2));
+    const Tensor w = a.with(without_repeats(a.builder(), (side == 1 ? b.transpose(-1, -2) : a).value()));
     if (!is_static(w) || !gains(w.size(-2), 1, w.size(-1))) return std::nullopt;
     if (side == 1) return linear(a, w, bits(op, side));
     return linear(b.transpose(-1, -2), w, bits(op, side)).transpose(-1, -2);
@@ -143,7 +131,7 @@ class Quantizer {
         from.map[1] != dims_of(index.shape()).back() || index.size(-1) != table.size(1)) {
       return std::nullopt;
     }
-    const Tensor rows = distinct(index, {index.rank() - 1});
+    const Tensor rows = index.with(without_repeats(index.builder(), index.value(), index.rank() - 1, index.rank()));
     if (rows.size(-1) != 1) return std::nullopt;
     return lookup(table, rows.select(-1, 0), from, bits(op, 0));
   }
