@@ -175,9 +175,9 @@ class QuantizedEmitter {
   // speed, and fetches just ahead of itself.
   void prefetch_weights(Coords vars, const Step& panel, const Expr& tile) {
     if (!prefetches_) return;
-    const int64_t lines = group_bytes_ * kStripColumns / kBufferAlignment;
+    const int64_t lines = group_bytes_ * op::kStripColumns / kBufferAlignment;
     const Expr share = emitter_.name(ceil_div(lines, tiles_));
-    for (const Step& strip : vectors_of(panel, kStripColumns)) {
+    for (const Step& strip : vectors_of(panel, op::kStripColumns)) {
       vars[lane_var_] = strip.start;
       const auto fetch = [&](const Expr& ahead) {
         Point point = emitter_.point(vars);

@@ -154,10 +154,10 @@ std::string_view name_of(MicroKernel kernel) {
 op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target) {
   op::Tile tile = full_tile(kernel, target);
   // One row runs at the memory's speed. On Zen 3, one prefetched stream of weights reads 1.3 times as fast as four.
-  if (rows == 1) tile.lanes = kStripColumns;
+  if (rows == 1) tile.lanes = op::kStripColumns;
   tile.rows = static_cast<int>(std::min<int64_t>(tile.rows, rows));
   tile.lanes =
-      static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, kStripColumns).value() * kStripColumns));
+      static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, op::kStripColumns).value() * op::kStripColumns));
   return tile;
 }
 

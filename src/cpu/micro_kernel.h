@@ -13,8 +13,6 @@
 
 namespace spotweld::cpu {
 
-constexpr int kStripColumns = 16;  // Of the weights' packing: a cache line holds four bytes of each.
-
 enum class MicroKernel : uint8_t {
   DotProduct,  // VNNI or Arm's sdot, with one instruction for four products in each lane.
   // The others use vpmaddubsw, which saturates at 16 bits, and keep their sums in 16 bits for as long as that is safe.

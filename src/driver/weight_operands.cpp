@@ -21,14 +21,6 @@ using Copies = std::vector<std::optional<Value>>;
 
 bool has_static_shape(const Shape& shape) { return std::ranges::all_of(shape, &Expr::is_constant); }
 
-// Whether saving may compute it, given its operands. Nothing that can fault is computed early.
-bool is_foldable(const Graph& graph, const Op& op) {
-  const bool is_pure = op.is<op::Constant>() || op.is<op::Iota>() || op.is<op::Elementwise>() || op.is<op::View>() ||
-                       op.is<op::Pad>() || op.is<op::Concat>() || op.is<op::Reduce>() || op.is<op::Matmul>();
-  return is_pure && !op::uses_sizes(op.kind) &&
-         std::ranges::all_of(op.results, [&](Value result) { return has_static_shape(graph.type(result).shape); });
-}
-
 class OperandFinder {
  public:
   explicit OperandFinder(const weld::Contents& contents) : contents_(contents), builder_(found_.graph) {
@@ -195,7 +187,5 @@ WeightOperands find_weight_operands(std::span<const SavedGraph> graphs, const we
   for (const SavedGraph& saved : graphs) finder.scan(saved);
   return std::move(finder).finish();
 }
-
-size_t changing_inputs(const Op& control) { return control.is<op::Loop>() ? control.results.size() : 0; }
 
 }  // namespace spotweld

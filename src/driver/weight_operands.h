@@ -33,7 +33,4 @@ struct WeightOperands {
 // The graphs are of primitives.
 WeightOperands find_weight_operands(std::span<const SavedGraph> graphs, const weld::Contents& contents);
 
-// How many of a Branch's or Loop's region inputs change while it runs. They come first.
-size_t changing_inputs(const Op& control);
-
 }  // namespace spotweld

@@ -181,10 +181,13 @@ constexpr int kMinGroup = 16;
 
 // (F32 [..., g]) -> (codes I8 [..., g], scale F32 [...], the sum of the codes I32 [...]), where g is a power of two.
 //
-// codes * scale approximates each group times the matrix R / g, whose entries are 1 or -1 as the functions below say.
-// That rotation spreads an outlier over its group. The codes are *limited*: for p a multiple of 2 below g / 2, the
-// positive ones among p, p + 1, p + g / 2 and p + g / 2 + 1 add up to at most 128, and so do the negative ones. So four
-// products with unsigned bytes can be summed in 16 bits. The scale is NaN if the group holds a NaN or an infinity.
+// codes * scale approximates each group times the matrix R / g. Column p of R is row p % 4 * (g / 4) + p / 4 of
+// Sylvester's Hadamard matrix, with the signs of `rotation_negates`. That rotation spreads an outlier over its group.
+// The scale is NaN if the group holds a NaN or an infinity.
+//
+// The codes are *limited*: for p a multiple of 2 below g / 2, the positive ones among p, p + 1, p + g / 2 and
+// p + g / 2 + 1 add up to at most 128, and so do the negative ones. So four products with unsigned bytes can be summed
+// in 16 bits.
 struct Quantize {
   bool operator==(const Quantize&) const = default;
 };
@@ -194,8 +197,9 @@ struct Quantize {
 constexpr bool rotation_negates(int k) {
   return std::popcount(static_cast<unsigned>(k & (k >> 1) & 0b010101)) % 2 == 1;
 }
-// Which row of Sylvester's Hadamard matrix gives code p of a group of g.
-constexpr int rotation_row(int g, int p) { return p % 4 * (g / 4) + p / 4; }
+
+// The columns of a quantised weight that are interleaved in memory. A cache line holds four bytes of each.
+constexpr int kStripColumns = 16;
 
 // (codes I8 [outer..., groups..., g], weights U8 [outer..., groups..., g * bits / 8], sums I32 [outer..., groups...],
 // code scales F32 [the same], weight scales F32 [the same]) -> F32 [outer...]: over all groups, the sum of the scaled

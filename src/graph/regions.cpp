@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/attributes.h"
 #include "graph/rewrite.h"
 
 namespace spotweld {
@@ -73,5 +74,13 @@ const Fault* fault_of(const Op& op) {
 }
 
 bool may_fail(const Op& op) { return fault_of(op) != nullptr || is_control(op); }
+
+bool is_foldable(const Graph& graph, const Op& op) {
+  const bool is_pure = op.is<op::Constant>() || op.is<op::Iota>() || op.is<op::Elementwise>() || op.is<op::View>() ||
+                       op.is<op::Pad>() || op.is<op::Concat>() || op.is<op::Reduce>() || op.is<op::Matmul>();
+  return is_pure && !op::uses_sizes(op.kind) && std::ranges::all_of(op.results, [&](Value result) {
+           return std::ranges::all_of(graph.type(result).shape, &Expr::is_constant);
+         });
+}
 
 }  // namespace spotweld

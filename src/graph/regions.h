@@ -13,6 +13,8 @@ inline bool is_control(const Op& op) { return op.is<op::Branch>() || op.is<op::L
 
 // The position of the operand that a Branch or Loop gives to its regions' input `position`.
 constexpr size_t operand_for_input(size_t position) { return position + 1; }
+// How many of its regions' first inputs change from one iteration to the next.
+inline size_t changing_inputs(const Op& control) { return control.is<op::Loop>() ? control.results.size() : 0; }
 
 // A region under construction. Its parameters come first, and then what it captures from the graph around it.
 class Closure {
@@ -55,5 +57,8 @@ const Fault* fault_of(const Op& op);
 
 // Whether the op may raise a fault or, being control flow, may never end.
 bool may_fail(const Op& op);
+
+// Whether it can be computed ahead of any call, given its operands: it cannot fault, and no size goes into it.
+bool is_foldable(const Graph& graph, const Op& op);
 
 }  // namespace spotweld

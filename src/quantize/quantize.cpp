@@ -35,11 +35,8 @@ std::vector<int> find_bits(const Graph& graph, const std::vector<int>& inputs) {
   for (size_t k = 0; k < inputs.size(); ++k) bits[graph.inputs()[k].value.id] = inputs[k];
   const auto is_fixed = [&](Value value) { return is_static(graph, value); };
   for (const Op& op : graph.ops()) {
-    const bool is_pure = op.is<op::Constant>() || op.is<op::Iota>() || op.is<op::Elementwise>() || op.is<op::Pad>() ||
-                         op.is<op::Concat>() || op.is<op::Reduce>() || op.is<op::Matmul>();
     // A view may repeat a weight for a dynamic batch, which its product undoes.
-    if (!op.is<op::View>() && !(is_pure && is_fixed(op.results[0]) && std::ranges::all_of(op.operands, is_fixed)))
-      continue;
+    if (!op.is<op::View>() && !(is_foldable(graph, op) && std::ranges::all_of(op.operands, is_fixed))) continue;
     int most = kIndifferent;
     for (const Value operand : op.operands) most = std::max(most, bits[operand.id]);
     for (const Value result : op.results) bits[result.id] = most;
@@ -86,10 +83,8 @@ class Quantizer {
   }
 
   Results in_regions(Builder& builder, const Op& op, const std::vector<Value>& in) const {
-    std::vector<int> inputs;
-    for (size_t k = 0; operand_for_input(k) < in.size(); ++k) {
-      inputs.push_back(op.is<op::Loop>() && k < op.results.size() ? kExact : bits(op, operand_for_input(k)));
-    }
+    std::vector<int> inputs(changing_inputs(op), kExact);
+    while (operand_for_input(inputs.size()) < in.size()) inputs.push_back(bits(op, operand_for_input(inputs.size())));
     std::vector<Graph> regions;
     regions.reserve(op.regions.size());
     for (const Graph& region : op.regions) regions.push_back(Quantizer(region, inputs).run());

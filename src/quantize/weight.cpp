@@ -75,15 +75,15 @@ Tensor packed(const Tensor& x, const Shape& digits, const aten::Axes& order) {
 // Lays out U8 [batch, columns, groups, bytes of a group] as the micro-kernels read it.
 Tensor interleave(const Tensor& bytes) {
   const Shape shape = bytes.shape();
-  return packed(bytes,
-                {shape[0], floor_div(shape[1], kStripColumns), kStripColumns, shape[2], floor_div(shape[3], 4), 4},
-                {0, 1, 3, 4, 2, 5});
+  return packed(
+      bytes, {shape[0], floor_div(shape[1], op::kStripColumns), op::kStripColumns, shape[2], floor_div(shape[3], 4), 4},
+      {0, 1, 3, 4, 2, 5});
 }
 
 // As [batch, padded columns, groups, group size].
 Tensor padded_groups(const Tensor& matrix) {
   const Tensor split =
-      in_groups(matrix.pad(1, 0, mod(-matrix.size(1), kStripColumns), Scalar::of_int(matrix.dtype(), 0)));
+      in_groups(matrix.pad(1, 0, mod(-matrix.size(1), op::kStripColumns), Scalar::of_int(matrix.dtype(), 0)));
   return split.reshape({split.size(0), split.size(1), split.size(2) * split.size(3), split.size(4)});
 }
 
@@ -109,8 +109,9 @@ Weight encode(const Tensor& matrix, int bits) {
   const Shape shape = split.shape();
   const int64_t size = shape.back().value();
   const Tensor groups = transform(split, rotation(matrix.builder(), size));
-  const Tensor scales = packed(search_scales(groups, bits).select(-1, 0).to(DType::BF16),
-                               {shape[0], floor_div(shape[1], kStripColumns), kStripColumns, shape[2]}, {0, 1, 3, 2});
+  const Tensor scales =
+      packed(search_scales(groups, bits).select(-1, 0).to(DType::BF16),
+             {shape[0], floor_div(shape[1], op::kStripColumns), op::kStripColumns, shape[2]}, {0, 1, 3, 2});
   Tensor codes =
       (nearest_codes(groups * reciprocal(scales.widened()).unsqueeze(3), bits) + (1 << (bits - 1))).to(DType::I32);
   if (bits == 4) codes = codes.slice(3, 0, size / 2) | (codes.slice(3, size / 2, size / 2) << 4);

@@ -6,9 +6,6 @@
 
 namespace spotweld::quantize {
 
-// Columns that are interleaved in memory. A cache line holds four bytes of each.
-constexpr int64_t kStripColumns = 16;
-
 // The size of the groups that `channels` are cut into, after padding.
 int64_t group_size(int64_t channels);
 // [..., channels] as [..., groups, group size], padded with zeros.
