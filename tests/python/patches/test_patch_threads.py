@@ -1,8 +1,10 @@
 """While one thread traces, the others have PyTorch and Python as they were."""
 
 import concurrent.futures
+import functools
 import logging
 import math
+import subprocess
 import sys
 import warnings
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import native
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -88,6 +91,8 @@ def test_make_fx_and_eager_in_a_second_thread(front_end):
             program = native(traced, dynamic=True)
         torch.testing.assert_close(program(x), traced(x))
 
+    with FakeTensorMode():  # PyTorch 2.11 would crash if this came first in a thread that ends.
+        pass
     alone = in_another_thread(ordinary_work)
     assert while_tracing(ordinary_work, trace) == alone
 
@@ -122,3 +127,32 @@ def test_another_threads_change_to_a_target_stays():
         assert torch._dynamo.eval_frame._stance.stance == "force_eager"
     finally:
         torch._dynamo.eval_frame._stance = stance
+
+
+def test_a_wrapper_that_is_added_during_a_trace_has_the_targets_name(monkeypatch):
+    """Dynamo wraps the fused optimisers when it first runs, which may be for a `cond` in a captured function."""
+    module = sys.modules["torch.optim.sgd"]
+    monkeypatch.setattr(module, "_fused_sgd", module._fused_sgd)
+
+    def wrap():
+        inner = module._fused_sgd
+        module._fused_sgd = functools.wraps(inner)(lambda *args, **kwargs: inner(*args, **kwargs))
+
+    while_tracing(wrap, lambda: spotweld.capture(torch.cos, (torch.ones(3),)))
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    spotweld.capture(torch.optim.SGD([weight], lr=0.5, fused=True).step, fallback=False)()
+    assert weight.tolist() == [0.5, 0.5]
+
+
+def test_the_first_trace_may_be_in_a_thread_that_ends():
+    script = """if True:
+        import threading, torch, spotweld
+        capture = lambda: spotweld.capture(torch.cos, (torch.ones(3),))
+        for _ in range(3):
+            thread = threading.Thread(target=capture)
+            thread.start(), thread.join()
+            litter = [bytearray(b"x" * size) for size in range(600, 20000, 7)]
+        print(capture()(torch.zeros(3)).tolist())
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.0, 1.0, 1.0]\n"

@@ -4,7 +4,9 @@ Importing this warns of an untested version, so it touches no private API until 
 """
 
 import contextlib
+import functools
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -78,6 +80,25 @@ def compile_session() -> Iterator[None]:
         _added(torch._dynamo.eval_frame, "_use_eager_on_nested_compile", contextlib.nullcontext)(),
     ):
         yield
+
+
+@functools.cache
+def keep_device_guard() -> None:
+    """Without a GPU, older versions keep a stand-in for CUDA's device guard in the memory of the first thread that uses
+    fake tensors, and crash once that thread has ended. So one that never ends goes first."""
+    if not IS_OLDER or threading.current_thread() is threading.main_thread() or torch.cuda.is_available():
+        return
+    ready = threading.Event()
+
+    def keep() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            ready.set()
+        threading.Event().wait()
+
+    threading.Thread(target=keep, name="spotweld-device-guard", daemon=True).start()
+    ready.wait()
 
 
 def decompositions_of(proxy_mode: Any) -> Mapping[Any, Any]:

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from spotweld._torch.api import compatibility
 from spotweld._torch.api.operators import is_higher_order
 
 Overrides = list[Callable[..., Any]]
@@ -46,6 +47,10 @@ class FakeMode(FakeTensorMode):
     operators: ClassVar[Overrides] = []  # Of `dispatch`.
     rules: ClassVar[Overrides] = []  # Of higher-order operators' rules, with the operator after the mode.
     is_correcting = False  # Whether the strides of an outer operator's results are going to be corrected.
+
+    def __enter__(self) -> Any:
+        compatibility.keep_device_guard()
+        return super().__enter__()
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _lacks_rule(func, FakeMode, FakeTensorMode):

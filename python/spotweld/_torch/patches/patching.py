@@ -51,6 +51,9 @@ class _ForThread:
     def __init__(self, own: Any, usual: Any) -> None:
         self._own, self._usual = own, usual
         self._thread: int | None = threading.get_ident()
+        # A wrapper that is put around it meanwhile stays, and takes these. Dynamo adds some when it first runs.
+        if type(usual) is types.FunctionType:
+            vars(self).update({name: getattr(usual, name) for name in ("__module__", "__name__", "__qualname__")})
 
     def _chosen(self) -> Any:
         return self._own if threading.get_ident() == self._thread else self._usual
