@@ -9,7 +9,9 @@ from pathlib import Path
 # Libraries whose headers only one folder may see.
 CONFINED = {"llvm": "src/cpu/llvm", "llvm-c": "src/cpu/llvm", "nanobind": "python/bindings"}
 # Each may import itself and those before it.
-PACKAGES = ["_core", "_base", "_torch", "_graph", "_calling", "_runtime", "_importer", "_compile", "_capture", "_tools"]
+PACKAGES = "_core _base _torch _graph _calling _runtime _importer _compile _capture _generation _tools".split()  # noqa: SIM905
+# Packages that only one module may import.
+GATEWAYS = {"transformers": "python/spotweld/_generation/library.py"}
 
 
 def visible_layers(cmake: str) -> dict[str, set[str]]:
@@ -70,9 +72,11 @@ def import_violations(root: Path) -> Iterator[str]:
         for statement in ast.walk(ast.parse(path.read_text())):
             for name in imported_by(statement):
                 top, layer, *_ = f"{name}.".split(".")
+                assert isinstance(statement, ast.stmt)
                 if top == "spotweld" and layer not in visible:
-                    assert isinstance(statement, ast.stmt)
                     yield f"{file}:{statement.lineno}: imports {name}, which {package} is not built on"
+                if top in GATEWAYS and file != Path(GATEWAYS[top]):
+                    yield f"{file}:{statement.lineno}: imports {name}, but only {GATEWAYS[top]} may"
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ SpotweldStatus spotweld_session_run_named(SpotweldSession* session, const char* 
                                           const DLTensor* inputs, size_t input_count, DLManagedTensor** outputs,
                                           size_t output_count);
 
-/* Returns the state to what was saved, and frees its memory. */
+/* Returns the state to what was saved, and frees its memory and the cache of generation. */
 SpotweldStatus spotweld_session_reset(SpotweldSession* session);
 /* Sets *value to a copy in the CPU's memory, which the caller releases like an output, or to null on failure. */
 SpotweldStatus spotweld_session_get_state(const SpotweldSession* session, const char* name, DLManagedTensor** value);
@@ -136,6 +136,31 @@ SpotweldStatus spotweld_session_get_state(const SpotweldSession* session, const 
 SpotweldStatus spotweld_session_set_state(SpotweldSession* session, const char* name, const DLTensor* value);
 /* Makes the random numbers of the calls that follow repeatable. Until then they differ in each session. */
 SpotweldStatus spotweld_session_set_seed(SpotweldSession* session, uint64_t seed);
+
+/* Why generation ended. */
+typedef enum SpotweldStop {
+  SPOTWELD_STOP_END_TOKEN = 0,
+  SPOTWELD_STOP_LENGTH = 1,   /* By the setting max_new_tokens or max_length. */
+  SPOTWELD_STOP_CAPACITY = 2, /* By the max_length that the model was compiled with. */
+  SPOTWELD_STOP_TIME = 3,
+  SPOTWELD_STOP_CALLBACK = 4
+} SpotweldStop;
+
+/* Gets each new token on the caller's thread, up to its sequence's end token. Anything but 0 ends all sequences. */
+typedef int (*SpotweldTokenCallback)(void* context, size_t sequence, int64_t token);
+
+/* Continues `tokens`, for a file from spotweld.for_generation. If the model has an encoder, they are its input.
+ *
+ * `settings` is null, or a JSON object with transformers' names that overrides the model's own settings, such as
+ * {"max_new_tokens": 100, "do_sample": true}. `stop` may be null. The session keeps its cache, so a prompt that extends
+ * the last one costs only its new tokens. Calls run at the same time, even in one session. */
+SpotweldStatus spotweld_generate(SpotweldSession* session, const int64_t* tokens, size_t count, const char* settings,
+                                 SpotweldTokenCallback callback, void* context, SpotweldStop* stop);
+/* The same for a batch, or for other inputs. `names` are transformers', such as "input_ids", "attention_mask",
+ * "input_features" and "decoder_input_ids". */
+SpotweldStatus spotweld_generate_named(SpotweldSession* session, const char* const* names, const DLTensor* inputs,
+                                       size_t input_count, const char* settings, SpotweldTokenCallback callback,
+                                       void* context, SpotweldStop* stop);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

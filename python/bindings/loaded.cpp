@@ -22,31 +22,6 @@ auto without_gil(const Work& work) {
   return work();
 }
 
-weld::Caller caller_in(const Framework* framework) {
-  const auto check_interrupt = [] {
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  };
-  if (framework == nullptr) return {.check_interrupt = check_interrupt};
-  const auto draw_seed = [framework] {
-    const nb::gil_scoped_acquire locked;
-    return nb::cast<int64_t>(framework->draw_seed());
-  };
-  weld::Caller caller{nb::cast<int>(framework->thread_count()), framework->openmp(), draw_seed, check_interrupt};
-  if (framework->device < 0) return caller;
-  caller.place = framework->gpu_place();
-  caller.borrow = [framework](int64_t bytes) {
-    const nb::gil_scoped_acquire locked;
-    return framework->borrow(bytes);
-  };
-  return caller;
-}
-
-// The owner that Python's objects share. One that nanobind made would need the GIL to let go.
-struct SharedModule {
-  std::shared_ptr<weld::Module> module;
-};
-
 nb::list run(weld::Session& session, size_t position, const nb::tuple& arguments, const Framework* framework,
              bool as_torch) {
   const weld::LoadedEntry& entry = session.module()->entries().at(position);
@@ -189,6 +164,26 @@ void register_fork_hooks() {
 }
 
 }  // namespace
+
+weld::Caller caller_in(const Framework* framework) {
+  const auto check_interrupt = [] {
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+  if (framework == nullptr) return {.check_interrupt = check_interrupt};
+  const auto draw_seed = [framework] {
+    const nb::gil_scoped_acquire locked;
+    return nb::cast<int64_t>(framework->draw_seed());
+  };
+  weld::Caller caller{nb::cast<int>(framework->thread_count()), framework->openmp(), draw_seed, check_interrupt};
+  if (framework->device < 0) return caller;
+  caller.place = framework->gpu_place();
+  caller.borrow = [framework](int64_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    return framework->borrow(bytes);
+  };
+  return caller;
+}
 
 void bind_loaded(nb::module_& module) {
   register_fork_hooks();

@@ -3,13 +3,16 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
 #include <map>
 #include <set>
 
+#include "driver/narrow.h"
 #include "driver/save.h"
+#include "generator.h"
 #include "loaded.h"
 #include "options.h"
 #include "runtime/gpu/api.h"
@@ -48,6 +51,13 @@ class ContentsReader {
   weld::Contents contents{.producer = "spotweld " SPOTWELD_VERSION};
   std::vector<Graph> graphs;
 
+  ContentsReader(const nb::iterable& entries, const nb::iterable& weights, const nb::iterable& state) {
+    for (const nb::handle held : weights) add_tensor(held, false);
+    for (const nb::handle held : state) add_tensor(held, true);
+    for (const nb::handle entry : entries) add_entry(entry);
+  }
+
+ private:
   void add_tensor(nb::handle held, bool is_state) {
     weld::SavedTensor tensor{field<std::vector<std::string>>(held, "names"), field<DType>(held, "dtype"),
                              field<std::vector<int64_t>>(held, "shape"), field<std::vector<int64_t>>(held, "strides")};
@@ -81,7 +91,6 @@ class ContentsReader {
     for (const std::string& name : field<std::vector<std::string>>(record, "outputs")) entry.outputs.push_back({name});
   }
 
- private:
   static weld::Argument read_argument(nb::handle record, DType dtype) {
     weld::Argument argument{field<std::string>(record, "name"), field<std::optional<double>>(record, "fixed"),
                             field<bool>(record, "is_addressed"),
@@ -97,6 +106,19 @@ class ContentsReader {
 
   std::map<std::string, uint32_t> positions_;
   std::vector<runtime::Mapping> zeros_;
+};
+
+// It holds their bytes, since another thread may change the mapping meanwhile.
+struct Attachments {
+  explicit Attachments(nb::handle mapping) {
+    for (const nb::handle item : mapping.attr("items")()) {
+      const nb::bytes& bytes = kept.emplace_back(nb::cast<nb::bytes>(item[1]));
+      list.push_back({nb::cast<std::string>(item[0]), {static_cast<const std::byte*>(bytes.data()), bytes.size()}});
+    }
+  }
+
+  std::vector<nb::bytes> kept;
+  std::vector<weld::Attachment> list;
 };
 
 // By default, those of this machine's kind of CPU.
@@ -115,20 +137,41 @@ std::vector<std::string> distinct_targets(const std::optional<std::vector<std::s
 void save_module(const nb::iterable& entries, const nb::iterable& weights, const nb::iterable& state,
                  nb::handle attachments, const fs::path& path, const std::optional<std::vector<std::string>>& targets,
                  nb::handle settings) {
-  ContentsReader reader;
-  for (const nb::handle held : weights) reader.add_tensor(held, false);
-  for (const nb::handle held : state) reader.add_tensor(held, true);
-  for (const nb::handle entry : entries) reader.add_entry(entry);
-  std::vector<nb::bytes> kept;  // Another thread may change the mapping meanwhile.
-  for (const nb::handle item : attachments.attr("items")()) {
-    const nb::bytes& bytes = kept.emplace_back(nb::cast<nb::bytes>(item[1]));
-    reader.contents.attachments.push_back(
-        {nb::cast<std::string>(item[0]), {static_cast<const std::byte*>(bytes.data()), bytes.size()}});
-  }
+  ContentsReader reader(entries, weights, state);
+  const Attachments attached(attachments);
+  reader.contents.attachments = attached.list;
   const Options options = options_of(settings);
   const auto cache = cache_of(settings);
   const nb::gil_scoped_release unlocked;
   save(std::move(reader.contents), std::move(reader.graphs), distinct_targets(targets), options, cache, path);
+}
+
+CompiledModule compile_in_memory(const nb::iterable& entries, const nb::iterable& weights, const nb::iterable& state,
+                                 nb::handle attachments, const std::string& isa, nb::handle settings) {
+  ContentsReader reader(entries, weights, state);
+  const Attachments attached(attachments);
+  reader.contents.attachments = attached.list;
+  const Options options = options_of(settings);
+  const auto cache = cache_of(settings);
+  const nb::gil_scoped_release unlocked;
+  return compile_module(std::move(reader.contents), std::move(reader.graphs), cpu::host_target(isa), options, cache);
+}
+
+void save_compiled(const CompiledModule& compiled, nb::handle attachments, const fs::path& path,
+                   const std::optional<std::vector<std::string>>& targets, nb::handle settings) {
+  const Attachments attached(attachments);
+  const Options options = options_of(settings);
+  const auto cache = cache_of(settings);
+  const nb::gil_scoped_release unlocked;
+  save(compiled, attached.list, distinct_targets(targets), options, cache, path);
+}
+
+using Narrowings = std::vector<std::tuple<size_t, size_t, int64_t, int64_t, int64_t>>;
+
+std::optional<Graph> narrow_sizes(const Graph& graph, const Narrowings& given) {
+  std::vector<Narrowing> narrowings;
+  for (const auto& [input, dim, lo, hi, example] : given) narrowings.push_back({input, dim, {lo, hi}, example});
+  return narrowed(graph, narrowings);
 }
 
 void write_file(const fs::path& path, const nb::bytes& contents) {
@@ -144,7 +187,14 @@ void bind_saved(nb::module_& module) {
   module.def("save_module", save_module, nb::arg("entries"), nb::arg("weights"), nb::arg("state"),
              nb::arg("attachments"), nb::arg("path"), nb::arg("targets").none(), nb::arg("settings"));
   module.def("write_file", write_file);
+  module.def("narrowed", narrow_sizes);
   bind_loaded(module);
+  bind_generator(module);
+  nb::class_<CompiledModule>(module, "CompiledModule")
+      .def_static("compile", compile_in_memory)
+      .def_prop_ro("module", [](const CompiledModule& self) { return SharedModule{self.module}; })
+      .def("save", save_compiled, nb::arg("attachments"), nb::arg("path"), nb::arg("targets").none(),
+           nb::arg("settings"));
 }
 
 }  // namespace spotweld::python

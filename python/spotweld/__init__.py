@@ -42,6 +42,7 @@ __all__ = [
     "capture",
     "dump_graphs",
     "explain",
+    "for_generation",
     "load",
     "save",
 ]
@@ -79,6 +80,17 @@ def save(
     from spotweld._capture import captured_program
 
     captured_program.save(path, programs, targets, {} if attachments is None else attachments)
+
+
+def for_generation(model: _Any, max_length: int | None = None, *, example: _Any = None, **options: _Any) -> _Any:
+    """Compiles a transformers model for every prompt and batch. The result has its `generate`, and saves as one file.
+
+    `max_length` bounds a prompt together with its answer; by default it is the model's own limit. `options` are those
+    of `capture`. `example` is an encoder's input, for a model whose configuration does not give that shape.
+    """
+    from spotweld._generation import model as generation
+
+    return generation.for_generation(model, max_length, example, options)
 
 
 def explain(f: _Any, /, *args: _Any, **kwargs: _Any) -> Explanation:

@@ -12,7 +12,7 @@ from typing import NoReturn
 import spotweld
 from spotweld import _core
 from spotweld._base.options import Settings, read_environment
-from spotweld._tools import compile_command
+from spotweld._tools import compile_command, generate_command
 
 
 def _replay(path: str) -> None:
@@ -73,9 +73,15 @@ def main() -> NoReturn:
             case ["compile", *words]:
                 compile_command.run(words)
                 sys.exit()
+            case ["generate", *words] if not any(word.partition("=")[0] == "--tokens" for word in words):
+                generate_command.run(words)
+                sys.exit()
             case ["doctor"]:
                 _doctor()
-    except (AssertionError, ImportError, OSError, RuntimeError, ValueError) as error:
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except (AssertionError, ImportError, IndexError, MemoryError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"spotweld: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -9,7 +9,7 @@ import torch
 
 from spotweld._base import options
 from spotweld._calling import routes, trees
-from spotweld._runtime import contents
+from spotweld._runtime import contents, generating
 
 class DType(enum.Enum):
     """Named as in torch."""
@@ -239,6 +239,45 @@ class Session:
         """The state that may differ from the saved one, as `restore` takes it."""
 
     def restore(self, changes: list[tuple[int, bytes]], /) -> None: ...
+
+class CompiledModule:
+    """A module for this machine that was never a file, with the graphs from which other targets' code is made."""
+
+    @staticmethod
+    def compile(
+        entries: Sequence[contents.Entry],
+        weights: Sequence[contents.Held],
+        state: Sequence[contents.Held],
+        attachments: Mapping[str, bytes],
+        isa: str,
+        settings: options.Settings,
+        /,
+    ) -> CompiledModule: ...
+    @property
+    def module(self) -> Module: ...
+    def save(
+        self, attachments: Mapping[str, bytes], path: str, targets: list[str] | None, settings: options.Settings
+    ) -> None: ...
+
+def narrowed(graph: Graph, sizes: Sequence[tuple[int, int, int, int, int]], /) -> Graph | None:
+    """Each item has an input, its dimension, and that size's least, greatest and likely value."""
+
+class Generator:
+    def __init__(self, module: Module, /) -> None: ...
+    @property
+    def capacity(self) -> int: ...
+    def generate(
+        self,
+        prompt: generating.Prompt,
+        settings: str,
+        on_prompt: Callable[[list[list[int]]], object] | None,
+        on_tokens: Callable[[list[int]], object] | None,
+        framework: Framework | None,
+    ) -> tuple[list[list[int]], int, int, bool]:
+        """The fields of a `Generated`."""
+
+    def logits(self, prompt: generating.Prompt, count: int, framework: Framework | None, as_torch: bool) -> Any: ...
+    def reset(self) -> None: ...
 
 def find_overlap(uses: Sequence[tuple[int, int, bool]]) -> tuple[int, int] | None: ...
 def guarded_bytes(count: int, guard: GuardPages, /) -> torch.Tensor: ...

@@ -26,6 +26,8 @@ std::string inspect(const std::string& file, weld::Loading how, bool with_plan);
 // `output` is as Destination takes it, or empty for none.
 std::string run(const Invocation& invocation, const std::string& output);
 std::string bench(const Invocation& invocation, double seconds);
+// It prints each token id as it comes, and the speed on the standard error. `settings` are JSON.
+std::string generate(const Invocation& invocation, const std::vector<int64_t>& tokens, const std::string& settings);
 std::string show_cache();
 std::string clear_cache();
 std::string doctor();

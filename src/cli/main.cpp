@@ -17,17 +17,21 @@ void add_file(CLI::App& command, cli::Invocation& invocation) {
       "--mmap", [&] { invocation.loading = weld::Loading::Map; }, "Map the file, which must then not be written to");
 }
 
+void add_threads_and_seed(CLI::App& command, cli::Invocation& invocation) {
+  command
+      .add_option("--threads", invocation.threads,
+                  "By default, OMP_NUM_THREADS or else the processors that may be used")
+      ->check(CLI::Range(1, runtime::kMaxThreads));
+  command.add_option("--seed", invocation.seed, "Makes random numbers repeatable");
+}
+
 void add_invocation(CLI::App& command, cli::Invocation& invocation) {
   add_file(command, invocation);
   command.add_option("-e,--entry", invocation.entry, "The entry to call, if the file has several");
   command.add_option("inputs", invocation.inputs,
                      "Each is NAME=VALUE, a VALUE in the inputs' order, or a .safetensors file that names its "
                      "tensors. A VALUE is a .npy file or a number");
-  command
-      .add_option("--threads", invocation.threads,
-                  "By default, OMP_NUM_THREADS or else the processors that may be used")
-      ->check(CLI::Range(1, runtime::kMaxThreads));
-  command.add_option("--seed", invocation.seed, "Makes random numbers repeatable");
+  add_threads_and_seed(command, invocation);
 }
 
 // As CLI11 takes them. It would read "-.5" and "-inf" as options, but not with a space in front.
@@ -65,6 +69,15 @@ int execute(int count, char** words) {
   add_invocation(*bench, invocation);
   bench->add_option("--seconds", seconds, "How long to call for; by default 1")->check(CLI::NonNegativeNumber);
 
+  std::vector<int64_t> tokens;
+  std::string settings;
+  CLI::App* generate = app.add_subcommand("generate", "Generate with a language model: text, or token ids");
+  add_file(*generate, invocation);
+  generate->add_option("prompt", invocation.inputs, "Text, which needs the Python package");
+  generate->add_option("--tokens", tokens, "The prompt as token ids, such as 1,403,29")->delimiter(',');
+  generate->add_option("--settings", settings, R"(As in transformers, such as '{"max_new_tokens": 100}')");
+  add_threads_and_seed(*generate, invocation);
+
   CLI::App* cache = app.add_subcommand("cache", "Show or clear the disk cache of compiled programs");
   cache->require_subcommand(0, 1);
   cache->add_subcommand("show", "Show its folder and size");
@@ -73,7 +86,7 @@ int execute(int count, char** words) {
   const CLI::App* doctor = app.add_subcommand("doctor", "Show versions, targets, threads and the cache");
   CLI::App* replay = app.add_subcommand("replay", "Compile the reproducer that a failure of the compiler has left");
   replay->add_option("file", invocation.file, "A .graph file")->required();
-  CLI::App* compile = app.add_subcommand("compile", "Compile a .pt2 file from torch.export to a .weld file");
+  CLI::App* compile = app.add_subcommand("compile", "Compile a transformers model or a .pt2 file to a .weld file");
   compile->allow_extras();
 
   try {
@@ -88,6 +101,8 @@ int execute(int count, char** words) {
     text = cli::run(invocation, output);
   } else if (*bench) {
     text = cli::bench(invocation, seconds);
+  } else if (*generate) {
+    text = cli::generate(invocation, tokens, settings);
   } else if (*cache) {
     text = *clear ? cli::clear_cache() : cli::show_cache();
   } else if (*doctor) {

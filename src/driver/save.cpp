@@ -62,13 +62,12 @@ std::vector<std::string> features_for(const Target& target) {
   return features;
 }
 
-bool are_gpus(std::span<const std::string> targets) {
-  const auto is_gpu = [](const std::string& name) { return name.starts_with("sm_"); };
-  const bool any = std::ranges::any_of(targets, is_gpu);
-  if (any && !std::ranges::all_of(targets, is_gpu)) {
+bool is_gpu(const std::string& target) { return target.starts_with("sm_"); }
+
+void check_one_kind(std::span<const std::string> targets) {
+  if (std::ranges::any_of(targets, is_gpu) && !std::ranges::all_of(targets, is_gpu)) {
     fail(ErrorKind::Value, "a file holds code for CPUs or for GPUs, but the targets are {}", fmt::join(targets, ", "));
   }
-  return any;
 }
 
 // In a file each tensor has memory of its own, so a write to one would not show in the other.
@@ -112,11 +111,21 @@ void for_each_variant(weld::Contents& contents, const Visit& visit) {
   }
 }
 
-}  // namespace
+// The graphs as each target's code is made from them.
+struct Lowered {
+  std::vector<Graph> graphs;
+  std::vector<weld::Tensor> packed;  // The memory of the weights that were added.
+};
 
-void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const std::string> targets,
-          const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
-  const bool for_gpu = are_gpus(targets);
+Options for_lowered(Options options, const Target& target) {
+  options.is_lowered = std::holds_alternative<cpu::Target>(target);
+  return options;
+}
+
+// `target` stands for all of its kind.
+Lowered lower_and_pack(weld::Contents& contents, std::vector<Graph> graphs, const Target& target,
+                       const Options& options, const std::optional<DiskCache>& cache) {
+  const bool for_gpu = std::holds_alternative<cuda::Target>(target);
   std::vector<SavedGraph> saved;
   for_each_variant(contents, [&](weld::Entry& entry, const weld::Variant& variant, size_t number) {
     Graph& graph = graphs.at(number);
@@ -129,26 +138,31 @@ void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const st
   });
   drop_unused_weights(contents, saved);
   refuse_shared_state(contents);
-  Options lowered = options;
-  std::vector<weld::Tensor> packed;
+  Lowered lowered;
   if (!for_gpu) {
-    for (SavedGraph& one : saved) one.graph = primitives_of(std::move(one.graph), target_named(targets[0]), options);
-    lowered.is_lowered = true;
-    packed = pack_weights(contents, saved, lowered, cache);
+    for (SavedGraph& one : saved) one.graph = primitives_of(std::move(one.graph), target, options);
+    lowered.packed = pack_weights(contents, saved, for_lowered(options, target), cache);
     drop_unused_weights(contents, saved);
   }
   for (weld::SavedTensor& tensor : contents.state) {
     if (weld::is_all_zero(tensor.bytes)) tensor.bytes = {};
   }
-  for_each_variant(
-      contents, [&](weld::Entry&, weld::Variant& variant, size_t number) { variant.tensors = saved[number].tensors; });
+  for_each_variant(contents, [&](weld::Entry&, weld::Variant& variant, size_t number) {
+    variant.tensors = saved[number].tensors;
+    lowered.graphs.push_back(std::move(saved[number].graph));
+  });
+  return lowered;
+}
 
+// Returns the memory of the plans.
+std::vector<std::vector<std::byte>> add_code(weld::Contents& contents, std::span<const Graph> graphs,
+                                             std::span<const Target> targets, const Options& options,
+                                             const std::optional<DiskCache>& cache) {
   std::vector<std::vector<std::byte>> plans;
-  const bool is_quantized = std::ranges::any_of(saved, quantize::has_quantized_products, &SavedGraph::graph);
-  for (const Target& target : targets_named(targets, is_quantized)) {
+  for (const Target& target : targets) {
     weld::Code& code = contents.code.emplace_back(weld::Code{name_of(target), features_for(target)});
-    for (const SavedGraph& one : saved) {
-      const Plan plan = compile_cached(one.graph, target, lowered, cache).plan;
+    for (const Graph& graph : graphs) {
+      const Plan plan = compile_cached(graph, target, for_lowered(options, target), cache).plan;
       refuse_pytorch(plan);
       code.plans.emplace_back(plans.emplace_back(serialize(plan)));
     }
@@ -159,7 +173,41 @@ void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const st
   } catch (const Error& error) {
     fail(ErrorKind::Unsupported, "cannot save the program, because it would not load: {}", error.what());
   }
+  return plans;
+}
+
+void write_with_code(weld::Contents contents, std::span<const Graph> graphs, std::span<const std::string> targets,
+                     const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
+  const bool is_quantized = std::ranges::any_of(graphs, quantize::has_quantized_products);
+  const auto plans = add_code(contents, graphs, targets_named(targets, is_quantized), options, cache);
   weld::write_file(contents, path);
+}
+
+}  // namespace
+
+void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const std::string> targets,
+          const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
+  check_one_kind(targets);
+  const Lowered lowered = lower_and_pack(contents, std::move(graphs), target_named(targets[0]), options, cache);
+  write_with_code(std::move(contents), lowered.graphs, targets, options, cache, path);
+}
+
+CompiledModule compile_module(weld::Contents contents, std::vector<Graph> graphs, const cpu::Target& target,
+                              const Options& options, const std::optional<DiskCache>& cache) {
+  Lowered lowered = lower_and_pack(contents, std::move(graphs), target, options, cache);
+  const auto plans = add_code(contents, lowered.graphs, std::array{Target(target)}, options, cache);
+  return {std::make_shared<weld::Module>(weld::CheckedFile("the compiled model", weld::file_in_memory(contents))),
+          std::move(lowered.graphs)};
+}
+
+void save(const CompiledModule& compiled, std::vector<weld::Attachment> attachments,
+          std::span<const std::string> targets, const Options& options, const std::optional<DiskCache>& cache,
+          const std::filesystem::path& path) {
+  if (std::ranges::any_of(targets, is_gpu)) fail(ErrorKind::Unsupported, "generation runs only on CPUs");
+  weld::Contents contents = compiled.module->contents();
+  contents.code.clear();
+  contents.attachments = std::move(attachments);
+  write_with_code(std::move(contents), compiled.graphs, targets, options, cache, path);
 }
 
 }  // namespace spotweld

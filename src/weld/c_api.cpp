@@ -8,6 +8,7 @@
 #include "support/memory.h"
 #include "weld/catalog.h"
 #include "weld/fork_gate.h"
+#include "weld/generation/generator.h"
 #include "weld/session.h"
 
 using namespace spotweld;
@@ -17,6 +18,8 @@ struct SpotweldSession {
   std::shared_ptr<std::atomic<int>> threads;  // The program's setting.
   bool is_own = false;
   weld::SeedSequence seeds = {};
+  std::mutex generator_mutex = {};  // Whoever holds it has a ForkDelay too.
+  std::optional<weld::Generator> generator = {};
 };
 
 struct SpotweldProgram {
@@ -89,6 +92,15 @@ struct Managed {
                          [](DLManagedTensor* self) { delete static_cast<Managed*>(self->manager_ctx); }};
 };
 
+std::vector<std::string_view> names_in(const char* const* names, size_t count) {
+  std::vector<std::string_view> list;
+  for (size_t i = 0; names != nullptr && i < count; ++i) {
+    require(names[i], "names[i]");
+    list.emplace_back(names[i]);
+  }
+  return list;
+}
+
 // Without `names`, the inputs are the first ones in order.
 void run(SpotweldSession& session, const char* entry_name, const char* const* names, std::span<const DLTensor> inputs,
          std::span<DLManagedTensor*> outputs) {
@@ -98,12 +110,7 @@ void run(SpotweldSession& session, const char* entry_name, const char* const* na
     fail(ErrorKind::Guard, "the program gives {} outputs, but there is room for {}", entry.saved().outputs.size(),
          outputs.size());
   }
-  std::vector<std::string_view> given_names;
-  for (size_t i = 0; names != nullptr && i < inputs.size(); ++i) {
-    require(names[i], "names[i]");
-    given_names.emplace_back(names[i]);
-  }
-  const std::vector<DLTensor> arguments = entry.complete(inputs, given_names);
+  const std::vector<DLTensor> arguments = entry.complete(inputs, names_in(names, inputs.size()));
   weld::check_storage_offsets(entry.saved().arguments, arguments);
   const weld::Caller caller{.threads = *session.threads, .draw_seed = std::cref(session.seeds)};
   weld::Results results = session.session.run(entry, arguments, caller);
@@ -111,6 +118,35 @@ void run(SpotweldSession& session, const char* entry_name, const char* const* na
   for (weld::Tensor& tensor : results.tensors)
     managed.push_back(std::unique_ptr<Managed>(new Managed{std::move(tensor)}));
   for (size_t i = 0; i < outputs.size(); ++i) outputs[i] = &managed[i].release()->dlpack;
+}
+
+weld::Generator& generator_of(SpotweldSession& session) {
+  const weld::ForkDelay delay;
+  const std::scoped_lock lock(session.generator_mutex);
+  return session.generator ? *session.generator : session.generator.emplace(session.session.module());
+}
+
+static_assert(static_cast<int>(weld::Stop::Listener) == SPOTWELD_STOP_CALLBACK);
+
+weld::Stop generate(SpotweldSession& session, std::span<const std::string_view> names, std::span<const DLTensor> inputs,
+                    const char* overrides, const std::function<int(size_t, int64_t)>& callback) try {
+  weld::Generator& generator = generator_of(session);
+  const weld::Settings settings = generator.model().description().settings(overrides != nullptr ? overrides : "");
+  std::vector<bool> has_ended;
+  const auto on_tokens = [&](const weld::Tokens& tokens) {
+    has_ended.resize(tokens.size());
+    for (size_t row = 0; row < tokens.size(); ++row) {
+      if (has_ended[row]) continue;
+      if (callback(row, tokens[row]) != 0) return false;
+      has_ended[row] = std::ranges::count(settings.eos_token_id, tokens[row]) > 0;
+    }
+    return true;
+  };
+  const weld::Caller caller{.threads = *session.threads, .draw_seed = std::cref(session.seeds)};
+  const weld::Prompt prompt = weld::prompt_of(generator.model(), names, inputs);
+  return generator.generate(prompt, settings, {.on_tokens = on_tokens}, caller).stop;
+} catch (const Error& error) {
+  throw Error(error.kind() == ErrorKind::Value ? ErrorKind::Guard : error.kind(), error.what());
 }
 
 // Clears the outputs, and checks the pointers that every call has.
@@ -272,6 +308,7 @@ SpotweldStatus spotweld_session_reset(SpotweldSession* session) {
   return attempt(SPOTWELD_INTERNAL, [&] {
     require(session, "session");
     session->session.reset();
+    if (weld::can_generate(session->session.module()->contents())) generator_of(*session).reset();
   });
 }
 
@@ -298,5 +335,26 @@ SpotweldStatus spotweld_session_set_seed(SpotweldSession* session, uint64_t seed
   return attempt(SPOTWELD_INTERNAL, [&] {
     require(session, "session");
     session->seeds.restart(seed);
+  });
+}
+
+SpotweldStatus spotweld_generate(SpotweldSession* session, const int64_t* tokens, size_t count, const char* settings,
+                                 SpotweldTokenCallback callback, void* context, SpotweldStop* stop) {
+  std::array<int64_t, 2> shape{1, static_cast<int64_t>(count)};
+  const DLTensor input{const_cast<int64_t*>(tokens), {kDLCPU, 0}, 2, weld::to_dlpack(DType::I64), shape.data()};
+  const char* name = "input_ids";
+  return spotweld_generate_named(session, &name, &input, 1, settings, callback, context, stop);
+}
+
+SpotweldStatus spotweld_generate_named(SpotweldSession* session, const char* const* names, const DLTensor* inputs,
+                                       size_t input_count, const char* settings, SpotweldTokenCallback callback,
+                                       void* context, SpotweldStop* stop) {
+  return attempt(SPOTWELD_FAULT, [&] {
+    begin_call(session, "session", inputs, input_count, nullptr, 0);
+    if (input_count > 0) require(static_cast<const void*>(names), "names");
+    require(reinterpret_cast<const void*>(callback), "callback");
+    const weld::Stop reason = generate(*session, names_in(names, input_count), {inputs, input_count}, settings,
+                                       std::bind_front(callback, context));
+    if (stop != nullptr) *stop = static_cast<SpotweldStop>(reason);
   });
 }

@@ -65,9 +65,14 @@ void seal(const Header& header, std::span<std::byte> start, Bytes data) {
   std::ranges::copy(checksum_of(header, start), &start[offsetof(Header, checksum)]);
 }
 
-}  // namespace
+// A file without its checksums.
+struct Unsealed {
+  Header header;
+  std::vector<std::byte> start;  // All that comes before the data.
+  SectionList list;
+};
 
-void write_file(const Contents& contents, const std::filesystem::path& path) {
+Unsealed lay_out(const Contents& contents) {
   SectionList list;
   const std::vector<std::byte> manifest = write_manifest(contents, list);
   Header header{.manifest_bytes = manifest.size()};
@@ -75,7 +80,25 @@ void write_file(const Contents& contents, const std::filesystem::path& path) {
   std::vector<std::byte> start(data_offset(header));
   std::memcpy(start.data(), &header, sizeof(header));
   std::ranges::copy(manifest, start.begin() + sizeof(header));
+  return {header, std::move(start), std::move(list)};
+}
 
+}  // namespace
+
+SharedBytes file_in_memory(const Contents& contents) {
+  const auto [header, start, list] = lay_out(contents);
+  const auto memory = std::make_shared<runtime::Mapping>(static_cast<int64_t>(header.file_bytes));
+  const std::span file(memory->data(), header.file_bytes);
+  std::ranges::copy(start, file.begin());
+  for (size_t k = 0; k < list.sections().size(); ++k) {
+    std::ranges::copy(list.contents()[k], file.subspan(start.size() + list.sections()[k].offset).begin());
+  }
+  seal(header, file.first(start.size()), file.subspan(start.size()));
+  return {file, memory};
+}
+
+void write_file(const Contents& contents, const std::filesystem::path& path) {
+  auto [header, start, list] = lay_out(contents);
   AtomicFile file(path);
   for (size_t k = 0; k < list.sections().size(); ++k) {
     file.write(static_cast<int64_t>(start.size() + list.sections()[k].offset), list.contents()[k]);

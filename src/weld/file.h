@@ -9,6 +9,7 @@
 namespace spotweld::weld {
 
 void write_file(const Contents& contents, const std::filesystem::path& path);
+SharedBytes file_in_memory(const Contents& contents);
 
 // The first checks of `parse_file`, which need only the header. They spare reading a large file that is no .weld file.
 void check_header(const InputFile& file);

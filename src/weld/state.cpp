@@ -1,13 +1,11 @@
 #include "weld/state.h"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "runtime/gpu/device.h"
-#include "support/memory.h"
 #include "weld/sections.h"
 
 namespace spotweld::weld {
@@ -16,25 +14,14 @@ namespace {
 constexpr int64_t kSmallPageBytes = 4096;
 constexpr int64_t kMinMappedStateBytes = 4 * kSmallPageBytes;  // Less would waste much of its last page.
 
-// The system gives each page memory when it is first written.
-Tensor untouched_zeros(Tensor layout, const std::string& name) {
-  const int64_t bytes = bytes_to_allocate(layout);
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) throw AllocationError(bytes, fmt::format("the state '{}'", name));
-  // A cache fills from the start of each head, so huge pages would take nearly all its memory for the first token.
-  madvise(start, bytes, MADV_NOHUGEPAGE);
-  layout.data = static_cast<std::byte*>(start);
-  layout.owner.reset(start, [bytes](void* mapped) { munmap(mapped, bytes); });
-  return layout;
-}
-
 }  // namespace
 
 // Zeros, in the saved layout.
 Tensor State::allocate(size_t position) const {
   const SavedTensor& saved = saved_[position];
   const int64_t bytes = bytes_to_allocate(saved.tensor());
-  if (bytes >= kMinMappedStateBytes) return untouched_zeros(saved.tensor(), saved.name());
+  if (bytes >= kMinMappedStateBytes)
+    return untouched_zeros(saved.tensor(), fmt::format("the state '{}'", saved.name()));
   Tensor tensor = allocate_tensor(saved.dtype, saved.shape, saved.strides);
   std::memset(tensor.data, 0, bytes);
   return tensor;

@@ -1,6 +1,7 @@
 #include "weld/tensor.h"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -32,6 +33,7 @@ void copy_from(size_t dim, const Tensor& source, const std::byte* from, const Te
     for (int64_t i = 0; i < count; ++i) copy_from(dim + 1, source, from + i * from_step, target, to + i * to_step);
     return;
   }
+  if (from_step == bytes && to_step == bytes) return void(std::memcpy(to, from, count * bytes));
   switch (bytes) {
     case 1: return copy_row<1>(from, from_step, to, to_step, count);
     case 2: return copy_row<2>(from, from_step, to, to_step, count);
@@ -89,6 +91,28 @@ Tensor allocate_tensor(DType dtype, std::vector<int64_t> shape, std::vector<int6
   if (tensor.data == nullptr) throw AllocationError(bytes, describe_type(tensor));
   tensor.owner.reset(tensor.data, [](void* memory) { operator delete(memory, kAlignment); });
   return tensor;
+}
+
+Tensor untouched_zeros(Tensor layout, const std::string& purpose) {
+  const int64_t bytes = bytes_to_allocate(layout);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw AllocationError(bytes, purpose);
+  // A cache fills from the start of each head, so huge pages would take nearly all its memory for the first token.
+  madvise(start, bytes, MADV_NOHUGEPAGE);
+  layout.data = static_cast<std::byte*>(start);
+  layout.owner.reset(start, [bytes](void* mapped) { munmap(mapped, bytes); });
+  return layout;
+}
+
+Tensor narrow(Tensor tensor, size_t dim, int64_t start, int64_t length) {
+  tensor.data += start * tensor.strides[dim] * byte_size(tensor.dtype);
+  tensor.shape[dim] = length;
+  return tensor;
+}
+
+void fill_with_zeros(const Tensor& tensor) {
+  std::array<std::byte, sizeof(int64_t)> zero{};
+  copy_elements({tensor.dtype, tensor.shape, std::vector<int64_t>(tensor.shape.size()), zero.data()}, tensor);
 }
 
 void copy_elements(const Tensor& from, const Tensor& to) {

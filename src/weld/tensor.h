@@ -38,6 +38,11 @@ std::vector<int64_t> row_major(const std::vector<int64_t>& shape);
 int64_t bytes_to_allocate(const Tensor& layout);
 // Uninitialised. No stride may be negative. Throws AllocationError.
 Tensor allocate_tensor(DType dtype, std::vector<int64_t> shape, std::vector<int64_t> strides);
+// The system gives each page memory when it is first written. `purpose` is for an AllocationError.
+Tensor untouched_zeros(Tensor layout, const std::string& purpose);
+// A view of `length` elements along `dim`, from `start` on.
+Tensor narrow(Tensor tensor, size_t dim, int64_t start, int64_t length);
+void fill_with_zeros(const Tensor& tensor);
 // Both have one dtype and shape. Neither need be aligned.
 void copy_elements(const Tensor& from, const Tensor& to);
 Tensor copy_of(const Tensor& tensor, std::vector<int64_t> strides);

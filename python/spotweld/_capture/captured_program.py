@@ -23,7 +23,7 @@ from spotweld._capture.exported import Exported
 from spotweld._capture.recording import Call
 from spotweld._capture.saving.entries import gather
 from spotweld._capture.saving.source import Source
-from spotweld._capture.saving.writing import check_attachments, check_targets
+from spotweld._capture.saving.writing import File, check_attachments, check_targets
 from spotweld._capture.trace import Trace, unsteady
 from spotweld._compile.fallback import Reporter
 from spotweld._graph.graph import Graph
@@ -158,12 +158,17 @@ def save(
     with contextlib.ExitStack() as stack, progress.doing("saving"):
         for program in sorted(set(entries.values()), key=id):  # In one order, so that two saves cannot deadlock.
             stack.enter_context(program._lock)
-        file = gather([program._source(name) for name, program in entries.items()])
+        file = gather_entries(entries)
         if not file.has_state:  # Or else a call could change that while it is written.
             stack.close()
         file.write(
             path, targets, attachments, Options(cache=all(program._options.cache for program in entries.values()))
         )
+
+
+def gather_entries(programs: Mapping[str, Program]) -> File:
+    """No other thread may be using them."""
+    return gather([program._source(name) for name, program in _by_entry(programs).items()])
 
 
 def _by_entry(programs: Any) -> dict[str, CapturedProgram]:

@@ -30,6 +30,10 @@ def _framework(device: int = -1) -> _core.Framework:
         return host.framework(_core.GuardPages.none, device)
 
 
+def framework_if_torch() -> _core.Framework | None:
+    return None if sys.modules.get("torch") is None else _framework()
+
+
 def import_torch() -> ModuleType | None:
     try:
         with _importing:

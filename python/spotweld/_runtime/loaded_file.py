@@ -7,6 +7,7 @@ from typing import Any
 from spotweld import _core
 from spotweld._calling.convention import read
 from spotweld._runtime.flat_calls import FlatEntry, import_torch
+from spotweld._runtime.generating import DESCRIPTION
 
 
 class LoadedFile:
@@ -18,6 +19,7 @@ class LoadedFile:
         self.conventions = [read(entry.convention) for entry in self.entries]
         self.entry_positions = {entry.name: k for k, entry in enumerate(self.entries)}
         self.state_positions = {name: k for k, names in enumerate(module.state) for name in names}
+        self.can_generate = DESCRIPTION in module.attachments
         self._has_torch = sys.modules.get("torch") is not None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Saved programs with the calling conventions that they were captured with. They work where torch is not installed."""
 
 import copy
+import functools
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,9 @@ from spotweld._calling import binding
 from spotweld._calling.program import Program
 from spotweld._calling.routes import Route
 from spotweld._runtime.flat_calls import FlatCaller
+from spotweld._runtime.generating import Generator, Output
 from spotweld._runtime.loaded_file import Attachments, LoadedFile, State
+from spotweld._runtime.text import Tokenizer
 
 
 class LoadedProgram(Program):
@@ -21,7 +24,7 @@ class LoadedProgram(Program):
     def __init__(self, state: State, position: int | None = None) -> None:
         self._state = state
         self._file = state._file
-        self._position = 0 if len(self._file.entries) == 1 else position
+        self._position = 0 if len(self._file.entries) == 1 and not self._file.can_generate else position
         if self._position is None:
             super().__init__(inspect.Signature())
             return
@@ -64,6 +67,23 @@ class Session(LoadedProgram):
         super().__init__(state, position)
         self._programs: dict[str, LoadedProgram] = {}
 
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        return Generator(self._file.module)
+
+    def generate(
+        self, inputs: Any = None, generation_config: Any = None, *, streamer: Any = None, **kwargs: Any
+    ) -> Any:
+        """As transformers has it, for a file from `for_generation`. Tokens are tensors, arrays or lists of lists."""
+        return self._generator.generate(inputs, streamer, generation_config, kwargs)
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._file.can_generate:
+            return super()._call_slowly(args, kwargs)
+        if len(args) > 1:
+            raise TypeError("a saved model takes its input, and all else by name")
+        return Output(self._generator.logits(args[0] if args else None, kwargs))
+
     @property
     def entries(self) -> tuple[str, ...]:
         return tuple(self._file.entry_positions)
@@ -76,6 +96,8 @@ class Session(LoadedProgram):
     def reset(self) -> None:
         """Returns the state to what was saved, and frees its memory."""
         self._state._session.reset()
+        if self._file.can_generate:
+            self._generator.native.reset()
 
     def copy(self) -> "Session":
         """Starts from the state as it is between two calls, and shares the weights and code."""
@@ -108,6 +130,11 @@ class Module(Session):
     def attachments(self) -> Mapping[str, bytes]:
         """The bytes that were saved with the programs, by name."""
         return Attachments(self._file)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The one that a model for generation was saved with."""
+        return Tokenizer(self.attachments)
 
 
 def load(path: str, mmap: bool) -> Module:

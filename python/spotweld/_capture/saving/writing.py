@@ -98,3 +98,11 @@ class File:
         options = dataclasses.replace(options, single_op_fusion=True)  # Nothing is left to eager in a file.
         with program_cache.compiler(options, read_environment()) as settings:
             _core.save_module(self.entries, self._weights, self._state, attachments, os.fspath(path), names, settings)
+
+    def compile(self, attachments: Mapping[str, bytes], options: Options) -> _core.CompiledModule:
+        """For this machine, and in memory."""
+        environment = read_environment()
+        with program_cache.compiler(options, environment) as settings:
+            return _core.CompiledModule.compile(
+                self.entries, self._weights, self._state, attachments, environment.isa, settings
+            )
