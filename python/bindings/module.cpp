@@ -17,6 +17,7 @@
 #include "driver/compile.h"
 #include "editor.h"
 #include "gpu.h"
+#include "quantization.h"
 #include "runtime/overlap.h"
 #include "saved.h"
 #include "tree.h"
@@ -173,4 +174,5 @@ NB_MODULE(_core, module) {
   python::bind_callable(module);
   python::bind_editor(module);
   python::bind_diagnosis(module);
+  python::bind_quantization(module);
 }

@@ -183,6 +183,36 @@ _Step: TypeAlias = tuple[str, str, str, list[tuple[str, int]], int, int, int, li
 def explain(graph: Graph, program: Program, single_op_fusion: bool, /) -> list[_Step]:
     """The fields of each StepAccount in src/driver/explain.h. The program is the one compiled from the graph."""
 
+class Statistic(enum.Enum):
+    """src/quantize/survey.h describes these, and the next two classes."""
+
+    errors = ...
+    moments = ...
+
+class Matrix:
+    shape: list[int]
+    strides: list[int]
+    offset: int
+    group: int
+
+class Layer:
+    input: int
+    name: str
+    is_lookup: bool
+    dtype: DType
+    bits: int
+    bytes: int
+    output: int | None
+    matrix: Matrix | None
+
+def survey(
+    graph: Graph, program: Program, statistic: Statistic, corrections: list[int], settings: options.Settings, /
+) -> tuple[Program, list[Layer]]:
+    """A program that takes the same inputs as the graph's own, and gives its layers' statistics."""
+
+def round_group(weights: object, moments: object, bits: int) -> None:
+    """Takes dense matrices of float32 and of float64, and overwrites the first. See src/quantize/compensate.h."""
+
 def replay(reproducer: bytes, settings: options.Settings, /) -> int:
     """Compiles it, and returns the number of kernels."""
 

@@ -35,12 +35,16 @@ class Pipeline {
   }
 
   void lower_to_primitives(Graph& graph) {
+    lower_in_float(graph);
+    backend_->quantize(graph, passes_);
+  }
+
+  void lower_in_float(Graph& graph) {
     passes_.rewrite(graph, "capture", eliminate_dead_code);
     passes_.rewrite(graph, "partition", [&](const Graph& g) { return partition(g, options_.single_op_fusion); });
     passes_.rewrite(graph, "lower_aten", [&](const Graph& g) { return aten::lower(g, backend_->libraries()); });
     passes_.rewrite_regions(graph, "fold_constants", fold_constants);
     passes_.rewrite(graph, "keep_faults", keep_faults);
-    backend_->quantize(graph, passes_);
   }
 
  private:
@@ -90,6 +94,11 @@ Plan compile(Graph graph, const Target& target, const Options& options) {
 
 Graph primitives_of(Graph graph, const Target& target, const Options& options) {
   Pipeline(target, options).lower_to_primitives(graph);
+  return graph;
+}
+
+Graph unquantized_primitives_of(Graph graph, const Target& target, const Options& options) {
+  Pipeline(target, options).lower_in_float(graph);
   return graph;
 }
 

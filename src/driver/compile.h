@@ -40,6 +40,7 @@ Plan compile(Graph graph, const Target& target, const Options& options);
 
 // The pipeline up to the graph of primitives, which is the same for all CPUs.
 Graph primitives_of(Graph graph, const Target& target, const Options& options);
+Graph unquantized_primitives_of(Graph graph, const Target& target, const Options& options);
 
 // The pipeline up to the fused kernels, which are those that the plan launches, in its order.
 loops::Program fused_kernels(Graph graph, const Target& target, const Options& options);

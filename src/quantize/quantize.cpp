@@ -61,16 +61,14 @@ class Quantizer {
  public:
   Quantizer(const Graph& graph, const std::vector<int>& inputs) : graph_(graph), bits_(find_bits(graph, inputs)) {}
 
-  Graph run() const {
-    return rewrite(graph_, [&](Builder& builder, const Op& op, const std::vector<Value>& in) -> Results {
-      if (is_control(op)) return in_regions(builder, op, in);
-      std::optional<Tensor> result;
-      if (op.is<op::Matmul>()) result = matmul(op, {builder, in[0]}, {builder, in[1]});
-      if (op.is<op::Convolution>()) result = convolve(op, {builder, in[0]}, {builder, in[1]});
-      if (op.is<op::Gather>() && in.size() == 2) result = gather(op, {builder, in[0]}, {builder, in[1]});
-      if (!result) return std::nullopt;
-      return {{result->to(graph_.type(op.results[0]).dtype).value()}};
-    });
+  Results operator()(Builder& builder, const Op& op, const std::vector<Value>& in) const {
+    if (is_control(op)) return in_regions(builder, op, in);
+    std::optional<Tensor> result;
+    if (op.is<op::Matmul>()) result = matmul(op, {builder, in[0]}, {builder, in[1]});
+    if (op.is<op::Convolution>()) result = convolve(op, {builder, in[0]}, {builder, in[1]});
+    if (op.is<op::Gather>() && in.size() == 2) result = gather(op, {builder, in[0]}, {builder, in[1]});
+    if (!result) return std::nullopt;
+    return {{result->to(graph_.type(op.results[0]).dtype).value()}};
   }
 
  private:
@@ -87,7 +85,7 @@ class Quantizer {
     while (operand_for_input(inputs.size()) < in.size()) inputs.push_back(bits(op, operand_for_input(inputs.size())));
     std::vector<Graph> regions;
     regions.reserve(op.regions.size());
-    for (const Graph& region : op.regions) regions.push_back(Quantizer(region, inputs).run());
+    for (const Graph& region : op.regions) regions.push_back(rewrite(region, Quantizer(region, inputs)));
     return builder.graph().add_op(op.kind, in, graph_.types(op.results), op.location, std::move(regions)).results;
   }
 
@@ -150,6 +148,8 @@ bool has_quantized_products(const Graph& graph) {
   return any_op(graph, [](const Op& op) { return op.is<op::QuantizedDot>(); });
 }
 
-Graph quantize_weights(const Graph& graph) { return Quantizer(graph, choose_bits(graph)).run(); }
+Graph quantize_weights(const Graph& graph) { return rewrite(graph, quantizing_rule(graph)); }
+
+Rule quantizing_rule(const Graph& graph) { return Quantizer(graph, choose_bits(graph)); }
 
 }  // namespace spotweld::quantize

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from spotweld import _core
@@ -29,14 +29,18 @@ class Options:
     quantize: str | None = None
     quantize_except: tuple[str, ...] = ()
     single_op_fusion: bool = True
+    # What `capture` makes of its `calibration`, by weight.
+    corrections: MutableMapping[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
 def parse_options(given: Mapping[str, object] | None, mode: str | None = None) -> Options:
     if mode is not None and mode not in _MODES:
         raise ValueError(f"unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
-    known = [field.name for field in dataclasses.fields(Options)]
+    known = [field.name for field in dataclasses.fields(Options) if field.compare]
     checked: dict[str, Any] = {}
     for name, value in (given or {}).items():
+        if name == "calibration":
+            raise ValueError("option 'calibration' needs the whole program, so only spotweld.capture takes it")
         if name not in known:
             raise ValueError(f"unknown option {name!r}; Spotweld's options are {', '.join(known)}")
         if name == "passes":

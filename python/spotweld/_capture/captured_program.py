@@ -2,15 +2,17 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils.weak import WeakIdKeyDictionary
 
 from spotweld._base import progress
 from spotweld._base.errors import CaptureError, GuardError, UnsupportedError
@@ -25,6 +27,7 @@ from spotweld._capture.saving.entries import gather
 from spotweld._capture.saving.source import Source
 from spotweld._capture.saving.writing import File, check_attachments, check_targets
 from spotweld._capture.trace import Trace, unsteady
+from spotweld._compile.calibration import Calibration
 from spotweld._compile.fallback import Reporter
 from spotweld._graph.graph import Graph
 from spotweld._importer.passes import open_graph
@@ -39,7 +42,7 @@ _ATTEMPTS = 3  # Another thread may change the state during a trace.
 
 
 class CapturedProgram(Program):
-    def __init__(self, call: Call, options: Options, compiles_now: bool) -> None:
+    def __init__(self, call: Call, options: Options, compiles_now: bool, samples: Iterable[Any] | None = None) -> None:
         super().__init__(call.signature)
         self.__wrapped__ = call.function
         self._options = options
@@ -48,6 +51,8 @@ class CapturedProgram(Program):
         self._traces: list[Trace] = []
         self._causes: collections.Counter[str] = collections.Counter()  # How often each change has taken a trace.
         trace = self._add_trace(call)
+        if samples is not None:
+            self._calibrate(samples)
         # The general trace may not hold for an example of size 0 or 1.
         inputs = trace.inputs_for(binding.bind(call.signature, call.args, call.kwargs))
         if compiles_now and inputs is not None:
@@ -70,6 +75,26 @@ class CapturedProgram(Program):
         self._traces = [traces[0], *traces[1:][1 - MAX_TRACES :]]
         self._set_routes(tuple(known.route for known in self._traces))
         return new[0]
+
+    def _calibrate(self, samples: Iterable[Any]) -> None:
+        """Before any trace has compiled."""
+        calibration = Calibration()
+        observer = functools.cache(lambda trace: trace.observer(calibration))
+        count = 0
+        with progress.doing("calibrating"):
+            for count, sample in enumerate(samples, start=1):
+                progress.note_step(f"input {count}")
+                args, kwargs = _arguments_in(sample, count)
+                try:
+                    arguments = binding.bind(self.__signature__, args, kwargs)
+                    self._traces[0].check(arguments)
+                except (GuardError, TypeError) as error:
+                    raise type(error)(f"calibration input {count}: {error}") from None
+                trace, inputs = self._find_trace(args, kwargs, arguments)
+                observer(trace)(inputs)
+            if count == 0:
+                raise ValueError("calibration is empty; give it tuples of arguments, such as [(x1,), (x2,)]")
+            calibration.correct(self._options.corrections)
 
     def _call_with(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_example: bool) -> Call:
         if _defaults(_signature_of(self.__wrapped__, args, kwargs)) != _defaults(self.__signature__):
@@ -192,6 +217,31 @@ def _signature_of(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any])
     return binding.signature_of(function.forward if isinstance(function, torch.nn.Module) else function, args, kwargs)
 
 
+def _arguments_in(sample: Any, number: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(sample, Mapping):
+        return (), dict(sample)
+    if not isinstance(sample, tuple | list):
+        kind = type(sample).__name__
+        raise TypeError(f"calibration input {number} is a {kind}; give a tuple of arguments, such as (x,), or a dict")
+    return tuple(sample), {}
+
+
+def _with_calibration(options: Options, calibration: Any) -> tuple[Options, Iterable[Any] | None]:
+    """With the samples, unless there are none to run."""
+    if calibration is None:
+        return options, None
+    if options.quantize is None:
+        raise ValueError("option 'calibration' goes with quantize='int8' or quantize='int4'")
+    if isinstance(calibration, CapturedProgram):
+        if (other := calibration._options).quantize != options.quantize:
+            raise ValueError(f"the program given as calibration has quantize={other.quantize!r}")
+        return dataclasses.replace(options, corrections=other.corrections), None
+    if isinstance(calibration, torch.Tensor | Mapping | str) or not isinstance(calibration, Iterable):
+        kind = type(calibration).__name__
+        raise TypeError(f"calibration must be a list of tuples of arguments, such as [(x1,), (x2,)], not a {kind}")
+    return dataclasses.replace(options, corrections=WeakIdKeyDictionary()), calibration
+
+
 def _defaults(signature: inspect.Signature) -> list[tuple[str, int]]:
     return [(name, id(parameter.default)) for name, parameter in signature.parameters.items()]
 
@@ -212,7 +262,8 @@ def capture(
         raise TypeError(f"args must be a tuple of example arguments, such as (x,), not a {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict of example arguments, not a {type(kwargs).__name__}")
-    chosen = parse_options({name: value for name, value in options.items() if name != "mode"}, options.get("mode"))
+    common = {name: value for name, value in options.items() if name not in ("mode", "calibration")}
+    chosen, samples = _with_calibration(parse_options(common, options.get("mode")), options.get("calibration"))
     read_environment()
     exported = Exported(function) if isinstance(function, ExportedProgram) else None
     function = uncompiled(function) if exported is None else exported.module
@@ -221,4 +272,4 @@ def capture(
     if exported is not None and dynamic_shapes is None:
         dynamic_shapes = exported.marks(signature)
     shapes = DynamicShapes(dynamic_shapes, function, signature, args, kwargs)
-    return CapturedProgram(Call(function, signature, args, kwargs, shapes), chosen, for_calls)
+    return CapturedProgram(Call(function, signature, args, kwargs, shapes), chosen, for_calls, samples)

@@ -1,9 +1,10 @@
 """One trace of a captured function, compiled, with the guards under which it holds."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from spotweld._capture.recording import Call, Recording
 from spotweld._capture.state.optimizers import is_optimizer_state
 from spotweld._capture.state.places import Path, Place, store
 from spotweld._capture.state.search import State
+from spotweld._compile.calibration import Calibration
 from spotweld._compile.fallback import Reporter
 from spotweld._compile.quantizing import check_exemptions
 from spotweld._compile.specializer import Specializer, find_writes
@@ -277,8 +279,23 @@ class Trace:
 
     def admit(self, inputs: Sequence[Any]) -> None:
         """Compiles for the inputs, unless that is done."""
-        try:
+        with self._naming_overlaps():
             self._dispatcher.admit(*inputs)
+
+    def observer(self, calibration: Calibration) -> Callable[[Sequence[Any]], None]:
+        """Shows inputs to the calibration. What is compiled for that serves no call."""
+        dispatcher = self.specializer.dispatcher()
+
+        def observe(inputs: Sequence[Any]) -> None:
+            with self._naming_overlaps():
+                calibration.observe(dispatcher, inputs)
+
+        return observe
+
+    @contextlib.contextmanager
+    def _naming_overlaps(self) -> Iterator[None]:
+        try:
+            yield
         except _core.Overlap as overlap:
             written, other = (self._names[position] for position in overlap.args[1:])
             shared = "has elements that share memory" if written == other else f"shares memory with {other!r}"

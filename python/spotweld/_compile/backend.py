@@ -46,7 +46,7 @@ def compile_graph(
     check_nesting(module)
     check_operator_count(len(module.graph.nodes))
     is_whole = is_whole_function()
-    sources = sources_of(module) if chosen.quantize_except else ()
+    sources = sources_of(module) if chosen.quantize else ()
 
     def compiler(graph: FunctionalGraph, check_overlap: bool = True) -> Callable[..., Any]:
         return dispatcher(

@@ -20,6 +20,7 @@ from spotweld._compile.verification import reference
 from spotweld._compile.verification.every_call import Checker
 from spotweld._compile.verification.first_call import FirstCall
 from spotweld._importer.builder import Builder
+from spotweld._importer.corrections import corrected
 from spotweld._importer.passes import run_passes
 from spotweld._importer.propagation import Results
 from spotweld._importer.regions import Decomposer
@@ -55,6 +56,12 @@ def _unchecked(weights: frozenset[int], options: Options, module: torch.fx.Graph
     return Specializer(
         FunctionalGraph(module, weights), options, Reporter(options), environment=environment
     ).dispatcher()
+
+
+def _bare_variant(
+    framework: _core.Framework, constants: list[Any], calls: dict[int, Any], program: _core.Program
+) -> _core.Variant:
+    return _core.Variant(framework, program, _core.PreparedSets(), constants, calls, None, None, list, False)
 
 
 def find_writes(module: torch.fx.GraphModule) -> dict[torch.fx.Node, int]:
@@ -259,7 +266,20 @@ class Specializer:
                 self._graph, self._writes, self.device, has_effects, self._options, self._reporter, dispatcher
             )
         fusing = self._options.single_op_fusion
-        return Origin(builder.graph, program, fusing, self._written, repeatable, describe(builder.refusals), check)
+        calls = {id: in_eager(*site) for id, site in zip(program.opaque_ids, opaque, strict=True)}
+        variant_for = functools.partial(_bare_variant, self.framework, builder.constants, calls)
+        changes = {id(correction.change) for correction in self._options.corrections.values()}
+        return Origin(
+            builder.graph,
+            program,
+            fusing,
+            self._written,
+            repeatable,
+            describe(builder.refusals),
+            check,
+            variant_for if self._options.quantize else None,
+            [len(self._inputs) + k for k, x in enumerate(builder.constants) if id(x) in changes],
+        )
 
     def _frozen(self, arguments: Sequence[Any]) -> set[int]:
         # A change to a weight may count no version, and only waiting for the GPU would show it there.
@@ -301,13 +321,15 @@ class Specializer:
             builder.without_python = saving
             visitor = Visitor(builder)
             self._add_inputs(visitor, constant, sizes)
+            self._correct_weights(visitor, arguments, constant - self._written)
             self._add_calls(visitor)
         return builder
 
     def _add_inputs(self, visitor: Visitor, constant: set[int], sizes: Sizes | None) -> None:
         fixed = self._baked if sizes else self._baked | self._sized_numbers | _numbers_in_sizes(self._graph.module)
+        names = self._graph.names or (() if self._graph.rearranges_inputs else self._graph.sources)
         for position, node in enumerate(self._inputs):
-            name = self._graph.names[position] if self._graph.names is not None else node.name
+            name = names[position] if len(names) == len(self._inputs) else node.name
             if sizes:
                 sizes.name(node.meta.get("val"), name)
             if sizes and position in self._sized_numbers:
@@ -315,6 +337,12 @@ class Specializer:
             else:
                 is_constant = position in constant and position not in self._written
                 visitor.add_argument(node, position, name, is_constant, position in fixed)
+
+    def _correct_weights(self, visitor: Visitor, arguments: Sequence[Any], constant: set[int]) -> None:
+        for position in sorted(constant) if self._options.corrections else ():
+            if (correction := self._options.corrections.get(arguments[position])) is not None:
+                node = self._inputs[position]
+                visitor.values[node] = corrected(visitor.builder, visitor.values[node], correction)
 
     def _add_calls(self, visitor: Visitor) -> None:
         builder = visitor.builder

@@ -34,6 +34,9 @@ class Origin:
     repeatable: bool  # Whether one more run, on copies of those, would go unnoticed.
     fallbacks: Sequence[Fallback]
     check: Callable[..., list[Any]] | None  # Makes a call, given the variant and the arguments.
+    # With `quantize=`: makes another program callable, which has this one's inputs and calls into eager.
+    variant_for: Callable[[_core.Program], Run] | None
+    corrections: list[int]  # The graph's inputs that calibration has added.
 
     @hidden_from_dynamo
     def __call__(self, variant: _core.Variant, *arguments: Any) -> list[Any]:

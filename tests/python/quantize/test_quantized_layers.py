@@ -188,9 +188,20 @@ def test_with_4_bits_tables_and_the_smallest_matrices_keep_8():
     del program
 
 
-def test_explain_gives_a_layer_s_format():
-    layer, x = linear(96, 64), torch.randn(3, 96)
-    assert "4-bit weights in groups of 32" in repr(spotweld.explain(check(layer, x, "int4"), x))
+@pytest.mark.parametrize("front_end", ["capture", "torch.compile"])
+def test_explain_gives_each_layer_s_format_bytes_and_error(front_end):
+    model, x = nn.Sequential(linear(96, 64), linear(64, 4)), torch.randn(30, 96)
+    if front_end == "capture":
+        program = spotweld.capture(model, (x,), quantize="int4")
+    else:
+        program = native(model, quantize="int4")
+    explanation = spotweld.explain(program, x)
+    text = repr(explanation)
+    assert "4-bit weights in groups of 32" in text
+    shown = re.search(r"0\.weight +int4 +3.46 kB +([\d.]+)%\n.*1\.weight +float32 +1.02 kB\n", text)
+    first = spotweld.capture(model[0], (x,), quantize="int4")
+    assert float(shown[1]) == pytest.approx(100 * error(first(x), model[0](x)), abs=0.006)
+    assert f"<td>int4</td><td>3.46 kB</td><td>{shown[1]}%</td>" in explanation._repr_html_()
 
 
 def test_a_weight_that_changes_is_quantised_again():

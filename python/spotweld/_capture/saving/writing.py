@@ -61,6 +61,7 @@ class File:
         self._state: list[contents.Held] = []
         self._alive: list[torch.Tensor] = []
         self._devices: list[int] = []
+        self._constants: dict[int, tuple[str, object]] = {}  # By the id of each, which is kept alive.
         for shared in tensors.shared.values():
             tensor = shared.used.tensor
             held = self._hold(shared.names, tensor, id(tensor) in blank)
@@ -79,10 +80,17 @@ class File:
         return contents.Held(names, host.DTYPES[tensor.dtype], list(tensor.shape), list(tensor.stride()), address)
 
     def variant(self, builder: Builder, used: Sequence[Used]) -> contents.Variant:
-        constants = [self._tensors.unique(f"constant{len(self._weights) + k}") for k in range(len(builder.constants))]
-        self._weights += [self._hold([name], x) for name, x in zip(constants, builder.constants, strict=True)]
+        constants = [self._name_constant(x) for x in builder.constants]
         self._devices.append(builder.device)
         return contents.Variant(builder.graph, [*map(self._tensors.name_of, used), *constants])
+
+    def _name_constant(self, constant: torch.Tensor | Number) -> str:
+        """Variants that share a constant also share what is packed from it."""
+        if id(constant) not in self._constants:
+            name = self._tensors.unique(f"constant{len(self._weights)}")
+            self._weights.append(self._hold([name], constant))
+            self._constants[id(constant)] = name, constant
+        return self._constants[id(constant)][0]
 
     def write(
         self,

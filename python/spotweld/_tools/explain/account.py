@@ -33,6 +33,21 @@ class Step:
         return f"{work}, {scaled(self.flops, 'FLOP')}" + (f" ({', '.join(rates)})" if rates else "")
 
 
+class Layer(NamedTuple):
+    """A product or a lookup of a weight, under `quantize=`."""
+
+    weight: str
+    format: str
+    bytes: int
+    error: float | None  # Of its result in this call, relative to the norm. None if it is not known.
+
+    def cells(self) -> tuple[str, ...]:
+        return self.weight, self.format, scaled(self.bytes, "B"), "" if self.error is None else f"{self.error:.2%}"
+
+
+LAYER_HEADINGS = ("Weight", "Format", "Size", "Error")
+
+
 @dataclasses.dataclass
 class Part:
     """One compiled graph."""
@@ -42,6 +57,7 @@ class Part:
     prepare_steps: int
     arena_bytes: int
     timed_runs: int
+    layers: Sequence[Layer]
     calls: int = 1
 
     @property

@@ -3,7 +3,16 @@
 import os
 
 from spotweld import _core
-from spotweld._tools.explain.account import Account, Part, Step, duration, printable, source_of, why_apart
+from spotweld._tools.explain.account import (
+    LAYER_HEADINGS,
+    Account,
+    Part,
+    Step,
+    duration,
+    printable,
+    source_of,
+    why_apart,
+)
 from spotweld._tools.explain.page import document, fragment
 
 
@@ -13,6 +22,12 @@ def _step_lines(number: int, step: Step, part: Part) -> list[str]:
     details += [f"{place}  {code}".rstrip() for place, code in (source_of(*line) for line in step.lines)]
     details += [f"not fused with {other.step + 1}, {why_apart(other)}" for other in step.neighbours]
     return ["", f"{number:4}  {printable(step.name)}{share}", *(f"      {detail}" for detail in details)]
+
+
+def _layer_lines(part: Part) -> list[str]:
+    rows = [LAYER_HEADINGS, *([printable(cell) for cell in layer.cells()] for layer in part.layers)]
+    width = max(len(row[0]) for row in rows)
+    return ["", *("  {:{}}  {:8}  {:>8}  {:>7}".format(row[0], width, *row[1:]).rstrip() for row in rows)]
 
 
 class Explanation:
@@ -26,6 +41,7 @@ class Explanation:
         lines = [f"{printable(account.name)}: {account.summary()}"]
         for position, part in enumerate(account.parts, start=1):
             lines += ["", f"Graph {position}: {part.summary()}"]
+            lines += _layer_lines(part) if part.layers else []
             for number, step in enumerate(part.steps, start=1):
                 lines += _step_lines(number, step, part)
         lines += ["", "Fell back to eager:" if account.fallbacks else "Nothing fell back to eager."]

@@ -1,6 +1,7 @@
 """Calls a function once, and accounts for each program that runs meanwhile."""
 
 import functools
+import math
 import statistics
 import threading
 import time
@@ -13,10 +14,11 @@ from spotweld import _core
 from spotweld._base.errors import UnsupportedError
 from spotweld._calling.program import Program
 from spotweld._capture.captured_program import capture
+from spotweld._compile.surveying import Survey
 from spotweld._runtime import forking, watching
 from spotweld._runtime.loaded_program import LoadedProgram
 from spotweld._runtime.watching import Fallback, Origin, Run, with_copies
-from spotweld._tools.explain.account import Account, Neighbour, Part, Roofs, Step
+from spotweld._tools.explain.account import Account, Layer, Neighbour, Part, Roofs, Step
 from spotweld._torch.api.dynamo import is_compiled, is_in_backward, uncompiled
 
 _TIMING_SECONDS = 0.2  # For each program.
@@ -36,7 +38,24 @@ def _rehearse(origin: Origin, run: Run, arguments: Sequence[Any], device: torch.
             run(*with_copies(arguments, origin.written))
 
 
-def _part(origin: Origin, profiles: Sequence[Sequence[int]]) -> Part:
+def _layers(origin: Origin, arguments: Sequence[Any]) -> list[Layer]:
+    if origin.variant_for is None:
+        return []
+    survey = Survey(origin, _core.Statistic.errors)
+    squares = survey(arguments) if origin.repeatable else None
+    layers = []
+    for layer in survey.layers:
+        error = None
+        if squares is not None and layer.output is not None:
+            missed, whole = squares[layer.output].tolist()
+            error = math.sqrt(missed / whole) if whole else None
+        format = f"int{layer.bits}" if layer.bits else layer.dtype.name
+        name = layer.name + " (lookup)" * layer.is_lookup
+        layers.append(Layer(name, format, layer.bytes, error))
+    return layers
+
+
+def _part(origin: Origin, profiles: Sequence[Sequence[int]], layers: Sequence[Layer]) -> Part:
     program = origin.program
     with forking.delaying_forks():
         accounts = _core.explain(origin.graph, program, origin.single_op_fusion)
@@ -46,7 +65,7 @@ def _part(origin: Origin, profiles: Sequence[Sequence[int]]) -> Part:
         others = [Neighbour(*neighbour) for neighbour in neighbours]
         seconds = None if kind in _WHERE else next(times)
         steps.append(Step(name, _WHERE.get(kind, schedule), lines, read, written, flops, others, body, seconds))
-    return Part(program.target, steps, len(program.prepare_launches), program.arena_bytes, len(profiles))
+    return Part(program.target, steps, len(program.prepare_launches), program.arena_bytes, len(profiles), layers)
 
 
 class _Observer:
@@ -67,6 +86,7 @@ class _Observer:
             self.parts[origin].calls += 1
             return run(*arguments)
         self.device = next((x.device for x in arguments if isinstance(x, torch.Tensor) and x.is_cuda), self.device)
+        layers = _layers(origin, arguments)
         origin.program.profiling = True
         try:
             if origin.repeatable:
@@ -75,7 +95,7 @@ class _Observer:
         finally:
             origin.program.profiling = False
             profiles = origin.program.take_profiles()
-        self.parts[origin] = _part(origin, profiles)
+        self.parts[origin] = _part(origin, profiles, layers)
         self.fallbacks += origin.fallbacks
         return results
 

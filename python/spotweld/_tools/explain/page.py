@@ -2,8 +2,18 @@
 
 import html
 import os
+from collections.abc import Sequence
 
-from spotweld._tools.explain.account import Account, Part, Step, duration, printable, source_of, why_apart
+from spotweld._tools.explain.account import (
+    LAYER_HEADINGS,
+    Account,
+    Part,
+    Step,
+    duration,
+    printable,
+    source_of,
+    why_apart,
+)
 from spotweld._tools.explain.drawings import graph, roofline
 
 # All within the class, since a notebook shows the fragment among its own elements.
@@ -28,6 +38,7 @@ _STYLE = """
 .spotweld section:target { background: #2f7fd122; }
 .spotweld section h3 { font-size: 1em; margin: 0; }
 .spotweld section p { margin: 0; }
+.spotweld th, .spotweld td { padding-right: 1.5em; text-align: left; }
 .spotweld pre { overflow: auto; }
 """
 
@@ -49,10 +60,17 @@ def _section(step: Step, number: int, anchor: str) -> str:
     return f'<section id="{anchor}-{number}">{heading}{"".join(f"<p>{x}</p>" for x in details)}{body}</section>'
 
 
+def _layers(part: Part) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{row(LAYER_HEADINGS, 'th')}{''.join(row(layer.cells(), 'td') for layer in part.layers)}</table>"
+
+
 def _part(part: Part, position: int, anchor: str) -> str:
     caption = "The steps in their order, each joined to those that feed it. Orange ones are no kernels."
     return (
-        f"<h2>Graph {position + 1}</h2><p>{_text(part.summary())}</p>"
+        f"<h2>Graph {position + 1}</h2><p>{_text(part.summary())}</p>{_layers(part) if part.layers else ''}"
         f'<figure><div class="graph">{graph(part, anchor)}</div><figcaption>{caption}</figcaption></figure>'
         + "\n".join(_section(step, number, anchor) for number, step in enumerate(part.steps))
     )
