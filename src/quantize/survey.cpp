@@ -106,7 +106,7 @@ Tensor moments_of(const Tensor& rows) {
   const Tensor x = rows.to(DType::F32);
   const Tensor length = sqrt(sum(x * x, {1}));
   const Tensor unit = x * where(eq(length, 0), 0, 1 / length);
-  return matmul(unit.transpose(0, 1), unit);
+  return estimate(x.size(0)) < estimate(x.size(1)) ? unit.unsqueeze(0) : matmul(unit.transpose(0, 1), unit);
 }
 
 // Over the elements that are finite without quantising.

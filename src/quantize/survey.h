@@ -10,8 +10,10 @@
 namespace spotweld::quantize {
 
 enum class Statistic : uint8_t {
-  Errors,   // F32 [2]: the sums of squares of what quantising changes in the layer's result, and of that result.
-  Moments,  // F32 [k, k]: the sum of x x^T over the rows x of its activations, each scaled to length 1.
+  Errors,  // F32 [2]: the sums of squares of what quantising changes in the layer's result, and of that result.
+  // F32 [k, k]: the sum of x x^T over the rows x of its activations, each scaled to length 1. Where there are fewer
+  // than k rows, it is those rows instead, as [1, rows, k], which take less memory.
+  Moments,
 };
 
 // A layer's weight as [columns, taps, channels], over the elements of its input in row-major order.

@@ -94,7 +94,8 @@ class CapturedProgram(Program):
                 observer(trace)(inputs)
             if count == 0:
                 raise ValueError("calibration is empty; give it tuples of arguments, such as [(x1,), (x2,)]")
-            calibration.correct(self._options.corrections)
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                calibration.correct(self._options.corrections)
 
     def _call_with(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_example: bool) -> Call:
         if _defaults(_signature_of(self.__wrapped__, args, kwargs)) != _defaults(self.__signature__):

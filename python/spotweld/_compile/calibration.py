@@ -30,7 +30,22 @@ class _Use:
 
     layer: _core.Layer
     matrix: _core.Matrix
-    moments: torch.Tensor
+    _sum: torch.Tensor | float = 0.0
+    _rows: list[torch.Tensor] = dataclasses.field(default_factory=list)  # Until their moments would be smaller.
+
+    def add(self, statistic: torch.Tensor) -> None:
+        if statistic.dim() == 2:
+            self._sum = self._sum + statistic
+            return
+        self._rows.append(statistic[0])
+        if sum(map(len, self._rows)) >= statistic.shape[-1]:
+            self._sum, self._rows = self.moments(), []
+
+    def moments(self) -> torch.Tensor:
+        if not self._rows:
+            return torch.as_tensor(self._sum)
+        rows = torch.cat(self._rows)
+        return rows.new_zeros(2 * rows.shape[1:]).add_(self._sum).addmm_(rows.T, rows)  # Autocast leaves this alone.
 
 
 def _damped(moments: torch.Tensor) -> torch.Tensor:
@@ -61,7 +76,8 @@ def _correction(weight: torch.Tensor, uses: Iterable[_Use]) -> Correction | None
     flat, is_narrow = weight.detach().flatten(), weight.dtype.itemsize < 4
     change = torch.zeros_like(flat, dtype=weight.dtype if is_narrow else torch.bfloat16)
     for use in uses:
-        if not use.moments.isfinite().all():
+        moments = use.moments()
+        if not moments.isfinite().all():
             raise ValueError(f"with the calibration inputs, a NaN or an infinity reaches the weight {use.layer.name!r}")
         geometry = use.matrix.shape, use.matrix.strides
         matrix = flat.as_strided(*geometry, int(flat.storage_offset()) + use.matrix.offset)
@@ -69,8 +85,8 @@ def _correction(weight: torch.Tensor, uses: Iterable[_Use]) -> Correction | None
         if part.any():  # Two products read the same elements in different ways.
             return None
         # A sum in 16 bits would not hit 8-bit codes.
-        if use.moments.any() and matrix.isfinite().all() and not (is_narrow and use.layer.bits == 8):
-            part.copy_(_rounded(matrix, use.moments, use.matrix.group, use.layer.bits) - matrix)
+        if moments.any() and matrix.isfinite().all() and not (is_narrow and use.layer.bits == 8):
+            part.copy_(_rounded(matrix, moments, use.matrix.group, use.layer.bits) - matrix)
     return Correction(change, flat.max().item()) if change.any() else None
 
 
@@ -103,19 +119,14 @@ class Calibration:
         if origin not in self._surveys:
             self._surveys[origin] = Survey(origin, _core.Statistic.moments)
         statistics = self._surveys[origin](arguments)
-        sums: dict[tuple[int, int], torch.Tensor] = {}  # Sibling products go on sharing their moments.
         for layer in self._surveys[origin].layers:
             if layer.bits and layer.is_lookup:
                 self._tables.add(id(arguments[layer.input]))
             if layer.output is None or (matrix := layer.matrix) is None:
                 continue
-            weight, moments = arguments[layer.input], statistics[layer.output]
+            weight, view = arguments[layer.input], (*matrix.shape, *matrix.strides, matrix.offset)
             self._weights[id(weight)] = weight
-            use = self._uses.setdefault(id(weight), {}).setdefault(
-                (*matrix.shape, *matrix.strides, matrix.offset), _Use(layer, matrix, torch.zeros(()))
-            )
-            key = id(use.moments) * use.moments.ndim, layer.output
-            use.moments = sums[key] = sums[key] if key in sums else use.moments + moments
+            self._uses.setdefault(id(weight), {}).setdefault(view, _Use(layer, matrix)).add(statistics[layer.output])
         return []
 
     def correct(self, corrections: MutableMapping[torch.Tensor, Correction]) -> None:

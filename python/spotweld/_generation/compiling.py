@@ -17,6 +17,7 @@ from spotweld._capture import captured_program
 from spotweld._capture.saving.writing import check_targets
 from spotweld._compile import program_cache
 from spotweld._generation.checking import check_steps
+from spotweld._generation.samples import calibration_for
 from spotweld._generation.sources import SourceForm, source_of
 from spotweld._generation.steps import CHUNK, Steps
 from spotweld._runtime import contents
@@ -81,13 +82,16 @@ def _naming(model: Any) -> Iterator[None]:
 
 
 def compile_model(model: Any, max_length: int, example: Any, options: Mapping[str, Any]) -> Compiled:
-    chosen = parse_options({name: value for name, value in options.items() if name != "mode"}, options.get("mode"))
+    common = {name: value for name, value in options.items() if name not in ("mode", "calibration")}
+    chosen = parse_options(common, options.get("mode"))
     if options.get("freeze") is False:
         raise ValueError("for_generation compiles the weights in as they are now, so it cannot go with freeze=False")
     source = source_of(model, example)
     with torch.inference_mode(False), torch.no_grad(), progress.doing("preparing"), _naming(model):
         steps = Steps(model, source, halves_cache=chosen.quantize is not None)
         skips_padding = check_steps(model, steps)
+        samples = calibration_for(steps, max_length, chosen.quantize, options.get("calibration"))
+        options = {**options, "calibration": samples}
         programs = {
             name: captured_program.capture(step.function, step.args, None, step.marks, options, for_calls=False)
             for name, step in steps.for_capture(max_length).items()
