@@ -87,11 +87,15 @@ Code emit(const loops::Program& program, const Target& target, const Workers& wo
 }
 
 std::string describe_schedule(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target) {
-  std::string text = to_string(choose_schedule(kernel, buffers, target));
+  const Schedule schedule = choose_schedule(kernel, buffers, target);
+  std::string text = to_string(schedule);
+  if (schedule.blocking && schedule.blocking->pairs != Pairs::None)
+    return fmt::format("{}, tiles of {} by {}", text, schedule.blocking->rows, schedule.blocking->width);
   if (const std::optional<Id> id = loops::find<loops::ins::ByteProduct>(kernel)) {
     const loops::ins::ByteProduct& product = *kernel.body[*id].as<loops::ins::ByteProduct>();
-    text += fmt::format(", {}-bit weights in groups of {}, by {}", product.bits, to_string(kernel.extents.back()),
-                        name_of(choose_micro_kernel(product, target)));
+    text +=
+        fmt::format(", {}-bit weights in groups of {}, by {}", product.bits, to_string(kernel.extents.back()),
+                    is_for_amx(kernel.tile.value(), target) ? "AMX" : name_of(choose_micro_kernel(product, target)));
   }
   return kernel.tile ? fmt::format("{}, tiles of {} by {}", text, kernel.tile->rows, kernel.tile->lanes) : text;
 }

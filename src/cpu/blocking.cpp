@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "cpu/amx.h"
 #include "cpu/panels.h"
 #include "cpu/register_tile.h"
+#include "cpu/tile.h"
 
 namespace spotweld::cpu {
 namespace {
@@ -22,6 +24,11 @@ constexpr int64_t kGatheredDepth = 128;
 constexpr int64_t kMaxResidentBytes = 512 << 10;
 constexpr int64_t kMinTasks = 8;
 constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
+constexpr int64_t kMinPairedSide = 8;       // Fewer rows or columns would not repay copying the operands.
+constexpr int64_t kMaxPairedSteps = 16;     // In a run. AMX's rows then take 32 KiB of the first-level cache.
+// Rows and columns of a task. Each operand is copied once for this many of the other's.
+constexpr int64_t kMaxPairedSide = 256;
+constexpr int64_t kMinPairedTaskSide = 64;
 
 class Blocker {
  public:
@@ -34,11 +41,13 @@ class Blocker {
         element_(byte_size(dot_.dtype)),
         lanes_(target.vector_bytes() / element_),
         cache_(target.l2_bytes / 2),
+        target_(target),
         first_(source(0)),
         second_(source(1)) {}
 
   Blocking choose() {
     find_tiles();
+    if (choose_paired()) return std::move(chosen_);
     unroll_depth();
     choose_prefetches();
     choose_row_copy();
@@ -48,14 +57,70 @@ class Blocker {
   }
 
  private:
-  // The load behind an operand, if it is no more than one load, perhaps widened.
+  // The largest load behind an operand. Only quantised weights have others, for their scales and zero points.
   std::optional<Access> source(int operand) const {
-    Id id = dot_.operands[operand];
-    if (kernel_.body[id].kind == ins::Kind(ins::Apply{Arith::Cast})) id = kernel_.body[id].operands[0];
-    for (Access& access : accesses(kernel_)) {
-      if (access.id == id && !access.index.uses(VarKind::Value)) return std::move(access);
+    std::vector<bool> behind(kernel_.body.size());
+    behind[dot_.operands[operand]] = true;
+    for (Id id = dot_.operands[operand]; id >= 0; --id) {
+      if (!behind[id] || !kernel_.body[id].is<ins::Apply>()) continue;
+      for (const Id input : kernel_.body[id].operands) behind[input] = true;
     }
-    return std::nullopt;
+    std::optional<Access> largest;
+    for (Access& access : accesses(kernel_)) {
+      if (behind[access.id] && !access.index.uses(VarKind::Value) && (!largest || access.bytes > largest->bytes))
+        largest = std::move(access);
+    }
+    return largest;
+  }
+
+  bool is_quantized(const std::optional<Access>& access) const {
+    return access && byte_size(kernel_.body[access->id].dtype) == 1;
+  }
+
+  bool widens_bfloat16(Id id) const {
+    const loops::Instr& instr = kernel_.body[id];
+    return instr.kind == ins::Kind(ins::Apply{Arith::Cast}) && instr.dtype == DType::F32 &&
+           kernel_.body[instr.operands[0]].dtype == DType::BF16;
+  }
+
+  bool choose_paired() {
+    if (!first_ || !second_ || first_->strides.back() != 1 || second_->strides[row_var_ + 1] > 1 ||
+        !std::ranges::all_of(dot_.operands, [&](Id id) { return widens_bfloat16(id); })) {
+      return false;
+    }
+    const Shape& shared = chosen_.tiles_shape;
+    const Expr rows = element_count(std::span(shared).first(shared.size() - 1)) * rows_;
+    const int64_t columns = ample_extent(columns_);
+    chosen_.pairs =
+        choose_pairs(DType::BF16, ample_extent(rows), columns, ample_extent(kernel_.extents.back()), target_);
+    if (chosen_.pairs == Pairs::None) return false;
+    const bool amx = chosen_.pairs == Pairs::Amx;
+    chosen_.width = std::min<int64_t>(amx ? Amx::kSide : 4 * lanes_, ceil_div(columns, lanes_).value() * lanes_);
+    chosen_.rows = amx ? Amx::kSide : (chosen_.width > 2 * lanes_ ? 6 : 12);
+    chosen_.panels = ragged_axis(columns_, chosen_.width);
+    chosen_.tiles_shape = {ceil_div(rows, chosen_.rows)};
+    chosen_.depth_shape.assign(kernel_.extents.begin() + kernel_.parallel, kernel_.extents.end());
+    chosen_.depth_shape.back() = ceil_div(chosen_.depth_shape.back(), kPairStep);
+    const Expr steps = element_count(chosen_.depth_shape);
+    chosen_.runs = max(ceil_div(steps, kMaxPairedSteps), 1);
+    chosen_.run_steps = steps.is_constant() ? ceil_div(steps, chosen_.runs).value() : kMaxPairedSteps;
+    chosen_.run_depth = chosen_.run_steps * kPairStep;
+    if (first_->bytes > kMaxResidentBytes) chosen_.streamed = first_;
+    choose_paired_tasks();
+    return true;
+  }
+
+  // As large as leaves enough of them.
+  void choose_paired_tasks() {
+    const Expr tiles = max(chosen_.tiles_shape[0], 1);
+    const Expr panels = max(chosen_.panels.steps(), 1);
+    const auto even = [](const Expr& count, int64_t most) { return max(ceil_div(count, ceil_div(count, most)), 1); };
+    for (int64_t side = kMaxPairedSide; side >= kMinPairedTaskSide; side /= 2) {
+      chosen_.task_tiles = min(even(tiles, side / chosen_.rows), side / chosen_.rows);
+      chosen_.task_panels = min(even(panels, side / chosen_.width), side / chosen_.width);
+      const Expr tasks = ceil_div(tiles, side / chosen_.rows) * ceil_div(panels, side / chosen_.width);
+      if (likely_extent(element_count(chosen_.batch_shape) * tasks) >= kMinTasks) return;
+    }
   }
 
   bool is_strided(const std::optional<Access>& access) const {
@@ -104,7 +169,7 @@ class Blocker {
 
   void choose_row_copy() {
     if (!first_ || chosen_.depth.size() != 1 || !kernel_.row_length().is_constant()) return;
-    if (is_half(kernel_.body[first_->id].dtype) && first_->strides.back() == 1) {
+    if ((is_half(kernel_.body[first_->id].dtype) || is_quantized(first_)) && first_->strides.back() == 1) {
       chosen_.row_copy = RowCopy::Widen;
     } else if (is_strided(first_) && first_->strides[row_var_] == 1 && second_ && first_->bytes >= second_->bytes &&
                chosen_.rows <= lanes_ && std::ranges::all_of(kernel_.extents, &Expr::is_constant) &&
@@ -140,6 +205,7 @@ class Blocker {
     if (const Expr lead = tiles * chosen_.rows - columns_; first_ && second_ && !lead.is_constant()) {
       rows_larger = clamp(lead + 1, 0, 1);
     }
+    if (is_quantized(first_)) rows_larger = 1;  // Its rows are dequantised again for each task.
     const Expr most = 1 + rows_larger * (clamp(cache_ / (chosen_.run_depth * chosen_.width * element_), 1, panels) - 1);
     chosen_.task_panels = max(ceil_div(panels, max(ceil_div(panels, most), 1)), 1);
     const Expr sums = chosen_.task_panels * chosen_.rows * chosen_.width;  // For each tile of the task.
@@ -161,6 +227,7 @@ class Blocker {
   int64_t element_;  // Bytes.
   int64_t lanes_;
   int64_t cache_;  // The bytes that a task may fill.
+  const Target& target_;
   std::optional<Access> first_;
   std::optional<Access> second_;
   Blocking chosen_;
@@ -168,11 +235,20 @@ class Blocker {
 
 }  // namespace
 
+// Padding K must not undo the gain, which is twofold for the dot product and many times that for AMX.
+Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target) {
+  if (dtype != DType::BF16 || std::min(rows, columns) < kMinPairedSide) return Pairs::None;
+  const int64_t padded = ceil_div(inner, kPairStep).value() * kPairStep;
+  if (target.amx) return 2 * inner >= padded ? Pairs::Amx : Pairs::None;
+  return target.bfloat16 && 4 * inner >= 3 * padded ? Pairs::DotProduct : Pairs::None;
+}
+
 Blocking choose_blocking(const Kernel& kernel, const Target& target) { return Blocker(kernel, target).choose(); }
 
 std::string to_string(const Blocking& blocking) {
   std::string text = fmt::format("tasks of {} tiles by {} panels, K in {} runs of {}", to_string(blocking.task_tiles),
                                  to_string(blocking.task_panels), to_string(blocking.runs), blocking.run_depth);
+  if (blocking.pairs != Pairs::None) text += blocking.pairs == Pairs::Amx ? ", by AMX" : ", by dot products of pairs";
   if (blocking.row_copy != RowCopy::None)
     text += blocking.row_copy == RowCopy::Widen ? ", widens rows" : ", gathers rows";
   if (blocking.streamed) text += ", prefetches rows";

@@ -18,11 +18,20 @@ constexpr int64_t kPageBytes = 4096;
 // What a task does with a tile's rows of the first operand before it multiplies them.
 enum class RowCopy : uint8_t {
   None,
-  Widen,   // They are of a half type, and converting whole vectors is cheaper than converting each element.
+  Widen,   // They are of a half type or quantised, and converting whole vectors is cheaper than each element.
   Gather,  // They are strided along K, and several panels meet them, so a dense copy pays.
 };
 
+// The instructions that multiply pairs of BF16s, if a contraction uses any.
+enum class Pairs : uint8_t { None, DotProduct, Amx };
+constexpr int kPairStep = 32;  // The elements of K in one of their steps. K's last variable is padded to whole steps.
+
+// For operands of `dtype`. `inner` is the extent of K's last variable.
+Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target);
+
 struct Blocking {
+  // With pairs, `tiles_shape` is one count for all row variables, and `depth_shape` counts steps. K has no axes.
+  Pairs pairs = Pairs::None;
   int64_t rows = 1;   // Of a tile.
   int64_t width = 1;  // Of a tile, and a panel.
   Axis panels;

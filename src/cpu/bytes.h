@@ -1,5 +1,5 @@
-// The machine's instructions for products of bytes. In each, `four` holds four I8s, which are repeated for every 32-bit
-// lane of one full register of U8s.
+// The machine's instructions for products of bytes and of BF16s. In each, `four` holds four I8s, which are repeated for
+// every 32-bit lane of one full register of U8s.
 #pragma once
 
 #include "cpu/vec.h"
@@ -17,5 +17,12 @@ Vec add_pairs(const Vec& shorts, int factor = 1);
 Vec pinned(const Vec& a);
 // With Target::dot_product: adds four products to each I32 of `sums`. On Arm, `bytes` is read as signed.
 Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four);
+
+// The first or second of the BF16s in each I32, as an F32.
+Vec widen_from_pair(const Vec& pairs, int which);
+// A multiply-add that takes denormal operands and results for zero, as the instructions for BF16 do.
+Vec flushing_fma(const Vec& a, const Vec& b, const Vec& c);
+// With Target::bfloat16: adds two such products to each F32 of `sums`. `pair` is one I32, and `pairs` a register.
+Vec pair_product(const Vec& sums, const Vec& pairs, const Vec& pair);
 
 }  // namespace spotweld::cpu

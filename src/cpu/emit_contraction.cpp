@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cpu/emit_pairs.h"
 #include "cpu/nest.h"
 #include "cpu/register_tile.h"
 #include "cpu/schedule.h"
@@ -347,6 +348,7 @@ class ContractionEmitter {
 }  // namespace
 
 Expr emit_contraction(Emitter& emitter, const Schedule& schedule) {
+  if (schedule.blocking.value().pairs != Pairs::None) return emit_pairs(emitter, *schedule.blocking);
   return ContractionEmitter(emitter, schedule).run();
 }
 

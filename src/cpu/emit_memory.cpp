@@ -31,13 +31,17 @@ Pointer Emitter::pointer(const Point& point, const Pointer& buffer, const Expr& 
   return buffer + compute(point, offset - offset.offset(), DType::I64) + offset.offset();
 }
 
-void Emitter::prefetch(Point& point, Id access, int cache_level, const Expr& ahead) {
+Pointer Emitter::pointer_to(Point& point, Id access, const Expr& ahead) {
   const Instr& instr = kernel_.body[access];
   for (const Var& var : instr.index.vars()) {
     if (var.kind == VarKind::Value) value(point, var.id);
   }
   const Address from = address(point, instr);
-  function_.prefetch(pointer(point, from.buffer, from.base + ahead), cache_level);
+  return pointer(point, from.buffer, from.base + ahead);
+}
+
+void Emitter::prefetch(Point& point, Id access, int cache_level, const Expr& ahead) {
+  function_.prefetch(pointer_to(point, access, ahead), cache_level);
 }
 
 Vec Emitter::load(const Point& point, const Instr& instr) {

@@ -2,6 +2,7 @@
 // scaled and added to the tile's totals in scratch memory. A panel is a tile's width of the weights.
 #include <algorithm>
 
+#include "cpu/amx_groups.h"
 #include "cpu/micro_kernel.h"
 #include "cpu/register_tile.h"
 #include "cpu/schedule.h"
@@ -47,6 +48,7 @@ class QuantizedEmitter {
 
   Expr run() {
     totals_ = emitter_.allocate_scratch(kernel_.body[total_].dtype, rows_ * width_);
+    if (uses_amx()) amx_.emplace(emitter_, product_id_);
     const Expr tiles = element_count(tiles_shape_);
     Shape counts = batch_shape_;
     counts.insert(counts.end(), {ceil_div(panels_.steps(), task_panels_), ceil_div(tiles, task_tiles_)});
@@ -65,19 +67,25 @@ class QuantizedEmitter {
         for (size_t k = 0; k < row_vars_.size(); ++k) vars[row_vars_[k]] = place[k];
         const Expr height =
             mod(all_rows_, rows_) == 0 ? rows_ : emitter_.name(clamp(all_rows_ - place.back(), 1, rows_));
+        const auto at_row = [&](const Expr& row) { return down(vars, row); };
+        if (amx_) emitter_.when_positive(height - kMinAmxRows + 1, [&] { amx_->copy_codes(height, at_row); });
         for_each_step(
             emitter_, panels_, first_panel, min(first_panel + task_panels_, panels_.steps()), [&](const Step& panel) {
               for_each_part(height, [&](const Step& part) { multiply(vars, part, panel, tile); });
+              if (amx_)
+                emitter_.when_positive(height - kMinAmxRows + 1, [&] { multiply_by_amx(vars, height, panel, tile); });
               emitter_.loop(height, [&](const Expr& row) {
                 finish_row(emitter_, down(vars, row), total_, panel, lanes_, totals_ + emitter_.scalar(row * width_));
               });
             });
       });
     });
+    if (amx_) amx_->release();
     return tasks;
   }
 
  private:
+  bool uses_amx() const { return is_for_amx(kernel_.tile.value(), function_.target()); }
   int64_t panel_bytes() const { return likely_extent(element_count(groups_)) * group_bytes_ * width_; }
 
   // Codes that stay in the second-level cache meet the weights a few panels at a time, from the first-level cache.
@@ -87,17 +95,26 @@ class QuantizedEmitter {
     const int64_t depth = likely_extent(kernel_.row_length());
     const std::vector<loops::Access> all = accesses(kernel_);
     const int64_t code_bytes = std::ranges::find(all, product_.operands[0], &loops::Access::id)->bytes;
-    const int64_t room =
-        code_bytes > target.l2_bytes / 2 || !all_rows_.is_constant() ? target.l2_bytes / 4 : target.l1_bytes * 3 / 4;
+    const int64_t room = code_bytes > target.l2_bytes / 2 || !all_rows_.is_constant() || uses_amx()
+                             ? target.l2_bytes / 4
+                             : target.l1_bytes * 3 / 4;
     const int64_t panels = panels_.steps().value();
     const int64_t most = std::clamp<int64_t>(room / panel_bytes(), 1, panels);
     task_panels_ = ceil_div(panels, ceil_div(panels, most)).value();
-    task_tiles_ = min(ceil_div(kMinTaskMultiplies, task_panels_ * width_ * rows_ * depth), tiles_);
+    task_tiles_ =
+        min(ceil_div(kMinTaskMultiplies * (uses_amx() ? 4 : 1), task_panels_ * width_ * rows_ * depth), tiles_);
     prefetches_ = panels * panel_bytes() > target.l1_bytes;
   }
 
-  // The rows of a tile of this height, in parts that each have code of their own.
+  // The rows of a tile of this height, in parts that each have code of their own. None if AMX takes them.
   void for_each_part(const Expr& height, const std::function<void(const Step&)>& body) {
+    if (amx_) {
+      const Expr few = all_rows_.is_constant() ? mod(all_rows_, rows_) : height;
+      if (few.range().lo >= kMinAmxRows || few == 0) return;
+      const Axis parts = halving_axis(few, kMinAmxRows / 2);
+      return emitter_.when_positive(kMinAmxRows - height,
+                                    [&] { for_each_step(emitter_, parts, 0, parts.steps(), body); });
+    }
     if (height.is_constant() || !all_rows_.is_constant()) {
       const Axis parts = halving_axis(height, rows_);
       return for_each_step(emitter_, parts, 0, parts.steps(), body);
@@ -132,17 +149,36 @@ class QuantizedEmitter {
       auto sum = sums.begin();
       for (int64_t row = 0; row < part.width; ++row) {
         for (int64_t vector = 0; vector < std::ssize(vectors); ++vector) {
-          // The weights and their scales are padded to whole vectors.
-          Point point = vector_point(emitter_, down(vars, row), lanes_, {vectors[vector].start, lanes_});
-          point.values[product_id_] = *sum++;
-          const std::vector<Id>& terms = kernel_.body[total_].operands;
-          const Vec term = emitter_.value(point, terms[0]);
-          const Vec before = function_.load(total(row, vector), lanes_);
-          function_.store(total(row, vector),
-                          terms.size() == 1 ? before + term : fma(term, emitter_.value(point, terms[1]), before));
+          add_to_total(down(vars, row), vectors[vector], *sum++, total(row, vector));
         }
       }
     });
+  }
+
+  void multiply_by_amx(const Coords& corner, const Expr& height, const Step& panel, const Expr& tile) {
+    const std::vector<Step> vectors = vectors_of(panel, lanes_);
+    const auto total = [&](const Expr& row, int64_t vector) {
+      return totals_ + emitter_.scalar(row * width_ + vector * lanes_);
+    };
+    emitter_.loop(height, [&](const Expr& row) {
+      for (int64_t vector = 0; vector < std::ssize(vectors); ++vector)
+        function_.store(total(row, vector), function_.constant(Scalar::of_int(totals_.dtype, 0), lanes_));
+    });
+    amx_->multiply(
+        corner, height, vectors, [&](const Coords& vars) { prefetch_weights(vars, panel, tile); },
+        [&](const Coords& vars, const Expr& row, int64_t vector, const Vec& sum) {
+          add_to_total(down(vars, row), vectors[vector], sum, total(row, vector));
+        });
+  }
+
+  // Scales a group's sums. The weights and their scales are padded to whole vectors.
+  void add_to_total(const Coords& vars, const Step& vector, const Vec& sum, const Pointer& total) {
+    Point point = vector_point(emitter_, vars, lanes_, {vector.start, lanes_});
+    point.values[product_id_] = sum;
+    const std::vector<Id>& terms = kernel_.body[total_].operands;
+    const Vec term = emitter_.value(point, terms[0]);
+    const Vec before = function_.load(total, lanes_);
+    function_.store(total, terms.size() == 1 ? before + term : fma(term, emitter_.value(point, terms[1]), before));
   }
 
   GroupOperands operands(const Coords& vars, const Step& part, const std::vector<Step>& vectors) {
@@ -218,6 +254,7 @@ class QuantizedEmitter {
   Expr task_tiles_;
   bool prefetches_ = false;
   Pointer totals_;
+  std::optional<AmxGroups> amx_;
 };
 
 }  // namespace

@@ -55,6 +55,8 @@ class Emitter {
   void run(Point& point, std::span<const Id> ids);
   void supply(Point& point, Id id, std::span<const Vec> results) const;
   Vec index(Point& point, const Expr& index, DType dtype);
+  // Where an access begins at `point`, or `ahead` elements on.
+  Pointer pointer_to(Point& point, Id access, const Expr& ahead = 0);
   // Asks the cache for what an access will touch at `point`, or `ahead` elements on. Unless the address depends on
   // data, the point may lie outside the domain.
   void prefetch(Point& point, Id access, int cache_level, const Expr& ahead = 0);

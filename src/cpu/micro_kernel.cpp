@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/amx.h"
 #include "cpu/bytes.h"
 #include "cpu/instructions.h"
 
@@ -152,7 +153,7 @@ std::string_view name_of(MicroKernel kernel) {
 }
 
 op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target) {
-  op::Tile tile = full_tile(kernel, target);
+  op::Tile tile = target.amx && rows >= kMinAmxRows ? op::Tile{Amx::kSide, Amx::kSide} : full_tile(kernel, target);
   // One row runs at the memory's speed. On Zen 3, one prefetched stream of weights reads 1.3 times as fast as four.
   if (rows == 1) tile.lanes = op::kStripColumns;
   tile.rows = static_cast<int>(std::min<int64_t>(tile.rows, rows));
@@ -160,6 +161,8 @@ op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Targe
       static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, op::kStripColumns).value() * op::kStripColumns));
   return tile;
 }
+
+bool is_for_amx(const op::Tile& tile, const Target& target) { return target.amx && tile.rows >= kMinAmxRows; }
 
 std::vector<Vec> multiply_group(const loops::ins::ByteProduct& product, const GroupOperands& group,
                                 const Target& target) {

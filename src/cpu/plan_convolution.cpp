@@ -1,6 +1,7 @@
 // Convolutions run with channels innermost, so that a tile's lanes are output channels and its rows are pixels.
 #include <algorithm>
 
+#include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/panels.h"
 #include "cpu/tile.h"
@@ -118,6 +119,12 @@ class ConvolutionPlanner {
     return pixels;
   }
 
+  // How many elements of the sum are neighbours in a channels-last image.
+  int64_t contiguous_depth() const {
+    const bool joins_window = attributes_.groups == 1 && attributes_.dilation.back() == 1;
+    return ample_extent(kernel_[1] * (joins_window ? kernel_.back() : 1));
+  }
+
   // A Dot over [group, part, pixel loops..., out, window..., in], or with `in` before the window.
   Value build_tiled(const Target& target) {
     const Shape loops = pixel_loops();
@@ -139,8 +146,11 @@ class ConvolutionPlanner {
     order.push_back(1);
     const Value ordered = builder_.permute(weight_by_group(), order);
     const Value panels = is_stored ? ordered : pack_panels(builder_, ordered, 1, tile.lanes);
-    const Value image =
-        pack_dense(builder_, widen(builder_, input_), planar ? sequence(0, spatial_ + 2) : channels_last());
+    const bool in_pairs =
+        !planar && choose_pairs(builder_.dtype(input_), ample_extent(element_count(pixels)),
+                                ample_extent(group_channels_), contiguous_depth(), target) != Pairs::None;
+    const Value image = pack_dense(builder_, in_pairs ? input_ : widen(builder_, input_),
+                                   planar ? sequence(0, spatial_ + 2) : channels_last());
 
     const int64_t parts = batch_parts();
     const Expr part_length = floor_div(kernel_[1], parts);
@@ -159,7 +169,7 @@ class ConvolutionPlanner {
     const Value first = builder_.view(image, shape,
                                       input_coords(pixel, std::span(dims).subspan(planar ? kept + 1 : kept),
                                                    dims[0] * kernel_[1] + weight_coords[1 + channel]));
-    Value sums = builder_.dot(first, widen(builder_, builder_.view(panels, shape, weight_coords)),
+    Value sums = builder_.dot(widen(builder_, first), widen(builder_, builder_.view(panels, shape, weight_coords)),
                               sequence(kept, static_cast<int>(shape.size())), tile);
     if (parts > 1) sums = builder_.reduce(op::Reduction::Sum, sums, {1});
 

@@ -5,6 +5,7 @@
 // where they lie. Its result then comes out transposed, and stays so for as long as its consumers let it.
 #include <algorithm>
 
+#include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/panels.h"
 #include "cpu/tile.h"
@@ -17,6 +18,7 @@ constexpr double kPackCyclesPerVector = 8;  // A read from the last-level cache,
 constexpr int64_t kCacheLineBytes = 64;
 constexpr int64_t kFarStrideBytes = 1024;
 constexpr double kFarStrideCost = 1.3;      // GPT-2 measured 1.1 on Zen 5, and loses more on older cores.
+constexpr double kAmxGain = 8;              // Over multiply-adds: half of its peak. It has not been measured.
 constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has less code and is no slower.
 // Sequential reads that one core's prefetchers follow at once. From memory, eight measured 1.3 times as fast as one.
 constexpr int64_t kStreams = 8;
@@ -31,6 +33,7 @@ struct Product {
   bool packs_second = false;
   bool second_is_constant = false;
   double cycles = 0;
+  bool in_pairs = false;
 };
 
 Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target,
@@ -63,13 +66,20 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   const bool turns_first =
       b.constant && !a.constant && !graph.type(first).shape[last - 1].is_constant() && a.stride(last) != 1;
   const double vectors = static_cast<double>(columns * byte_size(dtype)) / target.vector_bytes();
+  // Pairs of BF16 lie along the depth.
+  const Pairs pairs = choose_pairs(type.dtype, rows, columns, depth, target);
+  const bool pairs_first = pairs != Pairs::None && a.stride(last) != 1;
+  if (pairs != Pairs::None) choice.cycles /= pairs == Pairs::Amx ? kAmxGain : 2;
+  if (pairs_first && !a.constant)
+    choice.cycles += kPackCyclesPerVector * static_cast<double>(rows * byte_size(dtype)) / target.vector_bytes();
   return {first,
           second,
           choice.tile,
-          !a.is_regular(type.rank()) || turns_first,
+          !a.is_regular(type.rank()) || turns_first || pairs_first,
           !in_place && !second_is_stored,
           b.constant,
-          static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors))};
+          static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors)),
+          pairs != Pairs::None};
 }
 
 Value build_product(Builder& builder, Product product) {
@@ -81,8 +91,9 @@ Value build_product(Builder& builder, Product product) {
   if (product.packs_second) {
     // Weights that are packed once stay narrow in memory, and are widened in registers.
     const Value distinct = without_repeats(builder, product.second);
-    product.second = pack_panels(builder, product.second_is_constant ? distinct : widen(builder, distinct), rank - 2,
-                                 product.tile.value().lanes);
+    const bool stays_narrow = product.second_is_constant || product.in_pairs;
+    product.second =
+        pack_panels(builder, stays_narrow ? distinct : widen(builder, distinct), rank - 2, product.tile.value().lanes);
   }
   const Coords dims = dims_of(shape);
   const auto spread = [&](Value operand, const Expr& second_last, const Expr& last) {

@@ -1,5 +1,6 @@
 #include "cpu/target.h"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -19,6 +20,22 @@ int64_t cache_bytes(int name, int64_t usual) {
 Target with_present_features(Isa isa) {
   Target target = target_for(isa);
   target.dot_product = has_feature(dot_product_feature(isa)) == true;
+  target.bfloat16 = isa == Isa::Avx512 && has_feature(kBfloat16Feature) == true;
+  target.amx = target.dot_product && target.bfloat16 && has_feature(kAmxFeature) == true;
+  return target;
+}
+
+std::optional<Target> emulated_target(std::string_view name) {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"emulated-avx512", "emulated-vnni", "emulated-bf16", "emulated-amx"});
+  const auto level = std::ranges::find(kNames, name) - kNames.begin();
+  if (level == std::ssize(kNames)) return std::nullopt;
+  Target target = host_target("avx2");
+  target.isa = Isa::Avx512;
+  target.dot_product = level >= 1;
+  target.bfloat16 = level >= 2;
+  target.amx = level >= 3;
+  target.emulated = true;
   return target;
 }
 
@@ -32,6 +49,7 @@ Target target_for(Isa isa) {
 }
 
 Target host_target(std::string_view name) {
+  if (const std::optional<Target> emulated = emulated_target(name)) return *emulated;
   if (!name.empty()) {
     const Isa isa = parse_isa(name);
     const std::string missing = missing_instructions(isa);
@@ -47,10 +65,19 @@ Target host_target(std::string_view name) {
   return with_present_features(*best);
 }
 
+std::vector<std::string> extra_features(const Target& target) {
+  std::vector<std::string> features;
+  if (target.dot_product) features.emplace_back(dot_product_feature(target.isa));
+  if (target.bfloat16) features.emplace_back(kBfloat16Feature);
+  if (target.amx) features.emplace_back(kAmxFeature);
+  return features;
+}
+
 std::string to_string(const Target& target) {
-  const std::string extra = fmt::format(", {}{}", target.emulated ? "emulated " : "", dot_product_feature(target.isa));
-  return fmt::format("{} (L1 {} KiB, L2 {} KiB{})", name_of(target.isa), target.l1_bytes >> 10, target.l2_bytes >> 10,
-                     target.dot_product ? extra : "");
+  std::string extra;
+  for (const std::string& feature : extra_features(target)) extra += ", " + feature;
+  return fmt::format("{} (L1 {} KiB, L2 {} KiB{}{})", name_of(target.isa), target.l1_bytes >> 10, target.l2_bytes >> 10,
+                     extra, target.emulated ? ", emulated" : "");
 }
 
 }  // namespace spotweld::cpu

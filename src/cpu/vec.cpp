@@ -86,7 +86,11 @@ Vec like(const Vec& model, double value) {
       Scalar::of_float(is_float(model.dtype) ? model.dtype : DType::I64, value).cast(model.dtype));
 }
 
-int register_lanes(const Vec& a) { return a.function->target().vector_bytes() / static_cast<int>(byte_size(a.dtype)); }
+int register_lanes(const Vec& a) {
+  const Target& target = a.function->target();
+  const int bytes = target.isa == Isa::Avx512 && target.emulated ? 32 : target.vector_bytes();
+  return bytes / static_cast<int>(byte_size(a.dtype));
+}
 
 Vec operator/(const Vec& a, const Vec& b) { return divide(a, b, /*as_unsigned=*/false); }
 Vec unsigned_div(const Vec& a, const Vec& b) { return divide(a, b, /*as_unsigned=*/true); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/tile.h"
 #include "loops/analysis.h"
@@ -107,6 +108,8 @@ std::optional<Winograd> plan_winograd(const Kernel& kernel, const Target& target
   if (!plan) plan = match(kernel, *image, *other, true);
   const auto suits = [](int64_t count) { return count >= kMinChannels && count % kMultiple == 0; };
   if (!plan || !suits(plan->channels) || !suits(columns.value())) return std::nullopt;
+
+  if (choose_blocking(kernel, target).pairs != Pairs::None) return std::nullopt;
 
   const DType dtype = kernel.body[*dot].dtype;
   choose_blocks(*plan, columns.value(), dtype, target);

@@ -20,6 +20,9 @@ void for_each_setting(Case& reproducer, const Visit& visit) {
     visit("l1_bytes", cpu->l1_bytes, 1 << 10, 1 << 30);
     visit("l2_bytes", cpu->l2_bytes, 1 << 10, 1 << 30);
     visit("dot_product", cpu->dot_product, 0, 1);
+    visit("bfloat16", cpu->bfloat16, 0, 1);
+    visit("amx", cpu->amx, 0, 1);
+    visit("emulated", cpu->emulated, 0, 1);
     return;
   }
   auto& gpu = std::get<cuda::Target>(reproducer.target);

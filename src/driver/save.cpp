@@ -38,16 +38,32 @@ void refuse_object(const Type& type, const std::string& name) {
        name);
 }
 
-// Quantised products gain from dot product instructions. On x86 they also get code for processors without them.
-std::vector<Target> targets_named(std::span<const std::string> names, bool is_quantized) {
+bool has_bfloat16_products(const Graph& graph) {
+  return std::ranges::any_of(graph.ops(), [&](const Op& op) {
+    const bool multiplies = op.is<op::Matmul>() || op.is<op::Convolution>();
+    return (multiplies && graph.type(op.operands[0]).dtype == DType::BF16) ||
+           std::ranges::any_of(op.regions, has_bfloat16_products);
+  });
+}
+
+// Products of bytes or of BF16 get more code for each feature that speeds them up, in the order in which x86 processors
+// gained those. On Arm, bytes need the dot product.
+std::vector<Target> targets_named(std::span<const std::string> names, std::span<const Graph> graphs) {
+  const bool has_bytes = std::ranges::any_of(graphs, quantize::has_quantized_products);
+  const bool has_bfloat16 = std::ranges::any_of(graphs, has_bfloat16_products);
   std::vector<Target> targets;
   for (const std::string& name : names) {
     Target target = target_named(name);
     // A saved program does not know PyTorch's settings of the day, so its kernels suit the strictest.
     if (auto* gpu = std::get_if<cuda::Target>(&target)) gpu->deterministic = true;
-    if (auto* cpu = std::get_if<cpu::Target>(&target); cpu != nullptr && is_quantized) {
-      if (cpu->isa != Isa::Neon) targets.push_back(target);
-      cpu->dot_product = true;
+    if (auto* cpu = std::get_if<cpu::Target>(&target)) {
+      const auto add = [&](bool& feature) {
+        if (cpu->isa != Isa::Neon) targets.push_back(target);
+        feature = true;
+      };
+      if (has_bytes) add(cpu->dot_product);
+      if (has_bfloat16 && cpu->isa == Isa::Avx512) add(cpu->bfloat16);
+      if ((has_bytes || has_bfloat16) && cpu->isa == Isa::Avx512) add(cpu->amx);
     }
     targets.push_back(target);
   }
@@ -58,7 +74,7 @@ std::vector<std::string> features_for(const Target& target) {
   const auto* cpu = std::get_if<cpu::Target>(&target);
   if (cpu == nullptr) return {};
   std::vector<std::string> features = features_of(cpu->isa);
-  if (cpu->dot_product) features.emplace_back(dot_product_feature(cpu->isa));
+  std::ranges::move(extra_features(*cpu), std::back_inserter(features));
   return features;
 }
 
@@ -178,8 +194,7 @@ std::vector<std::vector<std::byte>> add_code(weld::Contents& contents, std::span
 
 void write_with_code(weld::Contents contents, std::span<const Graph> graphs, std::span<const std::string> targets,
                      const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
-  const bool is_quantized = std::ranges::any_of(graphs, quantize::has_quantized_products);
-  const auto plans = add_code(contents, graphs, targets_named(targets, is_quantized), options, cache);
+  const auto plans = add_code(contents, graphs, targets_named(targets, graphs), options, cache);
   weld::write_file(contents, path);
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/probes.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #define SPOTWELD_ON_X86(test) static_cast<bool>(test)
@@ -81,6 +83,15 @@ std::string_view dot_product_feature(Isa isa) {
 }
 
 std::optional<bool> has_feature(std::string_view name) {
+  // These are probed when they are first asked for.
+  if (name == kBfloat16Feature) {
+    static const bool works = bfloat16_dot_product_works();
+    return works;
+  }
+  if (name == kAmxFeature) {
+    static const bool works = amx_works();
+    return works;
+  }
   for (const Feature& feature : known_features()) {
     if (feature.name == name) return feature.is_present;
   }

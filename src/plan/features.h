@@ -16,6 +16,9 @@ std::vector<std::string> features_of(Isa isa);
 // The feature that adds dot products of bytes to the instruction set.
 std::string_view dot_product_feature(Isa isa);
 
+constexpr std::string_view kBfloat16Feature = "AVX-512BF16";
+constexpr std::string_view kAmxFeature = "AMX";  // Its tiles, with their products of bytes and of BF16.
+
 // Whether this processor has the feature, and the system lets programs use it. None for an unknown name.
 std::optional<bool> has_feature(std::string_view name);
 

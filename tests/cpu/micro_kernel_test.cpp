@@ -75,7 +75,9 @@ class Multiplication {
 
 TEST(MicroKernel, NoSumSaturates) {
   std::mt19937 random(0);
-  for (const Target& plain : runnable_targets()) {
+  std::vector<Target> plain_targets = runnable_targets();
+  plain_targets.push_back(host_target("emulated-avx512"));
+  for (const Target& plain : plain_targets) {
     std::vector<Target> targets = {plain, plain, plain};
     targets[0].dot_product = false;
     targets[1].dot_product = targets[1].emulated = true;

@@ -51,16 +51,19 @@ TEST(Quantize, EveryMicroKernelGivesTheSameBits) {
     const std::vector<float> want = result_on(graph, cpu::target_for(Isa::Avx2));
     EXPECT_NE(want, result_on(product(0), cpu::target_for(Isa::Avx2)));
     for (const Isa isa : {Isa::Avx2, Isa::Avx512}) {
-      for (const auto& [dot_product, emulated] : {std::pair(false, false), {true, true}, {true, false}}) {
-        cpu::Target target = cpu::target_for(isa);
-        target.dot_product = dot_product;
-        target.emulated = emulated;
-        SCOPED_TRACE(to_string(target));
-        const bool lacks_dot_product = dot_product && !emulated && has_feature(dot_product_feature(isa)) == false;
-        if (missing_instructions(isa).empty() && !lacks_dot_product) {
-          EXPECT_EQ(result_on(graph, target), want);
-        } else {
-          EXPECT_FALSE(compile(graph, target, {}).kernels.empty());
+      for (const int level : {0, 1, 2}) {
+        for (const bool emulated : {true, false}) {
+          cpu::Target target = cpu::target_for(isa);
+          target.dot_product = level >= 1;
+          target.amx = level >= 2;
+          target.emulated = emulated;
+          if (isa == Isa::Avx2 && (target.amx || level == 0)) continue;
+          SCOPED_TRACE(to_string(target));
+          if (emulated || (missing_instructions(isa) + missing_features(extra_features(target))).empty()) {
+            EXPECT_EQ(result_on(graph, target), want);
+          } else {
+            EXPECT_FALSE(compile(graph, target, {}).kernels.empty());
+          }
         }
       }
     }

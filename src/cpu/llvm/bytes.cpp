@@ -4,6 +4,9 @@
 #include <llvm/IR/IntrinsicsAArch64.h>
 #include <llvm/IR/IntrinsicsX86.h>
 
+#include <numeric>
+
+#include "cpu/instructions.h"
 #include "cpu/llvm/state.h"
 
 namespace spotweld::cpu {
@@ -19,7 +22,28 @@ Vec call_intrinsic(llvm::Intrinsic::ID id, DType dtype, int lanes, const Vec& mo
           dtype, lanes};
 }
 
-bool is_wide(const Vec& a) { return a.function->target().isa == Isa::Avx512; }
+bool is_wide(const Vec& a) { return a.lanes * byte_size(a.dtype) == 64; }
+
+// Emulates an instruction of AVX-512 by AVX2's on each half.
+Vec by_halves(const Vec& a, const std::function<Vec(const Vec&)>& instruction) {
+  const auto run = [](const Vec& x, const Vec& y, int first, int count) {
+    std::vector<int> picks(count);
+    std::iota(picks.begin(), picks.end(), first);
+    return shuffle(x, y, picks);
+  };
+  const Vec low = instruction(run(a, a, 0, a.lanes / 2));
+  return run(low, instruction(run(a, a, a.lanes / 2, a.lanes / 2)), 0, 2 * low.lanes);
+}
+
+bool is_emulated_wide(const Vec& a) { return is_wide(a) && a.function->target().emulated; }
+
+// LLVM versions differ in the element types that they give a dot product's operands.
+Vec call_dot_product(llvm::Intrinsic::ID id, const Vec& sums, const Vec& a, const Vec& b) {
+  llvm::Type* operand = llvm::Intrinsic::getType(sums.function->state().context, id)->getParamType(1);
+  llvm::IRBuilder<>& builder = builder_of(sums);
+  return call_intrinsic(id, sums.dtype, sums.lanes, sums,
+                        {sums.ir, builder.CreateBitCast(a.ir, operand), builder.CreateBitCast(b.ir, operand)});
+}
 
 Vec emulate_dot_product(Vec sums, const Vec& bytes, const Vec& four, bool is_signed) {
   const Vec words = reinterpret(bytes, DType::I32);
@@ -38,17 +62,20 @@ Vec reinterpret(const Vec& a, DType to) {
 }
 
 Vec multiply_pairs(const Vec& bytes, const Vec& four) {
+  if (is_emulated_wide(bytes)) return by_halves(bytes, [&](const Vec& half) { return multiply_pairs(half, four); });
   const auto id = is_wide(bytes) ? llvm::Intrinsic::x86_avx512_pmaddubs_w_512 : llvm::Intrinsic::x86_avx2_pmadd_ub_sw;
   return call_intrinsic(id, DType::I16, bytes.lanes / 2, bytes, {bytes.ir, repeated(four, bytes.lanes).ir});
 }
 
 Vec add_pairs(const Vec& shorts, int factor) {
+  if (is_emulated_wide(shorts)) return by_halves(shorts, [&](const Vec& half) { return add_pairs(half, factor); });
   const auto id = is_wide(shorts) ? llvm::Intrinsic::x86_avx512_pmaddw_d_512 : llvm::Intrinsic::x86_avx2_pmadd_wd;
   return call_intrinsic(id, DType::I32, shorts.lanes / 2, shorts,
                         {shorts.ir, broadcast(like(shorts, factor), shorts.lanes).ir});
 }
 
 Vec pinned(const Vec& a) {
+  if (is_emulated_wide(a)) return by_halves(a, pinned);
   llvm::Type* type = a.ir->getType();
   auto* nothing =
       llvm::InlineAsm::get(llvm::FunctionType::get(type, {type}, false), "", "=v,0", /*hasSideEffects=*/true);
@@ -65,11 +92,27 @@ Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four) {
                           {sums.ir, bytes.ir, codes.ir});
   }
   const auto id = is_wide(bytes) ? llvm::Intrinsic::x86_avx512_vpdpbusd_512 : llvm::Intrinsic::x86_avx512_vpdpbusd_256;
-  // LLVM versions differ in whether these operands are vectors of bytes or of words.
-  llvm::Type* operand = llvm::Intrinsic::getType(bytes.function->state().context, id)->getParamType(1);
-  llvm::IRBuilder<>& builder = builder_of(sums);
-  return call_intrinsic(id, DType::I32, sums.lanes, sums,
-                        {sums.ir, builder.CreateBitCast(bytes.ir, operand), builder.CreateBitCast(codes.ir, operand)});
+  return call_dot_product(id, sums, bytes, codes);
+}
+
+Vec widen_from_pair(const Vec& pairs, int which) {
+  return bitcast(which == 0 ? pairs << 16 : pairs & -0x10000, DType::F32);
+}
+
+Vec flushing_fma(const Vec& a, const Vec& b, const Vec& c) {
+  const auto flushed = [](const Vec& x) { return select(abs(x) < 0x1p-126, x * 0, x); };
+  return flushed(fma(flushed(a), flushed(b), flushed(c)));
+}
+
+Vec pair_product(const Vec& sums, const Vec& pairs, const Vec& pair) {
+  const Target& target = sums.function->target();
+  ensure(target.bfloat16 && is_wide(pairs), "the target has dot products of BF16");
+  if (!target.emulated)
+    return call_dot_product(llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512, sums, pairs, broadcast(pair, pairs.lanes));
+  Vec total = sums;
+  for (const int which : {1, 0})
+    total = flushing_fma(widen_from_pair(pair, which), widen_from_pair(pairs, which), total);
+  return total;
 }
 
 }  // namespace spotweld::cpu

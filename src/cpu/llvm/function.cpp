@@ -26,11 +26,15 @@ void add_attributes(llvm::Function& kernel, const Target& target) {
   if (isa == Isa::Neon) {
     if (dot_product) kernel.addFnAttr("target-features", "+reserve-x18,+dotprod");  // It replaces the machine's list.
   } else {
-    const std::string vnni = isa == Isa::Avx512 ? ",+avx512vnni" : ",+avxvnni";
-    kernel.addFnAttr("target-cpu", isa == Isa::Avx512 ? "x86-64-v4" : "x86-64-v3");
-    kernel.addFnAttr("target-features", "+fast-gather" + (dot_product ? vnni : ""));
-    kernel.addFnAttr("prefer-vector-width", isa == Isa::Avx512 ? "512" : "256");
-    kernel.addFnAttr("min-legal-vector-width", isa == Isa::Avx512 ? "512" : "256");
+    const bool wide = target.emits_avx512();
+    std::string features = "+fast-gather";
+    if (dot_product) features += wide ? ",+avx512vnni" : ",+avxvnni";
+    if (wide && target.bfloat16) features += ",+avx512bf16";
+    if (wide && target.amx) features += ",+amx-tile,+amx-int8,+amx-bf16";
+    kernel.addFnAttr("target-cpu", wide ? "x86-64-v4" : "x86-64-v3");
+    kernel.addFnAttr("target-features", features);
+    kernel.addFnAttr("prefer-vector-width", wide ? "512" : "256");
+    kernel.addFnAttr("min-legal-vector-width", wide ? "512" : "256");
   }
   kernel.addFnAttr("no-jump-tables", "true");
   kernel.addFnAttr("no-builtins");

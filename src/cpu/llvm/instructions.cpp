@@ -93,7 +93,7 @@ Vec per_register(const Operands& in, const std::function<llvm::Value*(Values)>& 
 // These intrinsics share a signature: operands, perhaps an immediate, a merge source, a mask and a rounding mode.
 Vec apply_avx512(intrinsic::ID for_f32, intrinsic::ID for_f64, const Operands& in, std::optional<int> immediate = {}) {
   constexpr int kCurrentRounding = 4;
-  ensure(in.model.function->target().isa == Isa::Avx512, "this operation needs AVX-512");
+  ensure(in.model.function->target().emits_avx512(), "this operation needs AVX-512");
   ensure(is_float(in.model.dtype) && !is_half(in.model.dtype), "this operation takes F32 or F64");
   return per_register(in, [&](Values arguments) {
     llvm::Type* type = arguments[0]->getType();
@@ -123,7 +123,7 @@ Vec look_up_bytes(std::span<const Vec> registers, const Vec& index) {
 Vec permute_register(std::span<const Vec> registers, const Vec& index) {
   const Isa isa = index.function->target().isa;
   if (isa == Isa::Neon && registers.size() <= 4) return look_up_bytes(registers, index);
-  const bool wide = isa == Isa::Avx512;
+  const bool wide = index.function->target().emits_avx512();
   if (registers.size() > (wide ? 2 : 1)) {
     const size_t half = registers.size() / 2;
     // Moving the deciding bit to the sign suits AVX2's blend.

@@ -17,7 +17,7 @@ DType stored_type(DType dtype) { return dtype == DType::Bool ? DType::U8 : dtype
 Pointer as_stored(const Pointer& p) { return {p.function, p.ir, stored_type(p.dtype), p.read_only}; }
 llvm::Align alignment(const Pointer& p) { return llvm::Align(byte_size(p.dtype)); }
 llvm::Type* type_at(const Pointer& p, int lanes) { return p.function->state().type(stored_type(p.dtype), lanes); }
-bool has_avx512(const Pointer& p) { return p.function->target().isa == Isa::Avx512; }
+bool has_avx512(const Pointer& p) { return p.function->target().emits_avx512(); }
 bool has_gathers(const Pointer& p) { return p.function->target().isa != Isa::Neon && byte_size(p.dtype) >= 4; }
 bool has_masked_moves(const Pointer& p) { return has_avx512(p) || has_gathers(p); }
 Vec zeros_like(const Pointer& p, int lanes) { return p.function->constant(Scalar::of_int(p.dtype, 0), lanes); }

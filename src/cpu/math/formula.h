@@ -12,7 +12,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 inline bool is_single(const Vec& x) { return x.dtype == DType::F32; }
-inline bool has_avx512(const Vec& x) { return x.function->target().isa == Isa::Avx512; }
+inline bool has_avx512(const Vec& x) { return x.function->target().emits_avx512(); }
 inline int fraction_bits(const Vec& x) { return is_single(x) ? 23 : 52; }
 inline int exponent_bias(const Vec& x) { return is_single(x) ? 127 : 1023; }
 inline Vec bits_of(const Vec& x) { return bitcast(x, is_single(x) ? DType::I32 : DType::I64); }
