@@ -204,6 +204,17 @@ def _():
     trace(lambda x: x.t().t().t().t().t().t(), (3, 4), symbolic=True)
 
 
+@needs("repeated arithmetic", SAVINGS)
+def _():
+    def f(x):
+        for _ in range(6):
+            x = x.reshape(-1, 4).reshape(x.shape)
+        return x
+
+    with torch.no_grad():
+        spotweld.capture(f, (torch.randn(2, 3, 4),), dynamic_shapes=[{0: Dim("batch", min=1), 1: Dim("rows", min=1)}])
+
+
 @needs("lazy modules", SAVINGS)
 def _():
     trace(torch.sin, (3,))

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
 from spotweld._torch.api.compatibility import decompositions_of, earlier_source
+from spotweld._torch.api.frames import unprofiled
 from spotweld._torch.api.operators import Operator
 from spotweld._torch.api.symints import as_symbol, expression
 from spotweld._torch.patches.memo import ResultMemo
@@ -72,6 +73,21 @@ def pass_constants(compute: Callable[..., Any], tracer: Any, func: Any, args: An
     """A body has no node for a symbol from outside that has since turned out to be a constant."""
     args = pytree.tree_map_only(torch.SymInt, lambda x: expression(x) if type(expression(x)) is int else x, args)
     return compute(tracer, func, args, out)
+
+
+class Arithmetic(dict[tuple[Any, ...], Any]):
+    """The results of a trace's operations on sizes, by the operation, its graph and its operands' formulas."""
+
+
+def compute_once(usual: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """Every operator works out its result's strides from the same few sizes. `a` and `b` are symbolic nodes."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    if mode is None or type(a._hint) is not int or type(getattr(b, "_hint", None)) is not int:
+        return usual(a, b)
+    known, key = state(Arithmetic), (usual, mode.tracer, a.shape_env, a._expr, b._expr)
+    if (result := known.get(key)) is None:
+        result = known[key] = unprofiled(usual, a, b)
+    return result
 
 
 def record(usual: Callable[..., Any], mode: Any, op: Operator, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:

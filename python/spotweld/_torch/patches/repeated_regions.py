@@ -15,6 +15,7 @@ from torch.fx.experimental import proxy_tensor
 
 from spotweld._torch.api.operators import mutates
 from spotweld._torch.api.tensors import is_dense, storage_id
+from spotweld._torch.patches.fast_recording import Arithmetic
 from spotweld._torch.patches.patching import state
 
 Node = torch.fx.Node
@@ -78,7 +79,9 @@ def trace_through(_usual: object, function: Callable[..., Any], /, *args: Any, *
         return function(*args, **kwargs)
     graph, regions = mode.tracer.graph, state(Regions)
     before, count = len(graph.nodes), len(regions)
+    state(Arithmetic).clear()  # No size may be computed on one side of the region's edge and used on the other.
     result = function(*args, **kwargs)
+    state(Arithmetic).clear()
     tensors = (x.from_functional() for x in pytree.tree_leaves(result) if isinstance(x, FunctionalTensor))
     slots = [proxy_tensor.get_proxy_slot(x, mode.tracer, None) for x in tensors]
     added = itertools.islice(reversed(graph.nodes), len(graph.nodes) - before)

@@ -12,6 +12,7 @@ from torch._subclasses.fake_impls import _compute_stride
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils._python_dispatch import _disable_current_modes
 
+from spotweld._torch.api.frames import unprofiled
 from spotweld._torch.api.operators import Operator
 from spotweld._torch.api.symints import example, expression, has_example
 from spotweld._torch.patches.copies import Copies, is_contiguous
@@ -105,7 +106,7 @@ def contiguous(
 def linear(op: Operator, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
     """PyTorch's own asks whether sizes of 0 or 1 make the input contiguous after all."""
     if bias is None or input.dim() <= 2 or torch._prims_common.is_contiguous_or_false(input):
-        return op._op_dk(COMPOSITE, input, weight, bias)
+        return unprofiled(op._op_dk, COMPOSITE, input, weight, bias)
     return torch.matmul(input, weight.t()) + bias
 
 

@@ -391,6 +391,15 @@ TABLE = [
         Wrap(f"{_SHAPES}.try_solve", sizes.solve),
     ),
     Patch(
+        "repeated arithmetic",
+        Stage.SHORTCUTS,
+        "Speed: `make_fx` would record the same products and comparisons of sizes again for every operator.",
+        Wrap(
+            "torch.fx.experimental.sym_node.SymNode.{add,sub,mul,eq,ne,lt,le,gt,ge,sym_max}",
+            fast_recording.compute_once,
+        ),
+    ),
+    Patch(
         "layouts by example",
         Stage.SHORTCUTS | Stage.IMPORT,
         "Proving a result's layout is slow, and gives another than eager's where the proof fails.",

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from spotweld._base.silence import without_logs
 from spotweld._torch.api.compatibility import compile_session
 from spotweld._torch.patches.draws import Draws
+from spotweld._torch.patches.fast_recording import Arithmetic
 from spotweld._torch.patches.memo import ResultMemo
 from spotweld._torch.patches.patching import Stage
 from spotweld._torch.patches.repeated_regions import Regions
@@ -35,7 +36,7 @@ def tracing(draws: Draws) -> Iterator[None]:
     """Around `make_fx`, whose graph it changes on the way out."""
     regions = Regions()
     with (
-        patched(Stage.TRACER, draws, regions, ResultMemo()),
+        patched(Stage.TRACER, draws, regions, ResultMemo(), Arithmetic()),
         _disable_current_modes(),
         # Otherwise a GPU's backward pass runs on another thread, for which the patches are off.
         torch.autograd.set_multithreading_enabled(False),
