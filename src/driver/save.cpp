@@ -178,7 +178,8 @@ std::vector<std::vector<std::byte>> add_code(weld::Contents& contents, std::span
   for (const Target& target : targets) {
     weld::Code& code = contents.code.emplace_back(weld::Code{name_of(target), features_for(target)});
     for (const Graph& graph : graphs) {
-      const Plan plan = compile_cached(graph, target, for_lowered(options, target), cache).plan;
+      Plan plan = compile_cached(graph, target, for_lowered(options, target), cache).plan;
+      for (const int input : plan.inputs) plan.buffers[input].name.clear();  // The manifest has the names.
       refuse_pytorch(plan);
       code.plans.emplace_back(plans.emplace_back(serialize(plan)));
     }

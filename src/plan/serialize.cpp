@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <tuple>
 #include <unordered_map>
 
@@ -52,12 +53,25 @@ DType dtype_numbered(uint8_t number) {
 }
 
 class Writer {
+  using BufferKey = std::tuple<uint8_t, uint8_t, uint32_t, uint32_t, uint32_t, uint32_t, uint32_t, bool>;
+
   template <class T>
   auto write(const std::vector<T>& list) {
     std::vector<decltype(write(list[0]))> written;
     written.reserve(list.size());
     for (const T& one : list) written.push_back(write(one));
-    return out_.CreateVector(written);
+    return shared(written);
+  }
+
+  // A model's layers repeat their shapes, so equal lists of sizes are stored once, and so are empty lists.
+  template <class T>
+  Offset<flatbuffers::Vector<T>> shared(const std::vector<T>& list) {
+    std::vector<uint32_t> key;
+    if constexpr (std::is_same_v<T, uint32_t>) key = list;
+    if (key.size() != list.size()) return out_.CreateVector(list);
+    flatbuffers::uoffset_t& known = lists_[key];
+    if (known == 0) known = out_.CreateVector(list).o;
+    return known;
   }
 
  public:
@@ -127,9 +141,17 @@ class Writer {
 
   Offset<stored::Buffer> write(const Buffer& buffer) {
     const auto& [storage, dtype, shape, strides, offset, name, value, on_host] = buffer;
-    return stored::CreateBuffer(out_, number_in(kStorages, storage), static_cast<uint8_t>(dtype), write(shape),
-                                write(strides), write(offset), write(name), write(value ? Shape{*value} : Shape{}),
-                                on_host);
+    const BufferKey key{number_in(kStorages, storage),
+                        static_cast<uint8_t>(dtype),
+                        write(shape).o,
+                        write(strides).o,
+                        write(offset),
+                        write(name).o,
+                        write(value ? Shape{*value} : Shape{}).o,
+                        on_host};
+    Offset<stored::Buffer>& known = buffers_[key];
+    if (known.IsNull()) known = std::apply([&](auto... field) { return stored::CreateBuffer(out_, field...); }, key);
+    return known;
   }
 
   Offset<stored::GpuParameter> write(const gpu::Parameter& parameter) {
@@ -241,6 +263,8 @@ class Writer {
   flatbuffers::FlatBufferBuilder out_;
   std::vector<Offset<stored::Expression>> expressions_;
   std::unordered_map<Expr, uint32_t> positions_;
+  std::map<std::vector<uint32_t>, flatbuffers::uoffset_t> lists_;
+  std::map<BufferKey, Offset<stored::Buffer>> buffers_;
 };
 
 class Reader {
