@@ -1,27 +1,17 @@
-"""Ranks sentences against a query with all-MiniLM-L6-v2, compiled by Spotweld, and compares it with eager."""
+"""Compiles SmolLM2-135M-Instruct in 8 bits, streams an answer, and compares its speed with eager's."""
 
-import statistics
+import argparse
 import time
-import zlib
-from collections.abc import Callable
+from typing import Any
 
 import huggingface_hub
 import torch
 import transformers
 
-from spotweld._tools import testing
+import spotweld
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-QUERY = "How can I make my neural network run faster?"
-SENTENCES = [
-    "The bakery on the corner opens at seven.",
-    "Fusing operators speeds up deep learning inference.",
-    "She runs five kilometres every morning.",
-    "Quantised models need less memory and less time.",
-    "The river floods the valley each spring.",
-]
-
-Tokens = dict[str, torch.Tensor]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EAGER_TOKENS = 24  # Enough to time it.
 
 
 def hub_answers() -> bool:
@@ -33,66 +23,73 @@ def hub_answers() -> bool:
     return True
 
 
-def pretrained(texts: list[str]) -> tuple[torch.nn.Module, Tokens]:
+def pretrained(question: str) -> tuple[Any, Any, torch.Tensor]:
     offline = not hub_answers()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=offline)
-    model = transformers.AutoModel.from_pretrained(MODEL, local_files_only=offline)
-    return model, dict(tokenizer(texts, padding=True, return_tensors="pt"))
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=offline)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, local_files_only=offline)
+    messages = [{"role": "user", "content": question}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    return model, transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True), prompt["input_ids"]
 
 
-def untrained(texts: list[str]) -> tuple[torch.nn.Module, Tokens]:
-    """The same architecture with random weights, and a hash of each word for its token."""
+def untrained() -> tuple[Any, None, torch.Tensor]:
+    """The same architecture with random weights."""
     torch.manual_seed(0)
-    config = transformers.BertConfig(
-        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    sizes: Any = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True)
+    return transformers.LlamaForCausalLM(config).eval(), None, torch.arange(100, 136)[None]
+
+
+class Clock:
+    """A streamer that notes when each token comes, and passes it on."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self._times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._times.append(time.perf_counter())
+        if self._streamer is not None:
+            self._streamer.put(tokens)
+
+    def end(self) -> None:
+        if self._streamer is not None:
+            self._streamer.end()
+
+    def tokens_per_second(self) -> float:
+        """After the first, which waits for the prompt to be read."""
+        return (len(self._times) - 2) / (self._times[-1] - self._times[1])
+
+
+def speed(model: Any, prompt: torch.Tensor, most: int, streamer: Any = None) -> float:
+    clock = Clock(streamer)
+    model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=2, max_new_tokens=most, streamer=clock
     )
-    rows = [[1 + zlib.crc32(word.encode()) % (config.vocab_size - 1) for word in text.split()] for text in texts]
-    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    return transformers.BertModel(config), {"input_ids": ids, "attention_mask": (ids != 0).long()}
+    return clock.tokens_per_second()
 
 
-def seconds(run: Callable[[Tokens], object], tokens: Tokens) -> float:
-    start = time.perf_counter()
-    run(tokens)
-    return time.perf_counter() - start
-
-
-@torch.no_grad()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("question", nargs="?", default="Why is the sky blue?")
+    question = parser.parse_args().question
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    texts = [QUERY, *SENTENCES]
     try:
-        model, tokens = pretrained(texts)
+        model, streamer, prompt = pretrained(question)
     except OSError:
-        print(f"Could not download {MODEL}, so the weights are random and the ranking means nothing.\n")
-        model, tokens = untrained(texts)
-    model.eval()
+        print(f"Could not download {MODEL}, so the weights are random and there is no answer to show.")
+        model, streamer, prompt = untrained()
 
-    def embed(tokens: Tokens) -> torch.Tensor:
-        states = model(**tokens).last_hidden_state
-        mask = tokens["attention_mask"].unsqueeze(-1)
-        return torch.nn.functional.normalize((states * mask).sum(1) / mask.sum(1))
-
-    # With `fullgraph` and without `fallback`, anything left to eager is an error.
-    fast = torch.compile(embed, backend="spotweld", fullgraph=True, options={"fallback": False, "freeze": True})
-    with testing.record() as record:
-        first_call = seconds(fast, tokens)
-    kernels = sum(program.kernel_count for program in record.compiled)
-    embeddings = fast(tokens)
-
-    print(f"Query: {QUERY}")
-    scores = (embeddings[1:] @ embeddings[0]).tolist()
-    for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):
-        print(f"  {score:6.3f}  {sentence}")
-
-    # The two take turns, so a busy machine slows both alike.
-    rounds = [(seconds(fast, tokens), seconds(embed, tokens)) for _ in range(50)]
-    ours, eager = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"\nCompile time        {first_call:.2f} s (the whole first call, with PyTorch's tracing)")
-    print(f"Kernels             {kernels} distinct, in {record.launches} launches, and no operator left to eager")
-    print(f"Latency             {ours * 1e3:.2f} ms, against {eager * 1e3:.2f} ms in eager ({eager / ours:.2f}x)")
-    print(f"Largest difference  {(embeddings - embed(tokens)).abs().max():.1e}")
+    print(f"Compiling {MODEL} in 8 bits.", flush=True)
+    start = time.perf_counter()
+    chat = spotweld.for_generation(model, quantize="int8")
+    compiling = time.perf_counter() - start
+    print(f"\n> {question}", flush=True)
+    ours = speed(chat, prompt, 200, streamer)
+    eager = speed(model, prompt, EAGER_TOKENS)
+    print(f"\nCompile time  {compiling:.0f} s, once for every prompt and batch")
+    print(f"Speed         {ours:.0f} tokens/s, against {eager:.0f} for eager in float32 ({ours / eager:.1f}x)")
 
 
 if __name__ == "__main__":

@@ -32,13 +32,14 @@ std::function<bool(const Argument&)> calling(nb::handle callback) {
 }
 
 nb::tuple generate_tokens(weld::Generator& generator, nb::handle record, const std::string& overrides,
-                          nb::handle on_prompt, nb::handle on_tokens, const Framework* framework) {
+                          nb::handle on_prompt, nb::handle on_tokens, const Framework* framework, int threads) {
   Borrowed borrowed;
   const weld::Prompt prompt = read_prompt(generator.model(), record, borrowed);
   const weld::Settings settings = generator.model().description().settings(overrides);
   weld::Listener listener{.on_tokens = calling<weld::Tokens>(on_tokens)};
   if (!on_prompt.is_none()) listener.on_prompt = calling<weld::Table>(on_prompt);
-  const weld::Caller caller = caller_in(framework);
+  weld::Caller caller = caller_in(framework);
+  if (threads > 0) caller.threads = threads;
   weld::Generated generated;
   {
     const nb::gil_scoped_release unlocked;
@@ -69,7 +70,7 @@ void bind_generator(nb::module_& module) {
       .def("__init__", [](Generator* self, const SharedModule& shared) { new (self) Generator(shared.module); })
       .def_prop_ro("capacity", [](const Generator& self) { return self.model().capacity(); })
       .def("generate", generate_tokens, nb::arg("prompt"), nb::arg("settings"), nb::arg("on_prompt").none(),
-           nb::arg("on_tokens").none(), nb::arg("framework").none())
+           nb::arg("on_tokens").none(), nb::arg("framework").none(), nb::arg("threads"))
       .def("logits", compute_logits, nb::arg("prompt"), nb::arg("count"), nb::arg("framework").none(),
            nb::arg("as_torch"))
       .def("reset", &Generator::reset, nb::call_guard<nb::gil_scoped_release>());

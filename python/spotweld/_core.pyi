@@ -303,6 +303,7 @@ class Generator:
         on_prompt: Callable[[list[list[int]]], object] | None,
         on_tokens: Callable[[list[int]], object] | None,
         framework: Framework | None,
+        threads: int,
     ) -> tuple[list[list[int]], int, int, bool]:
         """The fields of a `Generated`."""
 

@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-import torch
-
 from spotweld._base.errors import UnsupportedError
 from spotweld._generation.library import generation, transformers
 from spotweld._runtime import generating, text
@@ -22,14 +20,9 @@ def _settings(model: Any) -> dict[str, Any]:
 
 
 def _returns_prompt(model: Any, source: str | None) -> bool:
-    """A model with a `generate` of its own may leave it out."""
-    original = type(model).__bases__[1]
-    if source in (None, "input_ids") or original.generate is generation.GenerationMixin.generate:  # type: ignore[attr-defined]
-        return True
-    example = model._compiled.source.example()[0]
-    once = {"max_new_tokens": 1, "num_beams": 1, "do_sample": False, "return_dict_in_generate": False}
-    once |= {"attention_mask": torch.ones(1, example.shape[-1])}
-    return bool(model.session().generate(example, **once).shape[1] > 1)
+    """A model of speech with a `generate` of its own returns only the text."""
+    original = type(model).__bases__[-1]
+    return source != "input_features" or original.generate is generation.GenerationMixin.generate
 
 
 def _tokenizer_files(given: Any) -> dict[str, bytes]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spotweld._base.errors import UnsupportedError
+from spotweld._generation import rotary
 from spotweld._generation.steps import Steps, copy_with
 
 _TOKENS, _FIRST_CHUNK, _PADDING = 6, 4, 2
@@ -25,7 +26,10 @@ def _differs(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
 def check_steps(model: Any, steps: Steps) -> bool:
     """Returns whether the model's own positions skip padding."""
     reference, prefix = copy_with(model, lambda tensor: tensor), steps.prefix
-    tokens = torch.arange(2 * _TOKENS).view(2, -1) * 7 % model.config.get_text_config(decoder=True).vocab_size
+    config = model.config.get_text_config(decoder=True)
+    tokens = torch.arange(2 * _TOKENS).view(2, -1) * 7 % (config.vocab_size - 1)
+    tokens[tokens == (getattr(config, "pad_token_id", None) or 0)] += 1  # Some models take it for no position.
+    rotary.keep_steady(reference)
     mask = torch.arange(_TOKENS) >= torch.tensor([[0], [_PADDING]])
     given = {f"{prefix}input_ids": tokens, f"{prefix}attention_mask": mask.long(), "use_cache": False}
     memory: list[torch.Tensor] = []

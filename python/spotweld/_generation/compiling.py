@@ -18,7 +18,7 @@ from spotweld._capture.saving.writing import check_targets
 from spotweld._compile import program_cache
 from spotweld._generation.checking import check_steps
 from spotweld._generation.samples import calibration_for
-from spotweld._generation.sources import SourceForm, source_of
+from spotweld._generation.sources import source_of
 from spotweld._generation.steps import CHUNK, Steps
 from spotweld._runtime import contents
 from spotweld._runtime.generating import DESCRIPTION, to_json
@@ -32,7 +32,6 @@ _TYPICAL_BATCH, _TYPICAL_LENGTH, _TYPICAL_PROMPT, _TYPICAL_DECODER_PROMPT, _TYPI
 class Compiled:
     native: _core.CompiledModule
     options: Options
-    source: SourceForm | None
     description: dict[str, Any]  # Without the model's settings.
 
     def save(self, path: str | os.PathLike[str], targets: Sequence[str] | None, attached: Mapping[str, bytes]) -> None:
@@ -103,4 +102,4 @@ def compile_model(model: Any, max_length: int, example: Any, options: Mapping[st
         description = {"version": 1, "source": source and source.name, "positions_skip_padding": skips_padding}
         compiling = Options(cache=chosen.cache)
         native = file.compile({DESCRIPTION: to_json(description).encode()}, compiling)
-    return Compiled(native, compiling, source, description)
+    return Compiled(native, compiling, description)

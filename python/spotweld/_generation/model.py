@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from spotweld._base.errors import UnsupportedError
-from spotweld._generation import attachments
+from spotweld._generation import attachments, rotary
 from spotweld._generation.compiling import Compiled, compile_model
 from spotweld._generation.library import generation, outputs, transformers
 from spotweld._generation.steps import copy_with
@@ -93,6 +93,9 @@ class CompiledModel:
         """As the model's own. `seed` makes sampling repeatable, as `torch.manual_seed` also does."""
         if any(kwargs.get(name) is not None for name in _CACHES):
             raise UnsupportedError("a compiled model takes no cache; it reuses its own if a prompt extends the last")
+        for name in ("inputs_embeds", "encoder_outputs"):
+            if kwargs.get(name) is not None:
+                raise UnsupportedError(f"a compiled model takes {self._generator.source or 'input_ids'}, and no {name}")
         if kwargs.get("return_token_timestamps"):
             raise UnsupportedError("return_token_timestamps needs attention weights, which a compiled model never has")
         previous = _seed.set(None if seed is None else operator.index(seed) % 2**64)
@@ -145,7 +148,7 @@ class CompiledModel:
                 return super()._sample(input_ids, logits_processor, stopping_criteria, config, **kwargs)  # type: ignore[misc]
         settings |= {"do_sample": bool(config.do_sample), "seed": _seed.get(), "pad_token_id": config.pad_token_id}
         put = streamer and (lambda tokens: streamer.put(torch.tensor(tokens, device="cpu")))
-        generated = generating.run(self._generator.native, prompt, settings, None, put, stacklevel=1)
+        generated = generating.run(self._generator.native, prompt, settings, None, put)
         if streamer is not None:
             streamer.end()
         sequences = torch.tensor(generated.sequences, device="cpu")
@@ -178,7 +181,8 @@ class CompiledModel:
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "a compiled model cannot be pickled or copied. Use its session(), or save it and pass on spotweld.load(path)."
+            "a compiled model cannot be pickled or copied. "
+            "Use its session(), or save it and pass on spotweld.load(path)."
         )
 
 
@@ -243,13 +247,18 @@ def _check_model(model: Any) -> None:
         raise UnsupportedError(f"for_generation works only on the CPU, but the model has weights on {device}")
 
 
-def _choose_length(config: Any, given: int | None) -> int:
+def _choose_length(model: Any, given: int | None) -> int:
+    steady = rotary.steady_length(model) or _MAX_LENGTH
     if given is None:
-        own = config.get_text_config(decoder=True)
+        own = model.config.get_text_config(decoder=True)
         limits = (getattr(own, name, None) for name in ("max_target_positions", "max_position_embeddings"))
-        return min(next((limit for limit in limits if limit and limit > 1), _DEFAULT_LENGTH), _MAX_LENGTH)
+        return min(next((limit for limit in limits if limit and limit > 1), _DEFAULT_LENGTH), steady)
     if type(given) is not int or not 2 <= given <= _MAX_LENGTH:
         raise ValueError(f"max_length must be an int from 2 to {_MAX_LENGTH}, not {given!r}")
+    if given > steady:
+        raise UnsupportedError(
+            f"the model changes its rotary frequencies after {steady} tokens, so max_length can be at most that"
+        )
     return given
 
 
@@ -257,7 +266,7 @@ def _choose_length(config: Any, given: int | None) -> int:
 def for_generation(model: Any, max_length: int | None, example: Any, options: dict[str, Any]) -> Any:
     model = uncompiled(model)
     _check_model(model)
-    compiled = compile_model(model, _choose_length(model.config, max_length), example, options)
+    compiled = compile_model(model, _choose_length(model, max_length), example, options)
     result = copy_with(model, _without_memory)
     result.__class__ = _compiled_class(type(model), bool(model.config.is_encoder_decoder))
     for hooks in (result._forward_pre_hooks, result._forward_hooks):  # They are in the trace.

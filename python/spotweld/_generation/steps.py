@@ -11,7 +11,7 @@ import torch
 from torch.export import Dim
 
 from spotweld._base.errors import UnsupportedError
-from spotweld._generation import attention, cache
+from spotweld._generation import attention, cache, rotary
 from spotweld._generation.cache import Pair
 from spotweld._generation.library import caches, outputs
 from spotweld._generation.sources import SourceForm
@@ -44,6 +44,8 @@ class Steps:
         cache.check_kinds(model.config)
         self.model = copy_with(model, lambda tensor: tensor)
         attention.install(self.model)
+        rotary.keep_steady(self.model)
+        self._steady_length = rotary.steady_length(model)
         self.source = source
         self._halves_cache = halves_cache
         self._parameters = frozenset(inspect.signature(model.forward).parameters)
@@ -95,6 +97,8 @@ class Steps:
         kept = cache.filling(_paired(held), cache.Span(end - count, end, torch.arange(count) + (end - count)))
         if self.source is not None:
             kept = cache.with_source(kept, _paired(memory[1 + self.source.has_mask :]), self._dtype)
+        if self._steady_length is not None:  # A later position is then an error.
+            positions = torch.arange(self._steady_length).expand(positions.shape[0], -1).gather(1, positions)
         optional = {f"{self.prefix}position_ids": positions, "logits_to_keep": keep}
         accepted = {name: value for name, value in optional.items() if name in self._parameters}
         logits: torch.Tensor = self._logits(tokens, mask, kept, **accepted, **self._context(memory))

@@ -5,6 +5,7 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from spotweld import _core
@@ -89,18 +90,25 @@ def to_json(settings: Mapping[str, Any]) -> str:
     return json.dumps(settings, default=_plain, skipkeys=True, separators=(",", ":"))
 
 
+def _depth_of_caller() -> int:
+    packages = (frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_stack(sys._getframe(1)))
+    return next((k for k, name in enumerate(packages, 1) if name not in ("spotweld", "torch", "transformers")), 1)
+
+
 def run(
     generator: _core.Generator,
     prompt: Prompt,
     settings: Mapping[str, Any],
     on_prompt: Callable[[Table], object] | None,
     on_tokens: Callable[[list[int]], object] | None,
-    stacklevel: int,
+    threads: int = 0,
 ) -> Generated:
-    generated = Generated(*generator.generate(prompt, to_json(settings), on_prompt, on_tokens, framework_if_torch()))
+    """By default it uses PyTorch's number of threads, if that is imported."""
+    fields = generator.generate(prompt, to_json(settings), on_prompt, on_tokens, framework_if_torch(), threads)
+    generated = Generated(*fields)
     if generated.is_cut_off:
         message = f"generation stopped at {generator.capacity} tokens, the max_length that the model was compiled with"
-        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
+        warnings.warn(message, RuntimeWarning, stacklevel=_depth_of_caller())
     return generated
 
 
@@ -155,7 +163,7 @@ class Generator:
             chosen = settings_in(generation_config)
             settings = {name: value for name, value in chosen.items() if value != self.settings.get(name)} | settings
         put = None if streamer is None else lambda tokens: streamer.put(make(tokens))
-        generated = run(self.native, prompt, settings, put, put, stacklevel=3)
+        generated = run(self.native, prompt, settings, put, put)
         if streamer is not None:
             streamer.end()
         return make(generated.sequences if self._returns_prompt else _new_text(generated, self.settings | settings))

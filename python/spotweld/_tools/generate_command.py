@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import importlib
 import json
-import os
 import re
 import sys
 import time
@@ -43,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeating tokens")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     parser.add_argument("--settings", metavar="JSON", default="{}", help="""others, as '{"no_repeat_ngram_size": 3}'""")
-    parser.add_argument("--threads", type=int, metavar="N", help="by default OMP_NUM_THREADS, or else all processors")
+    parser.add_argument(
+        "--threads", type=int, default=0, metavar="N", help="by default OMP_NUM_THREADS, or else all processors"
+    )
     parser.add_argument("--mmap", action="store_true", help="map the file, which must then not be written to")
     return parser
 
@@ -101,6 +102,7 @@ class _Chat:
         if self._is_raw and arguments.system is not None:
             raise ValueError("--system needs a chat template, which this model lacks or --raw has turned off")
         self._opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        self._threads: int = arguments.threads
         self._messages: list[dict[str, str]] = []
 
     def forget(self) -> None:
@@ -121,7 +123,9 @@ class _Chat:
         try:
             with warnings.catch_warnings(record=True) as notes:
                 warnings.simplefilter("always")
-                generated = generating.run(self._generator.native, prompt, self._settings, None, printer.add, 1)
+                generated = generating.run(
+                    self._generator.native, prompt, self._settings, None, printer.add, self._threads
+                )
         finally:
             if len(printer.times) > 1:
                 printer.flush(is_last=True)
@@ -158,17 +162,17 @@ def _converse(chat: _Chat) -> None:
                 chat.forget()
             elif line:
                 chat.answer(line)
-        except (KeyboardInterrupt, ValueError) if is_typed else () as error:
+        except (KeyboardInterrupt, ValueError) as error:
+            if not is_typed:
+                raise
             print(f"spotweld: {str(error) or 'stopped'}", file=sys.stderr)
 
 
 def run(words: Sequence[str]) -> None:
     parser = _parser()
     arguments = parser.parse_intermixed_args(words)
-    if arguments.threads is not None:
-        if not 1 <= arguments.threads <= 1024:
-            parser.error("--threads must be from 1 to 1024")
-        os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
+    if not 0 <= arguments.threads <= 1024:
+        parser.error("--threads must be from 1 to 1024")
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     chat = _Chat(arguments)

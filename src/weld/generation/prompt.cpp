@@ -119,6 +119,14 @@ Table decoder_prompts(Token start, const std::vector<Source>& sources, const Set
   return prompts;
 }
 
+// Unless one of its rows does.
+void begin_with(Token start, Prompt& prompt) {
+  check_table(prompt.tokens, "prompt");
+  if (std::ranges::any_of(prompt.tokens, [&](const Tokens& row) { return row[0] == start; })) return;
+  for (Tokens& row : prompt.tokens) row.insert(row.begin(), start);
+  for (Tokens& row : prompt.mask) row.insert(row.begin(), 1);
+}
+
 // Unless the pad token is also an end token, which a prompt may hold as text.
 Table mask_of_padding(const Table& tokens, const Settings& settings) {
   if (!settings.pad_token_id || std::ranges::count(settings.eos_token_id, *settings.pad_token_id) > 0) return {};
@@ -205,11 +213,15 @@ Batch batch_for(const TextModel& model, Prompt prompt, const Settings& settings,
     prompt.tokens = {{*settings.bos_token_id}};
   } else if (prompt.mask.empty() && is_decoder) {
     prompt.mask = mask_of_padding(prompt.tokens, settings);
-  } else if (prompt.tokens.empty() && !is_decoder) {
+  } else if (!is_decoder) {
     const std::optional<Token> start =
         settings.decoder_start_token_id ? settings.decoder_start_token_id : settings.bos_token_id;
-    if (!start) fail(ErrorKind::Value, "the decoder needs a decoder_start_token_id, or a prompt");
-    prompt.tokens = decoder_prompts(*start, sources, settings, next_logits);
+    if (prompt.tokens.empty()) {
+      if (!start) fail(ErrorKind::Value, "the decoder needs a decoder_start_token_id, or a prompt");
+      prompt.tokens = decoder_prompts(*start, sources, settings, next_logits);
+    } else if (start && model.masks_source()) {
+      begin_with(*start, prompt);
+    }
   }
   if (is_decoder && (settings.language || settings.task)) fail(ErrorKind::Value, "the model has no language or task");
   return {rows_of(model, prompt, is_decoder), std::move(sources)};

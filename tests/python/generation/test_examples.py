@@ -1,0 +1,20 @@
+"""The examples that generate, with the real models, which they download."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("chat", ["Paris", "Seine"]), ("transcribe", ["weather is nice today", "for a walk"])]
+)
+def test_an_example(name, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in words), printed
