@@ -11,8 +11,10 @@ Vec reinterpret(const Vec& a, DType to);
 
 // On x86: the I16 sums of neighbouring pairs of products. The caller must know that none saturates.
 Vec multiply_pairs(const Vec& bytes, const Vec& four);
-// On x86: the I32 sums of neighbouring pairs of I16s, times `factor`.
-Vec add_pairs(const Vec& shorts, int factor = 1);
+// On x86: the I32 sums of neighbouring pairs of products, for two registers of I16s.
+Vec multiply_words(const Vec& a, const Vec& b);
+// On x86: the I32 sums of neighbouring pairs of I16s.
+inline Vec add_pairs(const Vec& shorts) { return multiply_words(shorts, broadcast(like(shorts, 1), shorts.lanes)); }
 // On x86: the same register, which is computed before any that is pinned later. It emits no code.
 Vec pinned(const Vec& a);
 // With Target::dot_product: adds four products to each I32 of `sums`. On Arm, `bytes` is read as signed.

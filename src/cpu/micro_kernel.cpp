@@ -10,9 +10,6 @@
 namespace spotweld::cpu {
 namespace {
 
-// Steps for which a nibble's products stay in 16 bits whatever the codes: 8 * 2 * 15 * 128 = 30,720.
-constexpr int kSafeNibbleSteps = 8;
-
 class GroupMultiplier {
  public:
   GroupMultiplier(const loops::ins::ByteProduct& product, const GroupOperands& group, const Target& target)
@@ -61,19 +58,27 @@ class GroupMultiplier {
     return sums;
   }
 
-  std::vector<Vec> halves() {
-    std::vector<Vec> sums = offsets();
-    for (int first = 0; first < group_.steps; first += kSafeNibbleSteps) {
-      for (const bool high : {false, true}) {
-        std::vector<Vec> shorts(count());
-        for (int step = first; step < std::min(first + kSafeNibbleSteps, group_.steps); ++step) {
-          std::vector<Vec> bytes = weights(step);
-          for (Vec& vector : bytes) vector = nibble(vector, high);
-          accumulate(shorts, bytes, step);
+  // A code takes the upper byte of its 16 bits, where it has its sign, so the sums come out 256 times too large.
+  std::vector<Vec> words() {
+    std::vector<Vec> scaled(count());
+    for (int step = 0; step < group_.steps; ++step) {
+      std::vector<std::array<Vec, 2>> vectors;
+      for (const Vec& bytes : weights(step)) {
+        const Vec pairs = reinterpret(bytes, DType::I16);
+        vectors.push_back({pairs & 255, unsigned_shr(pairs, like(pairs, 8))});
+      }
+      auto sum = scaled.begin();
+      for (int row = 0; row < group_.rows; ++row) {
+        const Vec codes = reinterpret(broadcast(reinterpret(group_.codes(row, step), DType::I32), lanes_), DType::I16);
+        for (const auto& [even, odd] : vectors) {
+          const Vec products = multiply_words(even, codes << 8) + multiply_words(odd, codes & -256);
+          *sum = pinned(*sum ? *sum + products : products);
+          ++sum;
         }
-        for (size_t k = 0; k < count(); ++k) sums[k] = sums[k] + add_pairs(shorts[k], high ? 16 : 1);
       }
     }
+    std::vector<Vec> sums = offsets();
+    for (size_t k = 0; k < count(); ++k) sums[k] = sums[k] + (scaled[k] >> 8);
     return sums;
   }
 
@@ -131,7 +136,7 @@ op::Tile full_tile(MicroKernel kernel, const Target& target) {
     case MicroKernel::DotProduct: return wide ? op::Tile{6, 64} : op::Tile{target.isa == Isa::Neon ? 4 : 6, 16};
     case MicroKernel::Quads: return wide ? op::Tile{4, 64} : op::Tile{3, 16};
     case MicroKernel::Nibbles:
-    case MicroKernel::Halves: break;
+    case MicroKernel::Words: break;
   }
   return wide ? op::Tile{4, 64} : op::Tile{4, 16};
 }
@@ -143,12 +148,12 @@ MicroKernel choose_micro_kernel(const loops::ins::ByteProduct& product, const Ta
   if (target.isa == Isa::Neon)
     fail(ErrorKind::Unsupported, "quantize= needs Arm's dot product instructions, which this processor lacks");
   if (product.bits == 4) return MicroKernel::Nibbles;
-  return product.limited ? MicroKernel::Quads : MicroKernel::Halves;
+  return product.limited ? MicroKernel::Quads : MicroKernel::Words;
 }
 
 std::string_view name_of(MicroKernel kernel) {
   static constexpr std::array kNames = {"dot products", "16-bit sums of quads", "16-bit sums of nibbles",
-                                        "split weights"};
+                                        "16-bit products"};
   return kNames.at(static_cast<size_t>(kernel));
 }
 
@@ -171,9 +176,9 @@ std::vector<Vec> multiply_group(const loops::ins::ByteProduct& product, const Gr
     case MicroKernel::DotProduct: return multiplier.dot_products();
     case MicroKernel::Quads: return multiplier.quads();
     case MicroKernel::Nibbles: return multiplier.nibbles();
-    case MicroKernel::Halves: break;
+    case MicroKernel::Words: break;
   }
-  return multiplier.halves();
+  return multiplier.words();
 }
 
 }  // namespace spotweld::cpu

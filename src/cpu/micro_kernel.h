@@ -15,17 +15,19 @@ namespace spotweld::cpu {
 
 enum class MicroKernel : uint8_t {
   DotProduct,  // VNNI or Arm's sdot, with one instruction for four products in each lane.
-  // The others use vpmaddubsw, which saturates at 16 bits, and keep their sums in 16 bits for as long as that is safe.
+  // The next two use vpmaddubsw, which saturates at 16 bits, and keep their sums in 16 bits for as long as that is
+  // safe.
   Quads,    // For 8 bits and limited codes: four products, so three multiplications do the work of four.
   Nibbles,  // For 4 bits and limited codes: a whole group.
-  Halves,   // For 8 bits and any codes: each weight is split into two nibbles, for sixteen products each.
+  Words,    // For 8 bits and any codes: both are widened to 16 bits, for vpmaddwd.
 };
 
 MicroKernel choose_micro_kernel(const loops::ins::ByteProduct& product, const Target& target);
 std::string_view name_of(MicroKernel kernel);
 // The tile that fills the registers best, for a result of `rows` by `columns`.
 op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target);
-// With AMX that is a tile for its registers, unless it has few rows. The micro-kernel then only takes what is left over.
+// With AMX that is a tile for its registers, unless it has few rows. The micro-kernel then only takes what is left
+// over.
 constexpr int kMinAmxRows = 8;
 bool is_for_amx(const op::Tile& tile, const Target& target);
 

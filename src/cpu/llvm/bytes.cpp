@@ -24,15 +24,18 @@ Vec call_intrinsic(llvm::Intrinsic::ID id, DType dtype, int lanes, const Vec& mo
 
 bool is_wide(const Vec& a) { return a.lanes * byte_size(a.dtype) == 64; }
 
+Vec run_of_lanes(const Vec& a, const Vec& b, int first, int count) {
+  std::vector<int> picks(count);
+  std::iota(picks.begin(), picks.end(), first);
+  return shuffle(a, b, picks);
+}
+
+Vec half_register(const Vec& a, int which) { return run_of_lanes(a, a, which * a.lanes / 2, a.lanes / 2); }
+
 // Emulates an instruction of AVX-512 by AVX2's on each half.
-Vec by_halves(const Vec& a, const std::function<Vec(const Vec&)>& instruction) {
-  const auto run = [](const Vec& x, const Vec& y, int first, int count) {
-    std::vector<int> picks(count);
-    std::iota(picks.begin(), picks.end(), first);
-    return shuffle(x, y, picks);
-  };
-  const Vec low = instruction(run(a, a, 0, a.lanes / 2));
-  return run(low, instruction(run(a, a, a.lanes / 2, a.lanes / 2)), 0, 2 * low.lanes);
+Vec by_halves(const std::function<Vec(int which)>& instruction) {
+  const Vec low = instruction(0);
+  return run_of_lanes(low, instruction(1), 0, 2 * low.lanes);
 }
 
 bool is_emulated_wide(const Vec& a) { return is_wide(a) && a.function->target().emulated; }
@@ -62,20 +65,20 @@ Vec reinterpret(const Vec& a, DType to) {
 }
 
 Vec multiply_pairs(const Vec& bytes, const Vec& four) {
-  if (is_emulated_wide(bytes)) return by_halves(bytes, [&](const Vec& half) { return multiply_pairs(half, four); });
+  if (is_emulated_wide(bytes)) return by_halves([&](int k) { return multiply_pairs(half_register(bytes, k), four); });
   const auto id = is_wide(bytes) ? llvm::Intrinsic::x86_avx512_pmaddubs_w_512 : llvm::Intrinsic::x86_avx2_pmadd_ub_sw;
   return call_intrinsic(id, DType::I16, bytes.lanes / 2, bytes, {bytes.ir, repeated(four, bytes.lanes).ir});
 }
 
-Vec add_pairs(const Vec& shorts, int factor) {
-  if (is_emulated_wide(shorts)) return by_halves(shorts, [&](const Vec& half) { return add_pairs(half, factor); });
-  const auto id = is_wide(shorts) ? llvm::Intrinsic::x86_avx512_pmaddw_d_512 : llvm::Intrinsic::x86_avx2_pmadd_wd;
-  return call_intrinsic(id, DType::I32, shorts.lanes / 2, shorts,
-                        {shorts.ir, broadcast(like(shorts, factor), shorts.lanes).ir});
+Vec multiply_words(const Vec& a, const Vec& b) {
+  if (is_emulated_wide(a))
+    return by_halves([&](int k) { return multiply_words(half_register(a, k), half_register(b, k)); });
+  const auto id = is_wide(a) ? llvm::Intrinsic::x86_avx512_pmaddw_d_512 : llvm::Intrinsic::x86_avx2_pmadd_wd;
+  return call_intrinsic(id, DType::I32, a.lanes / 2, a, {a.ir, b.ir});
 }
 
 Vec pinned(const Vec& a) {
-  if (is_emulated_wide(a)) return by_halves(a, pinned);
+  if (is_emulated_wide(a)) return by_halves([&](int k) { return pinned(half_register(a, k)); });
   llvm::Type* type = a.ir->getType();
   auto* nothing =
       llvm::InlineAsm::get(llvm::FunctionType::get(type, {type}, false), "", "=v,0", /*hasSideEffects=*/true);
