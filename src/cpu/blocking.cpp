@@ -24,8 +24,11 @@ constexpr int64_t kGatheredDepth = 128;
 constexpr int64_t kMaxResidentBytes = 512 << 10;
 constexpr int64_t kMinTasks = 8;
 constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
-constexpr int64_t kMinPairedSide = 8;       // Fewer rows or columns would not repay copying the operands.
-constexpr int64_t kMaxPairedSteps = 16;     // In a run. AMX's rows then take 32 KiB of the first-level cache.
+// Of a task that widens its panels. Converting an element costs about as much as three of its products.
+constexpr int64_t kMaxWidenedColumns = 128;
+constexpr int64_t kMaxWidenedRows = 192;
+constexpr int64_t kMinPairedSide = 8;    // Fewer rows or columns would not repay copying the operands.
+constexpr int64_t kMaxPairedSteps = 16;  // In a run. AMX's rows then take 32 KiB of the first-level cache.
 // Rows and columns of a task. Each operand is copied once for this many of the other's.
 constexpr int64_t kMaxPairedSide = 256;
 constexpr int64_t kMinPairedTaskSide = 64;
@@ -49,6 +52,9 @@ class Blocker {
     find_tiles();
     if (choose_paired()) return std::move(chosen_);
     unroll_depth();
+    chosen_.widens_panels = second_ && byte_size(kernel_.body[second_->id].dtype) < element_ &&
+                            kernel_.row_length().is_constant() &&
+                            ample_extent(element_count(chosen_.tiles_shape)) >= kMinTilesToWidenPanels;
     choose_prefetches();
     choose_row_copy();
     choose_runs();
@@ -157,7 +163,7 @@ class Blocker {
   void choose_prefetches() {
     const int64_t resident = std::min(cache_, kMaxResidentBytes);
     if (first_ && first_->bytes > resident) chosen_.streamed = first_;
-    if (!second_ || !columns_.is_constant() || !kernel_.row_length().is_constant()) return;
+    if (!second_ || chosen_.widens_panels || !columns_.is_constant() || !kernel_.row_length().is_constant()) return;
     const bool is_larger = !first_ || !rows_.is_constant() || second_->bytes > first_->bytes;
     const int64_t step = second_->strides.back();
     // A lone tile of rows measured faster without: the hardware follows its several streams.
@@ -205,8 +211,10 @@ class Blocker {
     if (const Expr lead = tiles * chosen_.rows - columns_; first_ && second_ && !lead.is_constant()) {
       rows_larger = clamp(lead + 1, 0, 1);
     }
-    if (is_quantized(first_)) rows_larger = 1;  // Its rows are dequantised again for each task.
-    const Expr most = 1 + rows_larger * (clamp(cache_ / (chosen_.run_depth * chosen_.width * element_), 1, panels) - 1);
+    // Each task converts its rows again, so it should meet many panels.
+    if (is_quantized(first_) || chosen_.widens_panels) rows_larger = 1;
+    Expr most = 1 + rows_larger * (clamp(cache_ / (chosen_.run_depth * chosen_.width * element_), 1, panels) - 1);
+    if (chosen_.widens_panels) most = min(most, kMaxWidenedColumns / chosen_.width);
     chosen_.task_panels = max(ceil_div(panels, max(ceil_div(panels, most), 1)), 1);
     const Expr sums = chosen_.task_panels * chosen_.rows * chosen_.width;  // For each tile of the task.
     if (chosen_.runs == 1) {
@@ -215,6 +223,10 @@ class Blocker {
       const Expr others = max(element_count(chosen_.batch_shape) * ceil_div(panels, chosen_.task_panels), 1);
       const Expr fitting = max(floor_div(cache_ / 2, sums * element_), 1);
       chosen_.task_tiles = ceil_div(tiles, max(max(ceil_div(tiles, fitting), ceil_div(kMinTasks, others)), 1));
+    }
+    if (chosen_.widens_panels) {
+      const Expr tasks = ceil_div(tiles, kMaxWidenedRows / chosen_.rows);
+      chosen_.task_tiles = ceil_div(tiles, max(tasks, 1));
     }
     chosen_.task_tiles = clamp(chosen_.task_tiles, 1, tiles);
   }
@@ -251,6 +263,7 @@ std::string to_string(const Blocking& blocking) {
   if (blocking.pairs != Pairs::None) text += blocking.pairs == Pairs::Amx ? ", by AMX" : ", by dot products of pairs";
   if (blocking.row_copy != RowCopy::None)
     text += blocking.row_copy == RowCopy::Widen ? ", widens rows" : ", gathers rows";
+  if (blocking.widens_panels) text += ", widens panels";
   if (blocking.streamed) text += ", prefetches rows";
   if (blocking.cold) text += ", prefetches panels";
   return text;

@@ -29,6 +29,8 @@ constexpr int kPairStep = 32;  // The elements of K in one of their steps. K's l
 // For operands of `dtype`. `inner` is the extent of K's last variable.
 Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target);
 
+constexpr int64_t kMinTilesToWidenPanels = 3;
+
 struct Blocking {
   // With pairs, `tiles_shape` is one count for all row variables, and `depth_shape` counts steps. K has no axes.
   Pairs pairs = Pairs::None;
@@ -54,6 +56,8 @@ struct Blocking {
   // Neighbouring rows read the same elements a few steps apart. Keeping those in registers would spill the sums.
   bool overlaps = false;
   RowCopy row_copy = RowCopy::None;
+  // The second operand is of a half type or quantised, and enough tiles read it that a task converts its panels once.
+  bool widens_panels = false;
 };
 
 // For a kernel with a tile and a Dot.

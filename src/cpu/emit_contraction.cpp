@@ -42,6 +42,8 @@ class ContractionEmitter {
     if (blocking_.row_copy == RowCopy::Widen) widened_ = emitter_.allocate_scratch(dtype_, rows_ * widened_stride());
     if (blocking_.row_copy == RowCopy::Gather)
       gathered_ = emitter_.allocate_scratch(dtype_, blocking_.run_depth * gathered_stride());
+    if (blocking_.widens_panels)
+      wide_panels_ = emitter_.allocate_scratch(dtype_, blocking_.task_panels * (blocking_.run_depth * width_));
     Shape counts = blocking_.batch_shape;
     counts.push_back(ceil_div(blocking_.panels.steps(), blocking_.task_panels));
     counts.push_back(ceil_div(tiles, blocking_.task_tiles));
@@ -51,9 +53,10 @@ class ContractionEmitter {
       for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
       Coords vars(kernel_.rank());
       for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars[blocking_.batch_vars[k]] = at[k];
-      const Expr first_panel = at[at.size() - 2] * blocking_.task_panels;
+      first_panel_ = at[at.size() - 2] * blocking_.task_panels;
       const Expr first_tile = at.back() * blocking_.task_tiles;
       emitter_.loop(blocking_.runs, [&](const Expr& run) {
+        if (wide_panels_) widen_panels(vars, run);
         emitter_.loop(first_tile, min(first_tile + blocking_.task_tiles, tiles), {0, tiles.range().hi - 1},
                       [&](const Expr& tile) {
                         const Coords place = delinearize(tile, blocking_.tiles_shape);
@@ -63,10 +66,10 @@ class ContractionEmitter {
                         vars[row_var_] = rows.top;
                         if (widened_) widen_rows(vars, rows.end, run);
                         if (gathered_) gather_rows(vars, run);
-                        const Expr end_panel = min(first_panel + blocking_.task_panels, blocking_.panels.steps());
-                        for_each_step(emitter_, blocking_.panels, first_panel, end_panel, [&](const Step& panel) {
+                        const Expr end_panel = min(first_panel_ + blocking_.task_panels, blocking_.panels.steps());
+                        for_each_step(emitter_, blocking_.panels, first_panel_, end_panel, [&](const Step& panel) {
                           const Expr slot = (tile - first_tile) * blocking_.task_panels +
-                                            floor_div(panel.start, width_) - first_panel;
+                                            floor_div(panel.start, width_) - first_panel_;
                           const Pointer sums =
                               sums_ + emitter_.scalar(blocking_.runs != 1 ? slot * (rows_ * width_) : 0);
                           prefetch_epilogue(vars, panel);
@@ -155,6 +158,50 @@ class ContractionEmitter {
     });
   }
 
+  // Runs `body` for each unrolled step of a run, with its place in blocking_.depth_shape.
+  void for_each_depth_step(const Expr& run, const std::function<void(const Coords& place, const Step& last)>& body) {
+    const Expr first = run * blocking_.run_steps;
+    const Expr end = min(first + blocking_.run_steps, blocking_.depth[0].steps());
+    for_each_step(emitter_, blocking_.depth[0], first, end, [&](const Step& outer) {
+      for_each_step(emitter_, std::span(blocking_.depth).subspan(1), [&](std::vector<Step> at) {
+        at.insert(at.begin(), outer);
+        Coords place;
+        for (const Step& step : at) place.push_back(step.start);
+        body(place, at.back());
+      });
+    });
+  }
+
+  // Along the first axis of blocking_.depth_shape.
+  Expr start_of(const Expr& run) const { return run * blocking_.run_steps * blocking_.depth[0].stretches[0].width; }
+
+  // The row of a widened panel for a place in the run.
+  Pointer wide_row(const Step& panel, const Expr& run, Coords place) {
+    place[0] = place[0] - start_of(run);
+    const Expr slot = floor_div(panel.start, width_) - first_panel_;
+    return wide_panels_.value() +
+           emitter_.scalar((slot * blocking_.run_depth + linearize(place, blocking_.depth_shape)) * width_);
+  }
+
+  void widen_panels(Coords vars, const Expr& run) {
+    const Expr end = min(first_panel_ + blocking_.task_panels, blocking_.panels.steps());
+    for_each_step(emitter_, blocking_.panels, first_panel_, end, [&](const Step& panel) {
+      with_fitted_width(emitter_, panel, lanes_, [&](const Step& fitted) {
+        for_each_depth_step(run, [&](const Coords& place, const Step& last) {
+          move_to(vars, place);
+          Pointer to = wide_row(panel, run, place);
+          for (int64_t k = 0; k < last.width; ++k, to = to + width_) {
+            vars.back() = last.start + k;
+            const Id operand = kernel_.body[dot_].operands[1];
+            for (int64_t at = 0;
+                 const Vec& vector : vectors_at(emitter_, vars, operand, lanes_, vectors_of(fitted, lanes_)))
+              function_.store(to + lanes_ * at++, broadcast(vector, lanes_));
+          }
+        });
+      });
+    });
+  }
+
   int gathered_stride() const { return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(rows_))); }
 
   // Each step of a strided operand is another cache line, in few sets. A dense copy serves all of the block's panels.
@@ -187,41 +234,34 @@ class ContractionEmitter {
     RegisterTile& tile = tiles[0];
     vars[row_var_] = vars[row_var_] + part.start;
     const std::vector<Id>& operands = kernel_.body[dot_].operands;
-    const Expr first = run * blocking_.run_steps;
-    for_each_step(
-        emitter_, blocking_.depth[0], first, min(first + blocking_.run_steps, blocking_.depth[0].steps()),
-        [&](const Step& outer) {
-          for_each_step(emitter_, std::span(blocking_.depth).subspan(1), [&](std::vector<Step> at) {
-            at.insert(at.begin(), outer);
-            Coords place;
-            for (const Step& step : at) place.push_back(step.start);
-            move_to(vars, place);
-            for (const Stream& stream : streams_of(panel, run)) {
-              prefetch_panel(vars, place, part, stream, first * blocking_.depth[0].stretches[0].width, turn,
-                             at.back().width);
-            }
-            for (int64_t k = 0; k < at.back().width; ++k) {
-              vars.back() = at.back().start + k;
-              if (blocking_.overlaps) function_.forget_loads();
-              if (part.width == rows_) prefetch_rows(vars, k, at.back().width);
-              const auto element = [&](int64_t row) {
-                if (gathered_) {
-                  const Expr step = at.back().start - run * blocking_.run_depth;
-                  return function_.load(*gathered_ + emitter_.scalar(step * gathered_stride() + part.start) +
-                                            (k * gathered_stride() + row),
-                                        1);
-                }
-                if (!widened_) return element_at(emitter_, vars, operands[0], row_var_, row);
-                return function_.load(
-                    *widened_ +
-                        emitter_.scalar(part.start * widened_stride() + at.back().start - run * blocking_.run_depth) +
-                        (row * widened_stride() + k),
-                    1);
-              };
-              tiles[k % turns].add_products(element, vectors_at(emitter_, vars, operands[1], lanes_, vectors));
-            }
-          });
-        });
+    for_each_depth_step(run, [&](const Coords& place, const Step& last) {
+      move_to(vars, place);
+      for (const Stream& stream : streams_of(panel, run))
+        prefetch_panel(vars, place, part, stream, start_of(run), turn, last.width);
+      for (int64_t k = 0; k < last.width; ++k) {
+        vars.back() = last.start + k;
+        if (blocking_.overlaps) function_.forget_loads();
+        if (part.width == rows_) prefetch_rows(vars, k, last.width);
+        const auto element = [&](int64_t row) {
+          if (gathered_) {
+            const Expr step = last.start - run * blocking_.run_depth;
+            return function_.load(
+                *gathered_ + emitter_.scalar(step * gathered_stride() + part.start) + (k * gathered_stride() + row), 1);
+          }
+          if (!widened_) return element_at(emitter_, vars, operands[0], row_var_, row);
+          return function_.load(
+              *widened_ + emitter_.scalar(part.start * widened_stride() + last.start - run * blocking_.run_depth) +
+                  (row * widened_stride() + k),
+              1);
+        };
+        std::vector<Vec> second =
+            wide_panels_ ? std::vector<Vec>{} : vectors_at(emitter_, vars, operands[1], lanes_, vectors);
+        while (second.size() < vectors.size())
+          second.push_back(
+              function_.load(wide_row(panel, run, place) + (k * width_ + std::ssize(second) * lanes_), lanes_));
+        tiles[k % turns].add_products(element, second);
+      }
+    });
     for (const RegisterTile& other : std::span(tiles).subspan(1)) tile.add(other);
     const Pointer own = part.start == 0 ? sums : sums + emitter_.scalar(part.start * width_);
     tile.deposit(emitter_, run, [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); });
@@ -342,7 +382,9 @@ class ContractionEmitter {
   int64_t width_;  // Of a tile, and a panel.
   std::optional<Pointer> widened_;
   std::optional<Pointer> gathered_;
+  std::optional<Pointer> wide_panels_;
   Pointer sums_;
+  Expr first_panel_;  // Of the task that is being emitted.
 };
 
 }  // namespace
