@@ -4,11 +4,13 @@
 // layout. Packing the smaller operand is cheaper, so a linear layer usually packs its activations and reads its weights
 // where they lie. Its result then comes out transposed, and stays so for as long as its consumers let it.
 #include <algorithm>
+#include <ranges>
 
 #include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/panels.h"
 #include "cpu/tile.h"
+#include "graph/dequantized.h"
 #include "graph/repeats.h"
 
 namespace spotweld::cpu {
@@ -48,7 +50,9 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   const LayoutGuess b = layouts.guess(graph, second);
   const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
   // The run may have few columns. A tile of two vectors is as fast as a wider one, and high enough to do well on one.
-  const int64_t widest = type.shape[last].is_constant()
+  // With AVX2, a wider tile would also leave no register to widen half types in.
+  const bool is_cramped = is_half(type.dtype) && b.constant && target.isa == Isa::Avx2;
+  const int64_t widest = type.shape[last].is_constant() && !is_cramped
                              ? columns
                              : std::min<int64_t>(columns, 2 * target.vector_bytes() / byte_size(dtype));
   TileChoice choice =
@@ -139,6 +143,48 @@ bool is_large_frozen_matrix(const Graph& graph, LayoutGuesser& layouts, Value va
          std::ranges::count(type.shape, 1) == 0 && layouts.guess(graph, value).constant;
 }
 
+// Whether the bytes behind a quantised operand are neighbours along `dim`, or share a byte.
+bool bytes_run_along(const Graph& graph, LayoutGuesser& layouts, const std::vector<Value>& steps, int dim) {
+  Coords at(graph.type(steps.back()).rank(), 0);
+  Coords next = at;
+  next[dim] = 1;
+  for (const Value step : steps | std::views::drop(1) | std::views::reverse) {
+    const auto* view = graph.producer(step)->as<op::View>();
+    if (view == nullptr) continue;
+    at = substitute(view->map, VarKind::Dim, at);
+    next = substitute(view->map, VarKind::Dim, next);
+  }
+  const Expr address = layouts.guess(graph, steps[0]).address;
+  const Expr distance = substitute(address, VarKind::Dim, next) - substitute(address, VarKind::Dim, at);
+  return distance == 0 || distance == 1;
+}
+
+// For weights `b` that were quantised elsewhere, and are never packed. If their bytes run along the depth, they are a
+// tile's rows, which a task dequantises once for all its panels. Otherwise they are its panels.
+std::optional<Value> plan_dequantizing(Builder& builder, LayoutGuesser& layouts, Value a, Value b,
+                                       const Target& target) {
+  const std::vector<Value> steps = dequantization_of(builder.graph(), b);
+  const Shape shape = builder.shape(b);
+  const int last = static_cast<int>(shape.size()) - 1;
+  if (steps.empty() || !shape[last].is_constant() || !shape[last - 1].is_constant()) return std::nullopt;
+  const int64_t rows = ample_extent(builder.shape(a)[last - 1]);
+  if (bytes_run_along(builder.graph(), layouts, steps, last - 1)) {
+    if (rows <= kMaxUntiledRows) return build_product(builder, {a, b});
+    const Value weights = swap_last(builder, b);
+    const Value activations = swap_last(builder, a);
+    Product product = plan_product(builder.graph(), layouts, weights, activations, target);
+    product.packs_first = false;
+    return swap_last(builder, build_product(builder, product));
+  }
+  if (!bytes_run_along(builder.graph(), layouts, steps, last)) return std::nullopt;
+  if (rows == 1) return build_product(builder, {a, b});
+  const DType dtype = arithmetic_type(builder.dtype(b));
+  op::Tile tile = choose_tile(rows, 2 * target.vector_bytes() / byte_size(dtype), dtype, 0, target).tile;
+  // Unless a task dequantises whole panels, the tile leaves registers for the scales and their arithmetic.
+  if (rows <= (kMinTilesToWidenPanels - 1) * tile.rows) tile.rows = std::min(tile.rows, target.vector_registers() / 4);
+  return build_product(builder, {a, b, tile, !layouts.guess(builder.graph(), a).is_regular(last + 1)});
+}
+
 }  // namespace
 
 Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, bool returned_along_rows,
@@ -150,6 +196,15 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, bo
   const int64_t columns = ample_extent(builder.shape(b).back());
   const bool is_untiled = !is_float(builder.dtype(a)) || std::min({rows, columns, depth}) == 1 ||
                           rows * columns * depth < kMinTiledProducts;
+  if (std::min(columns, depth) > 1) {
+    if (const auto product = plan_dequantizing(builder, layouts, a, b, target)) return *product;
+  }
+  if (std::min(rows, depth) > 1 && !dequantization_of(builder.graph(), a).empty() &&
+      !layouts.guess(builder.graph(), b).constant) {
+    const Value first = swap_last(builder, b);
+    if (const auto product = plan_dequantizing(builder, layouts, first, swap_last(builder, a), target))
+      return swap_last(builder, *product);
+  }
   if (lies_in_stored_panels(builder.graph(), layouts, b, last)) {
     if (!is_untiled) a = spread_over_sets(builder, layouts, a);
     return build_product(builder,

@@ -5,6 +5,7 @@
 #include "cuda/nvrtc.h"
 #include "driver/pass_runner.h"
 #include "passes/passes.h"
+#include "quantize/integers.h"
 #include "quantize/quantize.h"
 #include "support/overloaded.h"
 
@@ -18,7 +19,7 @@ class CpuBackend final : public Backend {
   Libraries libraries() const override { return {}; }
 
   void quantize(Graph& graph, PassRunner& passes) const override {
-    if (!quantize::is_requested(graph) && !quantize::has_byte_weights(graph)) return;
+    if (!quantize::is_requested(graph) && !quantize::may_multiply_bytes(graph)) return;
     passes.rewrite(graph, "quantize", quantize::quantize_weights);
   }
 

@@ -5,6 +5,7 @@
 #include "cpu/packing.h"
 #include "cpu/panels.h"
 #include "graph/attributes.h"
+#include "graph/dequantized.h"
 #include "graph/regions.h"
 #include "graph/rewrite.h"
 #include "passes/passes.h"
@@ -89,14 +90,15 @@ class OperandFinder {
         if (copies[operand.id]) operands.push_back(*copies[operand.id]);
       }
       if (op.is<op::Pack>() && !operands.empty()) {
-        add_quantized(op, operands[0]);
+        if (builder_.shape(operands[0]).size() == 1) add_quantized(op, operands[0]);
         copies[op.results[0].id] = operands[0];
       } else if (operands.size() == op.operands.size() && is_foldable(graph, op)) {
         const std::vector<Value> results = copy_op(builder_, graph, op, std::move(operands));
         for (size_t k = 0; k < results.size(); ++k) copies[op.results[k].id] = results[k];
       } else if (op.is<op::Matmul>()) {
         if (!add_matrix(graph, op, 1, copies)) add_matrix(graph, op, 0, copies);
-      } else if (op.is<op::Convolution>() && copies[op.operands[1].id]) {
+      } else if (op.is<op::Convolution>() && copies[op.operands[1].id] &&
+                 dequantization_of(graph, op.operands[1]).empty()) {
         add_filters(op, *copies[op.operands[1].id]);
       } else if (is_control(op)) {
         Copies inner(changing_inputs(op));
@@ -111,6 +113,7 @@ class OperandFinder {
   // The operand is often a view that repeats the weight for each item of a batch, whose size may be dynamic.
   bool add_matrix(const Graph& graph, const Op& matmul, size_t position, const Copies& copies) {
     Value source = matmul.operands[position];
+    if (!dequantization_of(graph, source).empty()) return false;  // Its bytes are read where they lie.
     const Type& type = graph.type(source);
     const Coords dims = dims_of(type.shape);
     Coords map = dims;

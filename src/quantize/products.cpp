@@ -52,32 +52,24 @@ Tensor with_one_tap(const Tensor& w) {
   return w.reshape({w.count(aten::axis_range(0, w.rank() - 2)), w.size(-2), 1, w.size(-1)});
 }
 
-}  // namespace
-
-Tensor linear(const Tensor& x, const Tensor& w, int bits) {
-  return multiply(x, encode(with_one_tap(w), bits), linear_domain(x, w));
-}
-
-Tensor integer_linear(const Tensor& x, const Tensor& w) {
-  const Domain domain = linear_domain(x, w);
+Tensor multiply_integers(const Tensor& x, const Tensor& w, const Domain& domain) {
   const Tensor groups = in_groups(x);
   const Tensor codes = x.with(x.builder().pack(groups.value(), linearize(dims_of(groups.shape()), groups.shape())));
   const Tensor sums = sum(codes.to(DType::I32), {x.rank()}).select(-1, 0);
-  return x.with(x.builder().quantized_dot({domain.with_elements(codes, domain.in_x),
-                                           domain.with_elements(encode_integers(with_one_tap(w)), domain.in_weight),
-                                           sums.view(domain.shape, domain.in_x).value()},
-                                          {}));
+  return x.with(x.builder().quantized_dot(
+      {domain.with_elements(codes, domain.in_x), domain.with_elements(encode_integers(w), domain.in_weight),
+       sums.view(domain.shape, domain.in_x).value()},
+      {.group_axes = domain.group_axes}));
 }
 
 // Over [group, pixel loops..., out, window..., groups of channels]. Each pixel of the input has scales of its own.
-Tensor convolution(const Tensor& input, const Tensor& w, const op::Convolution& attributes, const Shape& result,
-                   int bits) {
+Tensor convolve_in_groups(const Tensor& input, const Tensor& w, const op::Convolution& attributes, const Shape& result,
+                          const std::function<Tensor(const Tensor&, const Tensor&, const Domain&)>& product) {
   const int spatial = input.rank() - 2;
   const Shape kernel = w.shape();
   const Shape window(kernel.begin() + 2, kernel.end());
   const Expr outputs = floor_div(kernel[0], attributes.groups);
-  const Weight weight =
-      encode(w.move_axis(1, -1).reshape({attributes.groups, outputs, element_count(window), kernel[1]}), bits);
+  const Tensor weight = w.move_axis(1, -1).reshape({attributes.groups, outputs, element_count(window), kernel[1]});
   Shape image = input.move_axis(1, -1).shape();
   Shape pixels(result.begin() + 1, result.end());
   pixels[0] = result[0];
@@ -99,11 +91,34 @@ Tensor convolution(const Tensor& input, const Tensor& w, const op::Convolution& 
   for (int k = 0; k < spatial && !in_step; ++k)
     in_x.push_back(at[k + 2] * attributes.stride[k] + tap[k] * attributes.dilation[k]);
   in_x.insert(in_x.end(), {at[0], at.back()});
-  const Tensor sums = multiply(
+  const Tensor sums = product(
       input.move_axis(1, -1).reshape(image), weight,
       {shape, spatial + 1, in_x, {at[0], at[loops.size() + 1], linearize(tap, window) * shape.back() + at.back()}});
   pixels.push_back(kernel[0]);
   return sums.move_axis(0, -2).reshape(pixels).move_axis(-1, 1);
+}
+
+}  // namespace
+
+Tensor linear(const Tensor& x, const Tensor& w, int bits) {
+  return multiply(x, encode(with_one_tap(w), bits), linear_domain(x, w));
+}
+
+Tensor integer_linear(const Tensor& x, const Tensor& w) {
+  return multiply_integers(x, with_one_tap(w), linear_domain(x, w));
+}
+
+Tensor convolution(const Tensor& input, const Tensor& w, const op::Convolution& attributes, const Shape& result,
+                   int bits) {
+  return convolve_in_groups(input, w, attributes, result,
+                            [&](const Tensor& x, const Tensor& matrix, const Domain& domain) {
+                              return multiply(x, encode(matrix, bits), domain);
+                            });
+}
+
+Tensor integer_convolution(const Tensor& input, const Tensor& w, const op::Convolution& attributes,
+                           const Shape& result) {
+  return convolve_in_groups(input, w, attributes, result, multiply_integers);
 }
 
 Tensor lookup(const Tensor& table, const Tensor& index, op::Addressing addressing, int bits) {

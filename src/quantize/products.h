@@ -11,6 +11,8 @@ aten::Tensor linear(const aten::Tensor& x, const aten::Tensor& w, int bits);
 aten::Tensor integer_linear(const aten::Tensor& x, const aten::Tensor& w);
 aten::Tensor convolution(const aten::Tensor& input, const aten::Tensor& w, const op::Convolution& attributes,
                          const Shape& result, int bits);
+aten::Tensor integer_convolution(const aten::Tensor& input, const aten::Tensor& w, const op::Convolution& attributes,
+                                 const Shape& result);
 // The rows of `table` at `index`, as F32 [index's shape..., columns].
 aten::Tensor lookup(const aten::Tensor& table, const aten::Tensor& index, op::Addressing addressing, int bits);
 

@@ -6,6 +6,7 @@
 #include "graph/regions.h"
 #include "graph/repeats.h"
 #include "graph/rewrite.h"
+#include "quantize/integers.h"
 #include "quantize/precision.h"
 #include "quantize/products.h"
 
@@ -42,14 +43,6 @@ std::vector<int> find_bits(const Graph& graph, const std::vector<int>& inputs) {
     for (const Value result : op.results) bits[result.id] = most;
   }
   return bits;
-}
-
-// The I8 tensor that `x` was widened from.
-std::optional<Tensor> bytes_behind(const Tensor& x) {
-  const Op* op = x.builder().graph().producer(x.value());
-  if (op == nullptr || op->kind != op::Kind(op::Elementwise{Arith::Cast})) return std::nullopt;
-  const Tensor source = x.with(op->operands[0]);
-  return source.dtype() == DType::I8 ? std::optional(source) : std::nullopt;
 }
 
 bool gains(const Expr& columns, const Expr& taps, const Expr& channels) {
@@ -90,7 +83,7 @@ class Quantizer {
   }
 
   std::optional<Tensor> matmul(const Op& op, const Tensor& a, const Tensor& b) const {
-    if (a.dtype() == DType::I32) return integer_matmul(op, a, b);
+    if (auto exact = matmul_of_bytes({a, bits(op, 0) != kExact}, {b, bits(op, 1) != kExact})) return exact;
     const size_t side = is_weight(op, 1) ? 1 : 0;
     if (!is_weight(op, side) || bits(op, 1 - side) != kExact) return std::nullopt;
     const Tensor w = a.with(without_repeats(a.builder(), (side == 1 ? b.transpose(-1, -2) : a).value()));
@@ -99,16 +92,11 @@ class Quantizer {
     return linear(b.transpose(-1, -2), w, bits(op, side)).transpose(-1, -2);
   }
 
-  std::optional<Tensor> integer_matmul(const Op& op, const Tensor& a, const Tensor& b) const {
-    const std::optional<Tensor> x = bytes_behind(a);
-    const std::optional<Tensor> weights = bytes_behind(b);
-    if (!x || !weights || bits(op, 0) != kExact || bits(op, 1) != kIndifferent) return std::nullopt;
-    const Tensor w = weights->transpose(-1, -2);
-    return is_static(w) && gains(w.size(-2), 1, w.size(-1)) ? std::optional(integer_linear(*x, w)) : std::nullopt;
-  }
-
   std::optional<Tensor> convolve(const Op& op, const Tensor& input, const Tensor& w) const {
     const op::Convolution& attributes = *op.as<op::Convolution>();
+    if (auto exact =
+            convolution_of_bytes({input, bits(op, 0) != kExact}, w, attributes, graph_.type(op.results[0]).shape))
+      return exact;
     if (!is_weight(op, 1) || bits(op, 0) != kExact || !is_static(w) ||
         !gains(floor_div(w.size(0), attributes.groups), w.count(aten::axis_range(2, w.rank())), w.size(1))) {
       return std::nullopt;
@@ -137,11 +125,6 @@ class Quantizer {
 
 bool is_requested(const Graph& graph) {
   return std::ranges::any_of(graph.inputs(), [](const Input& input) { return input.bits != 0; });
-}
-
-bool has_byte_weights(const Graph& graph) {
-  return std::ranges::any_of(
-      graph.inputs(), [&](const Input& input) { return input.constant && graph.type(input.value).dtype == DType::I8; });
 }
 
 bool has_quantized_products(const Graph& graph) {

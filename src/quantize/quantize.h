@@ -8,8 +8,6 @@ namespace spotweld::quantize {
 // Whether an input of the graph asks for fewer bits.
 bool is_requested(const Graph& graph);
 
-// Whether it has frozen I8 weights, as a model does that was quantised elsewhere.
-bool has_byte_weights(const Graph& graph);
 bool has_quantized_products(const Graph& graph);
 
 // Quantises the weights that come from inputs with `bits`, and the activations that they multiply, wherever that is
