@@ -16,6 +16,9 @@ namespace {
 using loops::Instr;
 namespace ins = loops::ins;
 
+constexpr int kWidenedVectors = 8;  // In one iteration: a head of the usual size.
+constexpr int64_t kMinBlock = 32;   // Keys, over which the rescaling of earlier sums is spread.
+
 Vec exp(const Vec& x) { return emit_arith(Arith::Exp, std::array{x}, x.dtype)[0]; }
 
 class AttentionEmitter {
@@ -33,11 +36,17 @@ class AttentionEmitter {
         keys_(kernel_.extents[key_var_]),
         rows_(std::min<int64_t>(kernel_.tile.value().rows, keys_.range().hi)),
         width_(kernel_.tile.value().lanes) {
-    const int64_t fitting = function_.target().l1_bytes / 2 / (width_ * byte_size(dtype_));
+    const Expr& features = kernel_.extents[feature_var_];
+    const bool widens_values = is_widened(kernel_.body[attend_].operands[1], feature_var_);
+    const int64_t key_bytes = (width_ + (widens_values ? likely_extent(features) : 0)) * byte_size(dtype_);
+    const int64_t fitting = std::max(function_.target().l1_bytes / 2 / key_bytes, kMinBlock);
     block_ = ceil_div(keys_.is_constant() ? ceil_div(keys_, ceil_div(keys_, fitting)) : fitting, rows_).value() * rows_;
     // A last tile that steps back to stay whole may begin before its block.
     scores_ = emitter.allocate_scratch(dtype_, (rows_ + block_) * width_) + rows_ * width_;
     mixed_ = emitter.allocate_scratch(dtype_, kernel_.extents[feature_var_] * width_);
+    if (product_ && is_widened(kernel_.body[*product_].operands[0], kernel_.rank() - 1))
+      wide_keys_ = emitter.allocate_scratch(dtype_, rows_ * padded(kernel_.extents.back()));
+    if (widens_values) wide_values_ = emitter.allocate_scratch(dtype_, block_ * padded(features));
   }
 
   Expr run() {
@@ -57,6 +66,33 @@ class AttentionEmitter {
     Variable largest;
     Variable total;
   };
+
+  // Whether `id` widens a half type that is contiguous along `var`.
+  bool is_widened(Id id, int var) const {
+    const Instr& cast = kernel_.body[id];
+    if (cast.kind != ins::Kind(ins::Apply{Arith::Cast})) return false;
+    const Instr& load = kernel_.body[cast.operands[0]];
+    return load.is<ins::Load>() && coefficient(load.index, VarKind::Loop, var) == 1;
+  }
+
+  Expr padded(const Expr& extent) const { return ceil_div(extent, schedule_.lanes) * schedule_.lanes; }
+
+  // Copies the values of `id` along `var`. That is far cheaper than widening each as it is broadcast.
+  void widen(Id id, int var, Coords vars, const Pointer& to) {
+    const int lanes = schedule_.lanes;
+    const Axis axis = uniform_axis(kernel_.extents[var], int64_t{kWidenedVectors} * lanes, lanes);
+    for_each_step(emitter_, axis, 0, axis.steps(), [&](const Step& step) {
+      for (const Step& vector : vectors_of(step, lanes)) {
+        vars[var] = vector.start + lane(static_cast<int>(vector.width));
+        Point at = emitter_.point(vars, lanes, static_cast<int>(vector.width), vector.missing);
+        function_.store(to + emitter_.scalar(vector.start), broadcast(emitter_.value(at, id), lanes));
+      }
+    });
+  }
+
+  Vec element(const Pointer& rows, const Expr& offset) const {
+    return function_.load(rows + emitter_.scalar(offset - offset.offset()) + offset.offset(), 1);
+  }
 
   Pointer slot(const Pointer& rows, const Expr& row, int64_t vector) const {
     return rows + emitter_.scalar((row - row.offset()) * width_) + (row.offset() * width_ + vector * schedule_.lanes);
@@ -88,14 +124,14 @@ class AttentionEmitter {
       softmax.push_back({function_.variable(splat(Scalar::lowest(dtype_))), function_.variable(zero())});
     }
     for_each_feature([&](const Pointer& sum, size_t) { function_.store(sum, zero()); });
-    emitter_.loop(ceil_div(keys_, block_), [&](const Expr& block) {
-      const Expr first = block * block_;
-      const Expr end = emitter_.name(min(first + block_, keys_));
-      emitter_.when_positive(is_visible(panel, first, end), [&] {
-        emitter_.when_positive(keys_ - rows_ + 1, [&] { multiply_keys(first, end, rows_); });
-        emitter_.when_positive(rows_ - keys_, [&] { multiply_keys(first, end, 1); });
-        mix_values(first, end, weigh(first, end, softmax));
-      });
+    const auto [first_key, end_key] = span_of(panel);
+    emitter_.loop(ceil_div(end_key - first_key, block_), [&](const Expr& block) {
+      const Expr first = first_key == 0 ? block * block_
+                                        : emitter_.name(emitter_.scalar(first_key + block * block_), first_key.range());
+      const Expr end = emitter_.name(min(first + block_, end_key));
+      emitter_.when_positive(keys_ - rows_ + 1, [&] { multiply_keys(first, end, end_key, rows_); });
+      emitter_.when_positive(rows_ - keys_, [&] { multiply_keys(first, end, end_key, 1); });
+      mix_values(first, end, weigh(first, end, softmax));
     });
     std::vector<Vec> scales;
     for (const Running& running : softmax) {
@@ -113,39 +149,46 @@ class AttentionEmitter {
     });
   }
 
-  // Positive unless a causal mask hides the whole block from the whole panel. Attention written by hand must still
-  // multiply hidden values by zero, as they may be NaN.
-  Expr is_visible(const Step& panel, const Expr& first, const Expr& end) const {
-    const Instr& score = kernel_.body[kernel_.body[attend_].operands[0]];
-    if (!kernel_.body[attend_].as<ins::Attend>()->zero_if_masked || score.kind != ins::Kind(ins::Apply{Arith::Select}))
-      return 1;
-    const Instr& condition = kernel_.body[score.operands[0]];
-    const auto by_query = coefficient(condition.index, VarKind::Loop, schedule_.lane_var);
-    const auto by_key = coefficient(condition.index, VarKind::Loop, key_var_);
-    if (!condition.is<ins::Holds>() || !by_query || !by_key || condition.index.uses(VarKind::Value) ||
-        kernel_.body[score.operands[2]].kind != ins::Kind(ins::Constant{Scalar::lowest(dtype_)})) {
-      return 1;
-    }
-    Coords best = vars_;
-    best[schedule_.lane_var] = panel.start + (*by_query > 0 ? panel.width - 1 : 0);
-    best[key_var_] = *by_key > 0 ? end - 1 : first;
-    return substitute(condition.index, VarKind::Loop, best) + 1;
+  // From the first key that any of the panel's queries sees, to the end of the last.
+  std::pair<Expr, Expr> span_of(const Step& panel) {
+    const std::vector<Id>& operands = kernel_.body[attend_].operands;
+    if (operands.size() == 2) return {0, keys_};
+    const Variable first = function_.variable(emitter_.scalar(keys_));
+    const Variable end = function_.variable(function_.index(0));
+    emitter_.loop(panel.count(), [&](const Expr& query) {
+      Coords vars = vars_;
+      vars[schedule_.lane_var] = panel.start + query;
+      first.set(min(first.get(), element_at(emitter_, vars, operands[2], schedule_.lane_var, 0)));
+      end.set(max(end.get(), element_at(emitter_, vars, operands[3], schedule_.lane_var, 0)));
+    });
+    const Range range{0, keys_.range().hi};
+    return {emitter_.name(max(first.get(), function_.index(0)), range),
+            emitter_.name(min(end.get(), emitter_.scalar(keys_)), range)};
   }
 
   // In tiles of `rows` keys, of which there are at least so many.
-  void multiply_keys(const Expr& first, const Expr& end, int64_t rows) {
+  void multiply_keys(const Expr& first, const Expr& end, const Expr& end_key, int64_t rows) {
     if (!product_) return;  // The scores turned out not to depend on it.
     const std::vector<Id>& operands = kernel_.body[*product_].operands;
     const Axis depth =
         uniform_axis(kernel_.extents.back(), rows < rows_ ? 1 : depth_unroll(rows, std::ssize(vectors_)));
     emitter_.loop(0, ceil_div(end - first, rows), {0, block_ / rows - 1}, [&](const Expr& number) {
-      vars_[key_var_] = emitter_.name(min(first + number * rows, keys_ - rows));
+      vars_[key_var_] = emitter_.name(min(first + number * rows, max(end_key - rows, 0)));
+      const Expr stride = padded(kernel_.extents.back());
+      for (int64_t row = 0; wide_keys_ && row < rows; ++row) {
+        Coords vars = vars_;
+        vars[key_var_] = vars[key_var_] + row;
+        widen(operands[0], kernel_.rank() - 1, std::move(vars), *wide_keys_ + emitter_.scalar(row * stride));
+      }
+      const auto key = [&](int64_t row) {
+        return wide_keys_ ? element(*wide_keys_, row * stride + vars_.back())
+                          : element_at(emitter_, vars_, operands[0], key_var_, row);
+      };
       RegisterTile tile(function_, dtype_, rows, std::ssize(vectors_), schedule_.lanes);
       for_each_step(emitter_, depth, 0, depth.steps(), [&](const Step& step) {
         for (int64_t k = 0; k < step.width; ++k) {
           vars_.back() = step.start + k;
-          tile.add_products([&](int64_t row) { return element_at(emitter_, vars_, operands[0], key_var_, row); },
-                            vectors_at(emitter_, vars_, operands[1], schedule_.lanes, vectors_));
+          tile.add_products(key, vectors_at(emitter_, vars_, operands[1], schedule_.lanes, vectors_));
         }
       });
       tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
@@ -196,6 +239,12 @@ class AttentionEmitter {
   void mix_values(const Expr& first, const Expr& end, const std::vector<Vec>& factors) {
     const Axis features = uniform_axis(kernel_.extents[feature_var_], kernel_.tile.value().rows);
     const Id value = kernel_.body[attend_].operands[1];
+    const Expr stride = padded(kernel_.extents[feature_var_]);
+    if (wide_values_) {
+      for_each_key(first, end, [&](const Expr& row) {
+        widen(value, feature_var_, vars_, *wide_values_ + emitter_.scalar(row * stride));
+      });
+    }
     for_each_step(emitter_, features, 0, features.steps(), [&](const Step& step) {
       vars_[feature_var_] = step.start;
       RegisterTile tile(function_, dtype_, step.width, std::ssize(vectors_), schedule_.lanes);
@@ -203,7 +252,11 @@ class AttentionEmitter {
         std::vector<Vec> weights;
         weights.reserve(vectors_.size());
         for (int64_t k = 0; k < std::ssize(vectors_); ++k) weights.push_back(load(slot(scores_, row, k)));
-        tile.add_products([&](int64_t k) { return element_at(emitter_, vars_, value, feature_var_, k); }, weights);
+        const auto feature = [&](int64_t k) {
+          return wide_values_ ? element(*wide_values_, row * stride + step.start + k)
+                              : element_at(emitter_, vars_, value, feature_var_, k);
+        };
+        tile.add_products(feature, weights);
       });
       tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
         const Pointer place = slot(mixed_, step.start + row, vector);
@@ -224,9 +277,11 @@ class AttentionEmitter {
   Expr keys_;
   int64_t rows_;
   int64_t width_;
-  int64_t block_ = 1;  // Keys.
-  Pointer scores_;     // [key in block][query in panel]
-  Pointer mixed_;      // [feature][query in panel]
+  int64_t block_ = 1;                   // Keys.
+  Pointer scores_;                      // [key in block][query in panel]
+  Pointer mixed_;                       // [feature][query in panel]
+  std::optional<Pointer> wide_keys_;    // [key in tile][depth]
+  std::optional<Pointer> wide_values_;  // [key in block][feature]
 
   Coords vars_;                // Where the loops being emitted stand.
   std::vector<Step> vectors_;  // Of the panel being emitted.
@@ -234,6 +289,8 @@ class AttentionEmitter {
 
 }  // namespace
 
-Expr emit_attention(Emitter& emitter, const Schedule& schedule) { return AttentionEmitter(emitter, schedule).run(); }
+Expr emit_attention(Emitter& emitter, const Schedule& schedule) {
+  return schedule.decoding ? emit_decoding(emitter, schedule) : AttentionEmitter(emitter, schedule).run();
+}
 
 }  // namespace spotweld::cpu

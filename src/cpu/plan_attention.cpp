@@ -1,13 +1,29 @@
 // Attention runs with its lanes along the queries, so they are packed into panels, and so is any mask that changes with
 // both query and key. Keys and values are read where they lie.
 #include "cpu/packing.h"
+#include "cpu/plan_decoding.h"
 #include "cpu/tile.h"
 #include "graph/repeats.h"
 
 namespace spotweld::cpu {
+namespace {
+
+constexpr int64_t kMinPanelQueries = 8;  // Fewer would fill too little of a vector.
+// Decoding keeps partial results for each query, so it does not suit a size that may grow past this.
+constexpr int64_t kMaxDecodedQueries = 32;
+
+bool has_few_queries(const Expr& queries) {
+  return estimate(queries) < kMinPanelQueries && queries.range().hi <= kMaxDecodedQueries;
+}
+
+}  // namespace
 
 Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
                      const Target& target) {
+  if (has_few_queries(builder.shape(operands[0]).end()[-2]) && builder.shape(operands[0]).back().is_constant() &&
+      builder.shape(operands[2]).back().is_constant()) {
+    return plan_decoding(builder, layouts, op, std::move(operands), target);
+  }
   const Shape keys = builder.shape(operands[1]);
   const int rank = static_cast<int>(keys.size());
   op::Attention attention = *op.as<op::Attention>();
@@ -15,22 +31,24 @@ Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std
                                     arithmetic_type(builder.dtype(operands[0])), 0, target)
                             .tile;
   attention.tile = tile;
-  for (size_t k = 0; k < operands.size(); ++k) {
+  for (size_t k = 0; k < operands.size() - (attention.spans ? 2 : 0); ++k) {
     const Shape shape = builder.shape(operands[k]);
     const LayoutGuess guess = layouts.guess(builder.graph(), operands[k]);
     const Op* producer = builder.graph().producer(operands[k]);
     const bool generated = producer != nullptr && producer->operands.empty();
     const bool side_of_both = k > 2 && !generated && guess.stride(rank - 1) != 0 && guess.stride(rank - 2) != 0;
+    // Widening beforehand would read all the keys, so with spans the kernel widens those that it reads.
+    const bool widens = is_half(builder.dtype(operands[k])) && !(attention.spans && guess.stride(rank - 1) == 1);
     if (k == 0 || side_of_both) {
       const Value distinct = without_repeats(builder, operands[k]);
       const Value columns = swap_last(builder, k == 0 ? widen(builder, distinct) : distinct);
       operands[k] = builder.broadcast(swap_last(builder, pack_panels(builder, columns, rank - 2, tile.lanes)), shape);
-    } else if (k <= 2 && (!guess.is_regular(rank) || is_half(builder.dtype(operands[k])))) {
+    } else if (k <= 2 && (!guess.is_regular(rank) || widens)) {
       const Value distinct = widen(builder, without_repeats(builder, operands[k]));
       operands[k] = builder.broadcast(pack_dense(builder, distinct, sequence(0, rank)), shape);
     }
   }
-  const Value mixed = builder.attention(std::move(operands), attention, op.regions[0]);
+  const Value mixed = builder.attention(std::move(operands), attention, op.regions[0])[0];
   const Shape shape = builder.shape(mixed);
   if (rank < 3 || shape[0] == 1 || shape.back().is_constant()) return mixed;
   // The next matmul runs along all the batch's queries. They lie in one line, so that it need not divide by a size.

@@ -20,8 +20,9 @@ namespace ins = loops::ins;
 
 // Costs are in vector instructions, of which a core retires about two in a cycle.
 constexpr double kCyclesPerInstruction = 0.5;
-constexpr double kAccessCost = 3;         // A vector from the second-level cache.
-constexpr double kGatherCostPerLane = 4;  // Between Intel's gathers and AMD's.
+constexpr double kMemoryBytesPerCycle = 4;  // What one core reads from main memory.
+constexpr double kAccessCost = 3;           // A vector from the second-level cache.
+constexpr double kGatherCostPerLane = 4;    // Between Intel's gathers and AMD's.
 constexpr double kScatterCostPerLane = 6;
 constexpr double kFarScalarCost = 2;  // One element, on another cache line than the one before.
 constexpr double kTurnCost = 2;       // A vector's share of each level of a transpose, and of its trip through scratch.
@@ -133,6 +134,14 @@ Schedule contraction_schedule(const Kernel& kernel, const Target& target) {
     return {Family::Winograd, lanes, kernel.parallel - 1, -1, {}, winograd->cycles};
   }
   auto products = static_cast<double>(likely_extent(element_count(kernel.extents)));
+  if (attends_in_pieces(kernel)) {  // Loads and sums across lanes take about as long again as the two products.
+    const double vectors = products / static_cast<double>(kernel.extents.back().value() * lanes);
+    return {.family = Family::Attention,
+            .lanes = lanes,
+            .lane_var = kernel.parallel - 1,
+            .cycles = 4 * kCyclesPerInstruction * vectors,
+            .decoding = true};
+  }
   if (attend) {  // Each product runs over only one of the two feature variables.
     products *= 1 / static_cast<double>(likely_extent(kernel.extents.back())) +
                 1 / static_cast<double>(likely_extent(kernel.extents[kernel.parallel - 2]));
@@ -158,8 +167,17 @@ Schedule quantized_schedule(const Kernel& kernel, const Target& target) {
             {},
             kCyclesPerInstruction * vectors * static_cast<double>(cost_of(kernel.body))};
   }
-  // One instruction multiplies four times as many bytes as floats, but may need another to add them up.
-  return {Family::QuantizedContraction, lanes, kernel.parallel - 1, -1, {}, kCyclesPerInstruction * vectors / 2};
+  // One instruction multiplies four times as many bytes as floats, but may need another to add them up. With few rows,
+  // reading the weights takes longer.
+  const Id weights = kernel.body[loops::find<ins::ByteProduct>(kernel).value()].operands[1];
+  const std::vector<Access> all = accesses(kernel);
+  const auto bytes = static_cast<double>(std::ranges::find(all, weights, &Access::id)->bytes);
+  return {Family::QuantizedContraction,
+          lanes,
+          kernel.parallel - 1,
+          -1,
+          {},
+          std::max(kCyclesPerInstruction * vectors / 2, bytes / kMemoryBytesPerCycle)};
 }
 
 }  // namespace
@@ -204,9 +222,10 @@ std::string to_string(const Schedule& schedule) {
   static constexpr std::array kFamilies = {"across rows", "along the row", "transposed", "contraction",
                                            "Winograd",    "attention",     "quantise",   "quantised contraction"};
   if (schedule.lane_var < 0) return "scalar";
-  return fmt::format("{}, {} lanes along i{}{}{}", kFamilies.at(static_cast<size_t>(schedule.family)), schedule.lanes,
-                     schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var),
-                     schedule.blocking ? ", " + to_string(*schedule.blocking) : "");
+  return fmt::format(
+      "{}, {} lanes along i{}{}{}", schedule.decoding ? "decoding" : kFamilies.at(static_cast<size_t>(schedule.family)),
+      schedule.lanes, schedule.lane_var, schedule.cross_var < 0 ? "" : fmt::format(" and i{}", schedule.cross_var),
+      schedule.blocking ? ", " + to_string(*schedule.blocking) : "");
 }
 
 }  // namespace spotweld::cpu

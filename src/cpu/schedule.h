@@ -28,6 +28,7 @@ struct Schedule {
   std::vector<Id> turned = {};                      // ...and the accesses that are contiguous along it.
   double cycles = 0;                                // An estimate for the whole kernel.
   std::optional<Blocking> blocking = std::nullopt;  // Of a Contraction.
+  bool decoding = false;  // Attention over one piece of the keys, for the few queries that share them.
 };
 
 Schedule choose_schedule(const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target);
@@ -39,6 +40,7 @@ Expr emit_transposed(Emitter& emitter, const Schedule& schedule);
 Expr emit_contraction(Emitter& emitter, const Schedule& schedule);
 Expr emit_winograd(Emitter& emitter, const Schedule& schedule);
 Expr emit_attention(Emitter& emitter, const Schedule& schedule);
+Expr emit_decoding(Emitter& emitter, const Schedule& schedule);  // For emit_attention.
 Expr emit_quantize(Emitter& emitter, const Schedule& schedule);
 Expr emit_quantized_contraction(Emitter& emitter, const Schedule& schedule);
 

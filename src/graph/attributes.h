@@ -87,6 +87,8 @@ void for_each_attribute(Visit visit, First& first, Rest&... rest) {
     field("groups", &K::groups);
   } else if constexpr (std::is_same_v<K, Attention>) {
     field("zero_if_masked", &K::zero_if_masked);
+    field("spans", &K::spans);
+    field("partial", &K::partial);
     field("tile", &K::tile);
   } else if constexpr (std::is_same_v<K, QuantizedDot>) {
     field("bits", &K::bits);

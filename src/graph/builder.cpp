@@ -300,8 +300,8 @@ Value Builder::convolution(Value input, Value weight, op::Convolution convolutio
   return append_unless_empty(draft(std::move(convolution), {input, weight}))[0];
 }
 
-Value Builder::attention(std::vector<Value> operands, op::Attention attention, Graph score) {
-  return append(draft(attention, std::move(operands), {}, {std::move(score)}))[0];
+std::vector<Value> Builder::attention(std::vector<Value> operands, op::Attention attention, Graph score) {
+  return append(draft(attention, std::move(operands), {}, {std::move(score)}));
 }
 
 std::vector<Value> Builder::quantize(Value source) { return append(draft(op::Quantize{}, {source})); }

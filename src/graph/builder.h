@@ -57,8 +57,9 @@ class Builder {
   Value scatter(Value base, Value updates, std::vector<Value> indices, op::Scatter scatter);
   Value matmul(Value a, Value b);
   Value convolution(Value input, Value weight, op::Convolution convolution);
-  Value attention(std::vector<Value> operands, op::Attention attention, Graph score);  // No operand is empty.
-  std::vector<Value> quantize(Value source);  // Neither takes an empty operand.
+  // None of these three takes an empty operand.
+  std::vector<Value> attention(std::vector<Value> operands, op::Attention attention, Graph score);
+  std::vector<Value> quantize(Value source);
   Value quantized_dot(std::vector<Value> operands, op::QuantizedDot dot);
 
   // `result` gives a convolution its shape and a matmul its dtype.

@@ -171,6 +171,13 @@ struct Convolution {
 // element of q times the transpose of k and an element of each side, all 0-d, with Constant and Elementwise ops.
 struct Attention {
   bool zero_if_masked = false;  // A row whose scores are all minus infinity gives zeros, and not NaN.
+  // Two I64 operands [batch..., m] follow the sides: each query's first key, and the end of its keys. Keys outside that
+  // span have no weight, so they need not be read.
+  bool spans = false;
+  // The spans are [batch...], and keys outside them never count. The softmax is left unfinished, so that pieces can be
+  // joined: the results are the values weighted by exp(score - largest) [batch..., m, e], the largest score
+  // [batch..., m], and the total of the weights [batch..., m].
+  bool partial = false;
   std::optional<Tile> tile = std::nullopt;
   bool operator==(const Attention&) const = default;
 };

@@ -344,7 +344,7 @@ struct Rules {
     return {tensor(scaled ? DType::F32 : DType::I32, shape)};
   }
 
-  Types operator()(const op::Attention& /*attention*/) const {
+  Types operator()(const op::Attention& attention) const {
     const DType dtype = arithmetic_type(operand(0).dtype);
     ensure(is_float(dtype) && operand(0).rank() >= 2 && operand(2).rank() >= 2, "the operands are float matrices");
     const auto matrix = [&](const Expr& rows, const Expr& columns) {
@@ -358,17 +358,26 @@ struct Rules {
     ensure(operand(1).shape == matrix(n, operand(0).shape.back()) && operand(2).shape == matrix(n, e),
            "the keys or values do not match the queries");
     const Graph& score = scalar_region();
-    ensure(score.inputs().size() == operands.size() - 2 && score.outputs().size() == 1 &&
+    const size_t first_span = operands.size() - (attention.spans ? 2 : 0);
+    ensure(first_span >= 3 && score.inputs().size() == first_span - 2 && score.outputs().size() == 1 &&
                same_elements(score.type(score.inputs()[0].value), {dtype}) &&
                same_elements(score.type(score.outputs()[0]), {dtype}),
            "the region takes a product and each side, and returns a score");
-    for (size_t k = 1; k < operands.size(); ++k) {
+    for (size_t k = 1; k < first_span; ++k) {
       ensure(k < 3 ? arithmetic_type(operand(k).dtype) == dtype
                    : operand(k).shape == matrix(m, n) &&
                          same_elements(score.type(score.inputs()[k - 2].value), {operand(k).dtype}),
              "an operand has the wrong type");
     }
-    return {tensor(dtype, matrix(e, m))};
+    const Shape queries(operand(0).shape.begin(), operand(0).shape.end() - 1);
+    for (size_t k = first_span; k < operands.size(); ++k) {
+      ensure(operand(k).dtype == DType::I64 &&
+                 operand(k).shape == Shape(queries.begin(), queries.end() - (attention.partial ? 1 : 0)),
+             "a span has the wrong type");
+    }
+    if (!attention.partial) return {tensor(dtype, matrix(e, m))};
+    ensure(attention.spans, "partial attention has spans");
+    return {tensor(dtype, matrix(m, e)), tensor(dtype, queries), tensor(dtype, queries)};
   }
 
   // The types that a region of a Branch or Loop returns.

@@ -178,6 +178,11 @@ bool is_copy(const Kernel& kernel) {
   return body.size() == 2 && body[0].is<ins::Load>() && body[1].kind == ins::Kind(ins::Store{});
 }
 
+bool attends_in_pieces(const Kernel& kernel) {
+  const std::optional<Id> attend = find<ins::Attend>(kernel);
+  return attend && kernel.body[*attend].as<ins::Attend>()->partial;
+}
+
 bool has_ordered_row(const Kernel& kernel) {
   return kernel.scatters || contains<ins::Scan>(kernel) || contains<ins::Sort>(kernel) ||
          contains<ins::Quantize>(kernel);

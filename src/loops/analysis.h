@@ -62,6 +62,8 @@ bool contains(const Kernel& kernel) {
 
 // Whether the kernel only moves elements, from one load to one store.
 bool is_copy(const Kernel& kernel);
+// Whether it is attention that leaves its softmax unfinished.
+bool attends_in_pieces(const Kernel& kernel);
 // Whether the result depends on the order of the row.
 bool has_ordered_row(const Kernel& kernel);
 

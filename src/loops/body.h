@@ -88,10 +88,11 @@ struct ByteProduct {
   bool operator==(const ByteProduct&) const = default;
 };
 
-// (score, value) -> the values along the row, weighted by the softmax of the scores, in one pass with a running
-// maximum.
+// (score, value), or (score, value, first key, end of the keys) -> the values along the row, weighted by the softmax of
+// the scores, in one pass with a running maximum. op::Attention describes the attributes, and a partial one's results.
 struct Attend {
   bool zero_if_masked = false;
+  bool partial = false;
   bool operator==(const Attend&) const = default;
 };
 

@@ -24,6 +24,7 @@ std::optional<Refusal> refuse_outright(const Kernel& first, const Kernel& second
   if (first.scatters || second.scatters) return "a scatter needs all of its target";
   if (contains<ins::Sort>(first) || contains<ins::Sort>(second)) return "a sort runs one element at a time";
   if (contains<ins::Quantize>(first) || contains<ins::Quantize>(second)) return "quantising works on whole groups";
+  if (attends_in_pieces(first)) return "the pieces of a softmax must all be finished first";
   if (second.tile) return "a contraction reads each element many times";
   if (cost_of(first.body) + cost_of(second.body) > kMaxKernelCost) return "the kernel would be too long";
   if ((first.has_row() && transposes(second) && !second.has_row()) ||

@@ -85,7 +85,9 @@ class BodyPrinter {
               return fmt::format(" below {}{}{}", to_string(instr.index), indirect.wrap ? " wrap" : "", outside);
             },
             [&](const ins::Reduce&) { return instr.index == 0 ? "" : " at " + name(instr.index); },
-            [](const ins::Attend& attend) { return std::string(attend.zero_if_masked ? " or zero" : ""); },
+            [](const ins::Attend& attend) {
+              return std::string(attend.partial ? " partial" : (attend.zero_if_masked ? " or zero" : ""));
+            },
             [](const ins::ByteProduct& product) {
               return fmt::format(" of {} bits{}", product.bits, product.limited ? " limited" : "");
             },

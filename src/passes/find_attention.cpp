@@ -5,20 +5,17 @@
 #include <set>
 
 #include "graph/rewrite.h"
+#include "passes/key_spans.h"
 #include "passes/passes.h"
 
 namespace spotweld {
 namespace {
 
-constexpr int64_t kMinQueries = 8;  // Fewer would fill too little of a vector, and their scores are small anyway.
+// With fewer queries than this and fewer keys than that, the scores are too few to be worth a schedule of their own.
+constexpr int64_t kMinQueries = 8;
+constexpr int64_t kMinKeys = 64;
 constexpr int kMaxScoreOps = 32;
-
-// The element `coords` of a value that is no view.
-struct Site {
-  Value value;
-  Coords coords;
-  bool operator==(const Site&) const = default;
-};
+constexpr int kMaxMaskOperands = 24;  // Enough for a causal mask with a window and padding.
 
 class Match {
  public:
@@ -38,7 +35,7 @@ class Match {
     values_ = second->operands[1];
     scores_shape_ = graph_.type(second->operands[0]).shape;
     dims_ = dims_of(scores_shape_);
-    if (query_count() < kMinQueries || scores_shape_.back() == 1 || shape.back() == 1) return false;
+    if (scores_shape_.back() == 1 || shape.back() == 1) return false;
     Site weights = resolve(second->operands[0], dims_);
     std::optional<Site> scale;
     if (second != &last) {
@@ -49,7 +46,10 @@ class Match {
       scale = operand(weights, 1);
       weights = operand(weights, 0);
     }
-    return scale && softmax(weights, *scale) && (second == &last || zero_if_masked_);
+    if (!scale || !softmax(weights, *scale) || (second != &last && !zero_if_masked_)) return false;
+    const Expr& depth = graph_.type(graph_.producer(first_.value().value)->operands[0]).shape.back();
+    return query_count() >= kMinQueries ||
+           (scores_shape_.back().range().hi >= kMinKeys && depth.is_constant() && shape.back().is_constant());
   }
 
   // Whether all that depends on the first product is used only on the way to `last`.
@@ -75,12 +75,26 @@ class Match {
       const Coords dims = dims_of(shape);
       Coords map(first.coords.begin(), first.coords.end() - 2);
       map.insert(map.end(), {dims.end()[side - 2], dims.end()[-1 - side]});
-      return builder.view(renamed[product.operands[side].id], shape, std::move(map));
+      return std::pair(shape, before_widening(site_at(graph_, product.operands[side], std::move(map))));
     };
-    std::vector<Value> operands = {factor(0), factor(1), renamed[values_.id]};
-    for (const Site& side : sides_)
-      operands.push_back(builder.view(renamed[side.value.id], scores_shape_, side.coords));
-    const Value transposed = builder.attention(std::move(operands), {zero_if_masked_}, std::move(region_));
+    const auto [query_shape, queries] = factor(0);
+    const auto [key_shape, keys] = factor(1);
+    const Shape& value_shape = graph_.type(values_).shape;
+    const Site values = before_widening(site_at(graph_, values_, dims_of(value_shape)));
+    const auto view = [&](const Site& site, const Shape& shape) {
+      return builder.view(renamed[site.value.id], shape, site.coords);
+    };
+    std::vector<Value> operands = {view(queries, query_shape), view(keys, key_shape), view(values, value_shape)};
+    for (const Site& side : sides_) operands.push_back(view(side, scores_shape_));
+    const auto has_product = [&](const Site& site) {
+      budget_ = 4 * kMaxScoreOps;
+      return leads_to_product(site);
+    };
+    const std::vector<Value> spans = find_key_spans(
+        graph_, {scores_shape_, score_, has_product, keys.value, values.value, zero_if_masked_}, builder, renamed);
+    operands.insert(operands.end(), spans.begin(), spans.end());
+    const Value transposed =
+        builder.attention(std::move(operands), {zero_if_masked_, !spans.empty()}, std::move(region_))[0];
     Shape shape = builder.shape(transposed);
     std::swap(shape.end()[-2], shape.back());
     Coords map = dims_of(shape);
@@ -91,6 +105,13 @@ class Match {
  private:
   int rank() const { return static_cast<int>(dims_.size()); }
   int64_t query_count() const { return estimate(scores_shape_.end()[-2]); }
+
+  // The kernel widens half types as it reads them, so a cache needs no wide copy.
+  Site before_widening(const Site& site) const {
+    if (!is(site, Arith::Cast)) return site;
+    const Site source = operand_of(graph_, site, 0);
+    return arithmetic_type(graph_.type(source.value).dtype) == graph_.type(site.value).dtype ? source : site;
+  }
 
   Site resolve(Value value, Coords coords) {
     for (const Op* op = graph_.producer(value); op != nullptr && op->is<op::View>(); op = graph_.producer(value)) {
@@ -107,13 +128,9 @@ class Match {
   }
   template <class Kind>
   const Kind* kind(const Site& site) const {
-    const Op* op = graph_.producer(site.value);
-    return op != nullptr ? op->as<Kind>() : nullptr;
+    return kind_of<Kind>(graph_, site);
   }
-  bool is(const Site& site, Arith arith) const {
-    const auto* elementwise = kind<op::Elementwise>(site);
-    return elementwise != nullptr && elementwise->arith == arith;
-  }
+  bool is(const Site& site, Arith arith) const { return applies(graph_, site, arith); }
   bool is(const Site& site, double value) const {
     const auto* constant = kind<op::Constant>(site);
     return constant != nullptr && constant->value.as_float() == value;
@@ -160,8 +177,9 @@ class Match {
     const DType dtype = graph_.type(score.value).dtype;
     product_ = region_.add_input("product", {dtype});
     if (!leads_to_product(score) || dtype != arithmetic_type(graph_.type(values_).dtype)) return false;
+    score_ = score;
     region_.set_outputs({copy(score)});
-    return graph_.type(first_.value().value).dtype == dtype && region_.ops().size() <= kMaxScoreOps;
+    return graph_.type(first_.value().value).dtype == dtype && region_.ops().size() <= kMaxScoreOps + kMaxMaskOperands;
   }
 
   bool is_elementwise(const Site& site) const {
@@ -187,6 +205,28 @@ class Match {
            !any_operand(site, [&](const Site& next) { return !is_generated(next); }) && budget_ > 0;
   }
 
+  // Whether it would take as much memory as the scores of one head.
+  bool is_matrix(const Site& site) const {
+    return changes_along(graph_, site, rank() - 1) &&
+           (changes_along(graph_, site, rank() - 2) || scores_shape_.end()[-2] == 1);
+  }
+
+  // Whether a few operations compute it from vectors along the queries or the keys, as with a cache's mask.
+  bool is_made_of_vectors(const Site& site) {
+    if (!is_matrix(site) || kind<op::Iota>(site) != nullptr) return true;
+    if (!is_elementwise(site)) return scores_shape_.end()[-2] == 1;
+    return info(kind<op::Elementwise>(site)->arith).cost <= info(Arith::Max).cost &&
+           !any_operand(site, [&](const Site& next) { return !is_made_of_vectors(next); }) && budget_ > 0;
+  }
+
+  bool belongs_in_region(const Site& site) {
+    if (!is_elementwise(site) || copied_.size() > kMaxScoreOps) return false;
+    budget_ = 4 * kMaxScoreOps;
+    if (leads_to_product(site) || is_generated(site)) return true;
+    budget_ = kMaxMaskOperands;
+    return is_matrix(site) && is_made_of_vectors(site);
+  }
+
   // The search stops, with a no, when its budget is spent.
   template <class Test>
   bool any_operand(const Site& site, const Test& test) {
@@ -203,9 +243,8 @@ class Match {
     const auto known = std::ranges::find(copied_, site, &std::pair<Site, Value>::first);
     if (known != copied_.end()) return known->second;
     const DType dtype = graph_.type(site.value).dtype;
-    budget_ = 4 * kMaxScoreOps;
     Value value;
-    if (is_elementwise(site) && copied_.size() <= kMaxScoreOps && (leads_to_product(site) || is_generated(site))) {
+    if (belongs_in_region(site)) {
       const Op& op = *graph_.producer(site.value);
       std::vector<Value> operands;
       for (size_t k = 0; k < op.operands.size(); ++k) operands.push_back(copy(operand(site, k)));
@@ -223,6 +262,7 @@ class Match {
   Coords dims_;
   Value values_;
   std::optional<Site> first_;  // The product of queries and keys.
+  Site score_;
   bool zero_if_masked_ = false;
   int budget_ = 4 * kMaxScoreOps;
 

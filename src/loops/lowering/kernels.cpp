@@ -122,32 +122,42 @@ void lower_scatter(Lowering& lowering, const Op& op) {
   lowering.home(op.results[0]) = home;
 }
 
-// Over [batch..., e, m], with the row [n, d].
+// Over the first result, with the row [n, d].
 void lower_attention(Lowering& lowering, const Op& op) {
-  const Value result = op.results[0];
-  const DType dtype = lowering.graph().type(result).dtype;
+  const op::Attention& attention = *op.as<op::Attention>();
+  const Type& type = lowering.graph().type(op.results[0]);
   const Shape& keys = lowering.graph().type(op.operands[1]).shape;
   Draft draft = lowering.draft();
   draft.note(op.location);
-  draft.kernel.tile = op.as<op::Attention>()->tile;
+  draft.kernel.tile = attention.tile;
   ensure(draft.kernel.tile.has_value(), "attention is given a tile before lowering");
-  const Coords coords = draft.parallel_loops(lowering.graph().type(result).shape);
+  const Coords coords = draft.parallel_loops(type.shape);
   const Coords row = draft.row_loops({keys.end() - 2, keys.end()});
-  const auto element = [&](size_t operand, const Expr& first, const Expr& second) {
+  const Expr& query = coords.end()[attention.partial ? -2 : -1];
+  const Expr& feature = coords.end()[attention.partial ? -1 : -2];
+  const auto element = [&](size_t operand, const Coords& inner) {
     Coords at(coords.begin(), coords.end() - 2);
-    at.insert(at.end(), {first, second});
+    at.insert(at.end(), inner.begin(), inner.end());
     const Id id = draft.element(op.operands[operand], at);
-    return operand < 3 ? draft.builder().apply(Arith::Cast, dtype, {id}) : id;
+    return operand < 3 ? draft.builder().apply(Arith::Cast, type.dtype, {id}) : id;
   };
+  const size_t first_span = op.operands.size() - (attention.spans ? 2 : 0);
   std::vector<Id> arguments = {
-      draft.builder().add({ins::Product{}, dtype, {element(1, row[0], row[1]), element(0, coords.back(), row[1])}})};
-  for (size_t side = 3; side < op.operands.size(); ++side) arguments.push_back(element(side, coords.back(), row[0]));
+      draft.builder().add({ins::Product{}, type.dtype, {element(1, row), element(0, {query, row[1]})}})};
+  for (size_t side = 3; side < first_span; ++side) arguments.push_back(element(side, {query, row[0]}));
+  std::vector<Id> operands = {draft.call(op.regions[0], arguments)[0], element(2, {row[0], feature})};
+  for (size_t span = first_span; span < op.operands.size(); ++span)
+    operands.push_back(element(span, attention.partial ? Coords{} : Coords{query}));
   const Id mixed =
-      draft.builder().add({ins::Attend{op.as<op::Attention>()->zero_if_masked},
-                           dtype,
-                           {draft.call(op.regions[0], arguments)[0], element(2, row[0], coords.end()[-2])}});
-  lowering.home(result) = lowering.choose_home(result, draft, coords);
-  lowering.finish(draft, lowering.home(result), coords, mixed);
+      draft.builder().add({ins::Attend{attention.zero_if_masked, attention.partial}, type.dtype, std::move(operands)});
+  for (int number = 0; const Value result : op.results) {
+    const Coords at(coords.begin(), coords.begin() + lowering.graph().type(result).rank());
+    const Home& home = lowering.home(result) = lowering.choose_home(result, draft, at);
+    draft.builder().store(home.buffer, home.at(at),
+                          number == 0 ? mixed : draft.builder().add({ins::Result{number}, type.dtype, {mixed}}));
+    ++number;
+  }
+  lowering.emit(draft);
 }
 
 }  // namespace spotweld::loops
