@@ -4,6 +4,7 @@
 #include <map>
 
 #include "graph/attributes.h"
+#include "graph/chosen_matrices.h"
 #include "graph/regions.h"
 
 namespace spotweld::loops {
@@ -172,9 +173,9 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
       } else {
         demand.reads += op->is<op::Gather>() && source ? elements(graph.type(op->results[0])) : elements(type);
       }
-      // A tile widens half types in its registers.
-      const bool transparent =
-          op->is<op::View>() || (elementwise != nullptr && elementwise->arith == Arith::Cast && is_half(type.dtype));
+      // A tile widens half types in its registers, and reads chosen matrices where they lie.
+      const bool transparent = op->is<op::View>() || chooses_matrices(graph, *op) ||
+                               (elementwise != nullptr && elementwise->arith == Arith::Cast && is_half(type.dtype));
       demand.in_memory |= is_tiled(*op) || op->is<op::Library>() || (transparent && own.in_memory);
       demand.rearranged |= elementwise == nullptr && !op->is<op::Check>();
       demand.per_call |= !constant || (op->is<op::View>() && own.per_call);
@@ -233,7 +234,7 @@ Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>&
   if (const auto* elementwise = op.as<op::Elementwise>()) total.work += info(elementwise->arith).cost;
   if (op.is<op::Random>()) total.work += info(Arith::Philox).cost;
   if (op.is<op::Search>()) total.work += 4 * kMaxRepeatedWork;
-  if (op.is<op::Gather>()) total.work += kMaxRepeatedWork;
+  if (op.is<op::Gather>() && !chooses_matrices(graph, op)) total.work += kMaxRepeatedWork;
   if (op.is<op::Concat>()) total.work += static_cast<double>(op.operands.size());
   if (const auto* view = op.as<op::View>()) {
     int64_t deepest = 1;
@@ -248,11 +249,12 @@ Expense expense_of(const Graph& graph, const Op& op, const std::vector<Expense>&
   return total;
 }
 
-bool worth_storing(const Op& op, const Type& type, const Expense& expense, const Demand& demand,
+bool worth_storing(const Graph& graph, const Op& op, const Type& type, const Expense& expense, const Demand& demand,
                    const Residence& residence, double launch_work) {
   if (op.is<op::Constant>() || op.is<op::Undefined>() || op.is<op::Iota>()) return false;
   if (expense.size > kMaxInlinedSize) return true;
   if (op.is<op::View>()) return expense.index_complexity > kMaxIndexComplexity;
+  if (chooses_matrices(graph, op)) return false;
   if (demand.in_memory) {
     const auto* elementwise = op.as<op::Elementwise>();
     return elementwise == nullptr || elementwise->arith != Arith::Cast || expense.work > 1 || type.dtype != DType::F32;
@@ -309,7 +311,7 @@ std::vector<Residence> choose_residences(const Graph& graph, const std::vector<b
     for (const Value result : op.results) {
       const Residence& residence = residences[result.id];
       if (own_kernel || residence.stored ||
-          worth_storing(op, graph.type(result), expense, demands[result.id], residence, launch_work)) {
+          worth_storing(graph, op, graph.type(result), expense, demands[result.id], residence, launch_work)) {
         loaded(result, is_tiled(op));
       } else {
         expenses[result.id] = expense;
