@@ -44,6 +44,7 @@ __all__ = [
     "explain",
     "for_generation",
     "load",
+    "register_decomposition",
     "save",
 ]
 
@@ -91,6 +92,22 @@ def for_generation(model: _Any, max_length: int | None = None, *, example: _Any 
     from spotweld._generation import model as generation
 
     return generation.for_generation(model, max_length, example, options)
+
+
+def register_decomposition(operator: _Any, function: _Any = None) -> _Any:
+    """Compiles a custom operator as `function`, which takes the same arguments and uses PyTorch's operators.
+
+    Without `function`, it is a decorator. It applies to programs that are traced afterwards.
+    """
+    from spotweld._torch.patches import custom_operators
+
+    overload = custom_operators.overload_of(operator)
+
+    def register(function: _Any) -> _Any:
+        custom_operators.register(overload, function)
+        return function
+
+    return register if function is None else register(function)
 
 
 def explain(f: _Any, /, *args: _Any, **kwargs: _Any) -> Explanation:

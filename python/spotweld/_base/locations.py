@@ -28,14 +28,14 @@ class Author(enum.IntEnum):
     LIBRARY = 1
     TORCH = 2  # Its public modules.
     PYTHON = 3
-    TRACER = 4  # Spotweld, and the internals of PyTorch that a trace runs through.
+    TRACER = 4  # Spotweld, and the internals of PyTorch that a trace runs through, with their sympy and tqdm.
 
 
 @functools.lru_cache(maxsize=4096)
 def author_of(file: str) -> Author:
     if file.startswith(_TORCH):
         return Author.TRACER if _TORCH_INTERNALS.match(file, len(_TORCH)) else Author.TORCH
-    if file.startswith(_SPOTWELD) or "-packages/sympy/" in file:
+    if file.startswith(_SPOTWELD) or "-packages/sympy/" in file or "-packages/tqdm/" in file:
         return Author.TRACER
     if file.startswith(_PACKAGES) or "/site-packages/" in file or "/dist-packages/" in file:
         return Author.LIBRARY

@@ -1,8 +1,11 @@
 """Finds how a live argument or result nests."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from torch import is_tensor
 
 from spotweld._base.errors import CaptureError
 from spotweld._calling import trees
@@ -54,13 +57,21 @@ def distributed(dtensor: Any, local: Tree) -> Tree:
     )
 
 
-def describe(value: Any, leaf: Callable[[Any], Tree | None], depth: int = 0) -> Tree:
+def _is_only_items(value: Any, is_argument: bool) -> bool:
+    """An argument may also have private attributes, if code that reads one where it is missing gets an error."""
+    if not issubclass(type(value), collections.UserDict) or not any(is_tensor(x) for x in value.data.values()):
+        return False
+    others = vars(value).keys() - {"data"}
+    return all(is_argument and name.startswith("_") and not hasattr(type(value), name) for name in others)
+
+
+def describe(value: Any, leaf: Callable[[Any], Tree | None], is_argument: bool = False, depth: int = 0) -> Tree:
     """`leaf` is asked, in order, about all that is no container. For None, the object is taken as its attributes."""
     if depth > trees.MAX_DEPTH:
         raise CaptureError(f"an argument or a result contains itself, or nests more than {trees.MAX_DEPTH} deep")
 
     def each(items: Any) -> list[Tree]:
-        return [describe(item, leaf, depth + 1) for item in items]
+        return [describe(item, leaf, is_argument, depth + 1) for item in items]
 
     cls = type(value)
     if is_dtensor_type(cls):
@@ -75,6 +86,8 @@ def describe(value: Any, leaf: Callable[[Any], Tree | None], depth: int = 0) -> 
     if not is_dataclass and (container := pytrees.registered_container(cls)) is not None:
         items, context = container.flatten(value)
         return registered(cls, context, container.keys(value), each(items))
+    if _is_only_items(value, is_argument):
+        return trees.mapping(cls, tuple(value.data), each(value.data.values()))
     if not is_dataclass and (tree := leaf(value)) is not None:
         return tree
     keys = trees.attribute_names(value)

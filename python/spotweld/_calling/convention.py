@@ -8,7 +8,7 @@ import importlib
 import inspect
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -136,7 +136,9 @@ def _stand_in(written: dict[str, Any], keys: tuple[Any, ...], children: tuple[Tr
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             if style is Style.POSITIONS:
                 return list(value)
-            return [value[key] if isinstance(value, dict) else getattr(value, key) for key in keys]
+            if written["family"] == "mapping" and set(value) != set(keys):
+                return None
+            return [value[key] if isinstance(value, Mapping) else getattr(value, key) for key in keys]
         return None
 
     make: Any = tuple if style is Style.POSITIONS else lambda items: Record(zip(keys, items, strict=True))

@@ -42,7 +42,7 @@ class Tree:
     by_identity: bool = False  # Whether an equal object will not do for the CONSTANT.
     split: Callable[[Any], Sequence[Any] | None] | None = None  # Gives an OTHER's children, or None if its keys differ.
     make: Callable[[list[Any]], Any] | None = None
-    family: str = ""  # Of an OTHER, for a saved file: "sequence", "named tuple", "record" or "registered".
+    family: str = ""  # Of an OTHER, for a saved file: "sequence", "named tuple", "record", "mapping"...
     probes: tuple[tuple[Callable[[Any], object], object], ...] = ()  # Functions of a leaf, and what they must return.
 
     @property
@@ -113,6 +113,20 @@ def record(cls: type, keys: Sequence[str], children: Sequence[Tree]) -> Tree:
     return Tree(
         Kind.OTHER, (cls,), tuple(children), Style.ATTRIBUTES, tuple(keys), split=split, make=make, family="record"
     )
+
+
+def mapping(cls: type, keys: Sequence[Any], children: Sequence[Tree]) -> Tree:
+    """A UserDict, such as a tokenizer's result. One that is built has only the items, and no other attribute."""
+
+    def split(value: Any) -> list[Any] | None:
+        return list(value.data.values()) if list(value.data) == list(keys) else None
+
+    def make(items: list[Any]) -> Any:
+        made: Any = object.__new__(cls)
+        vars(made)["data"] = dict(zip(keys, items, strict=True))
+        return made
+
+    return Tree(Kind.OTHER, (cls,), tuple(children), Style.KEYS, tuple(keys), split=split, make=make, family="mapping")
 
 
 class Pair(NamedTuple):

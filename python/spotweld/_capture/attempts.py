@@ -1,4 +1,4 @@
-"""Records a call as often as it takes: again with plain floats if it fails, and again after its side effects."""
+"""Records a call as often as it takes: again with more values known if it fails, and after its side effects."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ from spotweld._base import locations
 from spotweld._base.errors import CaptureError
 from spotweld._base.limits import MAX_VARIANTS
 from spotweld._capture.dynamic_shapes import DynamicShapes, Hints
-from spotweld._capture.recording import Call, Recording
+from spotweld._capture.recording import Call, ChangesConstant, Recording
 from spotweld._capture.refusals import NEEDS_NUMBER
 from spotweld._capture.state.changes import redo
 from spotweld._capture.symbolic_arguments import Pinned
@@ -61,6 +61,11 @@ def _record_once(call: Call) -> Recording:
         return recording.trace()
     except Exception as error:
         failure = error
+    if recording.needs_data and not call.reads_constants:
+        try:
+            return _record_once(dataclasses.replace(call, reads_constants=True))
+        except ChangesConstant:
+            pass
     if any(isinstance(leaf, float) for leaf in (*recording.leaves, *recording.settings.floats)):
         try:
             return Recording(call, bakes_floats=True).trace()  # Some functions take nothing but a real float.

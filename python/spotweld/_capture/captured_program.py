@@ -73,7 +73,7 @@ class CapturedProgram(Program):
         new[0].sequel = next(iter(new[1:]), None)
         traces = [*self._traces, *new]
         self._traces = [traces[0], *traces[1:][1 - MAX_TRACES :]]
-        self._set_routes(tuple(known.route for known in self._traces))
+        self._set_routes(tuple(known.route for known in self._traces if known.update is None))
         return new[0]
 
     def _calibrate(self, samples: Iterable[Any]) -> None:
@@ -169,8 +169,8 @@ class CapturedProgram(Program):
             trace, inputs = self._find_trace(args, kwargs, arguments)
             trace.admit(inputs)
             if trace.lock is not None:
-                return trace.route.run(*inputs)
-        return trace.route.run(*inputs)
+                return trace.run(arguments, inputs)
+        return trace.run(arguments, inputs)
 
 
 @hidden_from_dynamo

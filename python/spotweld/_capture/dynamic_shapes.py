@@ -73,7 +73,7 @@ def _parts(signature: inspect.Signature, arguments: Sequence[Any]) -> Iterator[t
     """For each parameter: how it nests, its name, and all that is no container in it."""
     for name, value in zip(binding.names_of(signature), arguments, strict=True):
         items: list[Any] = []
-        yield containers.describe(value, functools.partial(_note, items)), name, items
+        yield containers.describe(value, functools.partial(_note, items), is_argument=True), name, items
 
 
 def _bound(limit: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Runs the user's function once on traced values, and puts the Python state back as it was."""
 
 import dataclasses
+import functools
 import inspect
 import math
 import operator
@@ -25,6 +26,7 @@ from spotweld._capture.state.optimizers import Settings, refuse_new_settings
 from spotweld._capture.state.places import Place
 from spotweld._capture.state.search import State
 from spotweld._capture.symbolic_arguments import SizedInputs
+from spotweld._capture.updates import Update, Watch
 from spotweld._torch.api.dtensors import is_local_view
 from spotweld._torch.api.frames import function_modes, without_torch_function
 from spotweld._torch.api.functional_graph import FunctionalGraph
@@ -32,7 +34,7 @@ from spotweld._torch.api.tensors import is_wrapped
 from spotweld._torch.patches.plain_numbers import PLAIN_TYPES
 from spotweld._torch.patches.shapes import unrecorded
 from spotweld._torch.tracing.assumptions import Assumptions, graph_so_far
-from spotweld._torch.tracing.python_values import PythonValues
+from spotweld._torch.tracing.python_values import NeedsData, PythonValues
 from spotweld._torch.tracing.tracer import Input, Tracer, is_traced
 
 
@@ -46,6 +48,17 @@ class Call:
     is_example: bool = True  # It is the one given to `capture`, and no later call that needs a trace of its own.
     hints: Hints | None = None
     bakes_floats: bool = False  # Whether float arguments are constants from the first attempt on.
+    reads_constants: bool = False  # Whether Python gets the values of tensors that follow from constants.
+
+
+class ChangesConstant(Exception):
+    """Python has used the value of a tensor that the function changes."""
+
+
+def _has_bits_of(seen: torch.Tensor, tensor: torch.Tensor) -> bool:
+    if (tensor.dtype, tensor.shape, tensor.device) != (seen.dtype, seen.shape, seen.device):
+        return False
+    return torch.equal(*(x.reshape(-1, 1).contiguous().flatten().view(torch.uint8) for x in (seen, tensor.detach())))
 
 
 class Recording:
@@ -54,6 +67,7 @@ class Recording:
 
     graph: FunctionalGraph
     result: Tree
+    update: Update | None
     lifted: list[Place]
     stored: list[tuple[Place, Tree]]
     state: State
@@ -61,6 +75,7 @@ class Recording:
     effects: list[Change]  # The other stores, if they leave something else than they found.
     needs_strides: set[int]  # The arguments that would mean something else with other strides.
     steps: bool  # Whether an optimiser's settings are inputs.
+    needs_data = False  # Whether the trace failed for want of a tensor's value.
     differentiable: list[int]  # The outputs that need a gradient in eager.
 
     def __init__(self, call: Call, bakes_floats: bool) -> None:
@@ -86,7 +101,7 @@ class Recording:
         self.keywords = {*call.kwargs} | {
             name for name, tree in zip(call.signature.parameters, self.parameters, strict=True) if any(tree.leaves(""))
         }
-        self._tracer = Tracer(locations.current_stack)
+        self._tracer = Tracer(locations.current_stack, call.reads_constants)
         self.values = PythonValues(self._tracer)
         self.settings = Settings(None if bakes_floats else self.values, len(self.leaves))
         self.sizes = SizedInputs(call.shapes, dict(named), self._tracer, call.is_example, call.hints)
@@ -100,6 +115,7 @@ class Recording:
         except Exception as error:
             if (refusal := refusal_for(error)) is None:
                 raise
+            self.needs_data = isinstance(error, NeedsData)
             raise CaptureError(refusal) from None
         forget_patches(self.state)
         if torch.is_inference_mode_enabled in self._execution.settings and torch.is_inference_mode_enabled():
@@ -124,7 +140,14 @@ class Recording:
         if self.modes.grad or self.values.uses_gradients or self.values.reads_requires_grad:
             probes.append((operator.attrgetter("requires_grad"), tensor.requires_grad))
             probes += [(operator.attrgetter("is_leaf"), tensor.is_leaf)] * tensor.requires_grad
+        if (seen := self.constants_read.get(id(tensor))) is not None:
+            probes.append((functools.partial(_has_bits_of, seen), True))
         return Tree(Kind.TENSOR, (type(tensor), torch.Tensor, torch.nn.Parameter), probes=tuple(probes))
+
+    @property
+    def constants_read(self) -> dict[int, torch.Tensor]:
+        """Copies of the state's tensors whose values Python has used, by their ids."""
+        return {} if self._tracer.known is None else self._tracer.known.read
 
     def has_only_looked_at(self, tensor: torch.Tensor) -> bool:
         """Whether it may have read the shape or the dtype of a tensor that is no input."""
@@ -151,7 +174,7 @@ class Recording:
             self._roots.append((parameter.name, item))
             return trees.constant(item)
 
-        tree = containers.describe(value, leaf)
+        tree = containers.describe(value, leaf, is_argument=True)
         return dataclasses.replace(tree, ordered=False) if parameter.kind is Parameter.VAR_KEYWORD else tree
 
     def _add_argument(self, position: int, leaf: Any) -> Input:
@@ -191,14 +214,16 @@ class Recording:
         nest = trees.sequence(tuple, self.parameters).map_leaves(lambda leaf: Tree(leaf.kind))
         values = nest.build(traced)
         outputs: list[Any] = []
+        watch = Watch(nest.children, values)
 
         def describe(value: Any) -> Tree:
             return containers.describe(value, lambda item: self._describe_result(item, outputs))
 
-        changes = self._invoke(values, describe)
-        after = nest.flatten(values)
-        if after is None or any(old is not new for old, new in zip(traced, after, strict=True)):
-            raise CaptureError("the function changes a container that it takes as an argument; return the new one")
+        def describe_result(result: Any) -> Tree:
+            self.update = watch.update(result)
+            return describe(result)
+
+        changes = self._invoke(values, describe_result)
         refuse_new_settings(changes)
         check_generators(changes, self._tracer, self.state)
         changes += self._gradients_of_arguments(traced)
@@ -210,6 +235,7 @@ class Recording:
             elif containers.describe(change.place.value, trees.constant).flatten(change.new) is None:
                 self.effects.append(change)
         self.stored = [(place, self._constant(new) if self._is_known(new) else describe(new)) for place, new in changes]
+        self._check_constants(changes)
         self.steps = any(input.node.users for input in self.settings.inputs) or (
             max(self.values.floats_assumed(), default=-1) >= len(inputs)
         )
@@ -217,6 +243,13 @@ class Recording:
         self.needs_strides = self.values.layouts.arguments(traced, outputs)
         self.differentiable = [k for k, output in enumerate(outputs) if getattr(output, "requires_grad", False)]
         return inputs + self._place_lifted(), outputs
+
+    def _check_constants(self, changes: Sequence[Change]) -> None:
+        """One that each call changes would take a trace for each call."""
+        replaced = {id(change.place.value) for change in changes}
+        for key in self.constants_read:
+            if key in replaced or self._tracer.lifted[key].input.is_written:
+                raise ChangesConstant
 
     def _place_lifted(self) -> list[Input]:
         gradients = {id(place.value): place for place in self.gradients}

@@ -162,6 +162,7 @@ class Trace:
         self.float_conditions = float_conditions(recording.values)
         self.parameters = bake(recording.parameters, self.numbers, recording.values.floats_used_by_python())
         self.result = recording.result
+        self.update = recording.update
         self.module = recording.graph.module
         self.input_views = recording.graph.input_views
         self.argument_names = recording.names
@@ -172,6 +173,7 @@ class Trace:
         self.modules = _outermost_modules(recording.state)
         self.changes = [Store.of(place, tree) for place, tree in recording.stored]
         self.lifted = [(place.name, Path.to(place)) for place in recording.lifted]
+        self.constants_read = [place.name for place in recording.lifted if id(place.value) in recording.constants_read]
         self.effects = [place.name for place, _ in recording.effects]
         self.stored = recording.stored_tensors
         self.settings = recording.settings.names * recording.steps
@@ -248,6 +250,8 @@ class Trace:
     def check(self, arguments: Sequence[Any]) -> None:
         """Raises GuardError if the call differs from this trace's in a way that calls for no other trace."""
         self.modes.check_autocast()
+        if self.update and self.update.has_changed(self.parameters[self.update.parameter], arguments):
+            return
         pairs = binding.pair_arguments(self.signature, self.parameters, arguments)
         for pair, geometry in zip(pairs, self._geometries, strict=False):
             if geometry is not None:
@@ -281,6 +285,10 @@ class Trace:
         """Compiles for the inputs, unless that is done."""
         with self._naming_overlaps():
             self._dispatcher.admit(*inputs)
+
+    def run(self, arguments: Sequence[Any], inputs: Sequence[Any]) -> Any:
+        result = self.route.run(*inputs)
+        return result if self.update is None else self.update.apply(arguments, result)
 
     def observer(self, calibration: Calibration) -> Callable[[Sequence[Any]], None]:
         """Shows inputs to the calibration. What is compiled for that serves no call."""

@@ -133,7 +133,7 @@ def test_is_compiling_only_while_tracing_and_the_random_state_stays():
     assert was_compiling and not torch.equal(first, second)
 
 
-WEIGHT = randn(3)
+WEIGHT = torch.nn.Parameter(randn(3), requires_grad=False)
 READS = {
     "branch": lambda x: x + 1 if x.sum() > 0 else x,
     "item": lambda x: x * math.sqrt(x.abs().max().item()),

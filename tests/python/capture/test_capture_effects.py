@@ -7,10 +7,12 @@ import functools
 import importlib
 import itertools
 import logging
+import multiprocessing.synchronize
 import os
 import pickle
 import random
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -19,6 +21,7 @@ import uuid
 import numpy as np
 import pytest
 import torch
+import tqdm
 from torch import manual_seed, nn, randn
 from torch.testing import assert_close
 
@@ -303,3 +306,14 @@ def test_a_captured_program_says_how_to_pass_it_on():
     for attempt in (pickle.dumps, copy.deepcopy):
         with pytest.raises(TypeError, match=r"program\.save"):
             attempt(program)
+
+
+def test_a_progress_bar_is_no_side_effect(monkeypatch):
+    """Its first use makes a lock with a random name. PyTorch uses one in the backward pass of a `scan`."""
+    monkeypatch.delattr(tqdm.tqdm, "_lock", raising=False)
+    monkeypatch.delattr(tqdm.std.TqdmDefaultWriteLock, "mp_lock", raising=False)
+    monkeypatch.setattr(multiprocessing.synchronize.SemLock, "_rand", tempfile._RandomNameSequence())
+    factors, x = [2, 3], torch.ones(2)
+    program = spotweld.capture(lambda x: sum(x * factor for factor in tqdm.tqdm(factors)), (x,))
+    factors[1] = 5
+    assert program(x).tolist() == [7, 7]

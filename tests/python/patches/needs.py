@@ -318,6 +318,11 @@ def _():
     steps_like_eager(lambda weights: torch.optim.SGD(weights, momentum=0.5, fused=True), 1e-12)
 
 
+@needs("optimisers that branch")
+def _():
+    steps_like_eager(torch.optim.RAdam, 1e-12)
+
+
 @needs("repeated regions")
 def _():
     block = torch.compiler.nested_compile_region(lambda x: x.sin() + 1)
@@ -417,10 +422,21 @@ def _():
     captured_like_eager(lambda x: x * (x + 1).tolist()[0], small(3))
 
 
-@needs("LSTM")
+@needs("recurrent layers")
 def _():
-    lstm, x = nn.LSTM(2, 3).requires_grad_(False), small(2, 1, 2)
-    assert_close(capture(lstm, x)(x), lstm(x))
+    gru, x = nn.GRU(2, 3, num_layers=2, dropout=1.0).requires_grad_(False), small(2, 1, 2)
+    assert_close(capture(gru, x)(x), gru(x))
+
+
+@torch.library.custom_op("needs::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+@needs("custom operators")
+def _():
+    spotweld.register_decomposition(twice, lambda x: x + x)
+    captured_like_eager(lambda x: twice(x), small(3))
 
 
 @needs("code that Dynamo runs")

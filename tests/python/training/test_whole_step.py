@@ -16,6 +16,7 @@ OPTIMIZERS = {
     "SGD": functools.partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.01),
     "Adam": functools.partial(optim.Adam, lr=0.01, amsgrad=True),
     "AdamW": functools.partial(optim.AdamW, lr=0.01, foreach=True),
+    "RAdam": functools.partial(optim.RAdam, lr=0.01, weight_decay=0.01, foreach=True),
     "fused SGD": functools.partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
     "fused AdamW": functools.partial(optim.AdamW, lr=0.01, fused=True),
 }
@@ -64,6 +65,26 @@ def test_steps_follow_eager_from_the_first(make_optimizer):
         ours.optimizer.load_state_dict(copy.deepcopy(eager.optimizer.state_dict()))
         both(2)
     assert not record.compiled
+
+
+@pytest.mark.parametrize(
+    "make_optimizer", [functools.partial(optim.ASGD, t0=2), optim.Adafactor], ids=["ASGD", "Adafactor"]
+)
+@torch.enable_grad()
+def test_optimisers_that_compute_in_python(make_optimizer):
+    model, x = nn.Linear(4, 8), randn(5, 4)
+    ours, eager = ((each, make_optimizer(each.parameters())) for each in (model, copy.deepcopy(model)))
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    program = spotweld.capture(functools.partial(step, *ours), fallback=False)
+    for _ in range(6):
+        program()
+        step(*eager)
+    assert_close(*((model.state_dict(), optimizer.state_dict()["state"]) for model, optimizer in (ours, eager)))
 
 
 @torch.enable_grad()

@@ -99,6 +99,7 @@ class Tensors:
                 self.shared[identity(written.tensor)].is_state = True
         for draft in drafts:
             _check_distinct(draft)
+            _check_constants(draft, self.shared)
         for name, key in _names_in_modules(drafts, self.shared):
             self.shared[key].names.append(self.unique(name))
         for each in self.shared.values():
@@ -121,3 +122,12 @@ def _check_distinct(draft: Draft) -> None:
     for used in draft.tensors:
         if (other := written.get(identity(used.tensor), used)) is not used:
             raise _overlap(other.name, used.name)
+
+
+def _check_constants(draft: Draft, shared: dict[Hashable, Shared]) -> None:
+    for used in draft.tensors:
+        if used.name in draft.trace.constants_read and shared[identity(used.tensor)].is_state:
+            raise UnsupportedError(
+                f"cannot save the program, because its Python code uses the value of {used.name!r}, "
+                "which the file's other entries or its users can change"
+            )

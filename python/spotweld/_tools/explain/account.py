@@ -73,6 +73,17 @@ class Part:
         return ", ".join(facts + [f"called {self.calls} times"] * (self.calls > 1))
 
 
+class Outside(NamedTuple):
+    """An operator that eager ran outside all compiled graphs."""
+
+    name: str
+    calls: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.name}: {counted(self.calls, 'call')}, {duration(self.seconds)}"
+
+
 class Roofs(NamedTuple):
     flops: float  # In a second.
     bytes: float
@@ -83,7 +94,17 @@ class Account:
     name: str
     parts: Sequence[Part]
     fallbacks: Sequence[str]
+    outside: Sequence[Outside]
     roofs: Callable[[], Roofs]  # Measuring them takes a second, and only the page needs them.
+
+    def eager_sections(self) -> list[tuple[str, list[str]]]:
+        """Headings, with their lines."""
+        seconds = duration(sum(operator.seconds for operator in self.outside))
+        sections = [
+            ("Fell back to eager", list(self.fallbacks)),
+            (f"Ran in eager for {seconds}, outside any graph", [*map(str, self.outside)]),
+        ]
+        return [section for section in sections if section[1]]
 
     def summary(self) -> str:
         if not self.parts:

@@ -44,8 +44,9 @@ class Explanation:
             lines += _layer_lines(part) if part.layers else []
             for number, step in enumerate(part.steps, start=1):
                 lines += _step_lines(number, step, part)
-        lines += ["", "Fell back to eager:" if account.fallbacks else "Nothing fell back to eager."]
-        return "\n".join(lines + [f"  {printable(fallback)}" for fallback in account.fallbacks])
+        for heading, items in account.eager_sections():
+            lines += ["", f"{heading}:", *(f"  {printable(item)}" for item in items)]
+        return "\n".join(lines + ["", "Nothing fell back to eager."] * (not account.eager_sections()))
 
     def _repr_html_(self) -> str:
         return fragment(self._account)

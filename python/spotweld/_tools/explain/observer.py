@@ -1,5 +1,6 @@
 """Calls a function once, and accounts for each program that runs meanwhile."""
 
+import contextlib
 import functools
 import math
 import statistics
@@ -19,6 +20,7 @@ from spotweld._runtime import forking, watching
 from spotweld._runtime.loaded_program import LoadedProgram
 from spotweld._runtime.watching import Fallback, Origin, Run, with_copies
 from spotweld._tools.explain.account import Account, Layer, Neighbour, Part, Roofs, Step
+from spotweld._tools.explain.outside import Tally
 from spotweld._torch.api.dynamo import is_compiled, is_in_backward, uncompiled
 
 _TIMING_SECONDS = 0.2  # For each program.
@@ -73,6 +75,7 @@ class _Observer:
         self.parts: dict[Origin, Part] = {}
         self.fallbacks: list[Fallback] = []
         self.device = torch.device("cpu")
+        self.outside = Tally()
         self._thread = threading.current_thread()
 
     def wants_this_thread(self) -> bool:
@@ -82,6 +85,10 @@ class _Observer:
         self.fallbacks += fallbacks
 
     def run_program(self, origin: Origin, run: Run, arguments: Sequence[Any]) -> list[Any]:
+        with self.outside.paused():
+            return self._account_for(origin, run, arguments)
+
+    def _account_for(self, origin: Origin, run: Run, arguments: Sequence[Any]) -> list[Any]:
         if origin in self.parts:
             self.parts[origin].calls += 1
             return run(*arguments)
@@ -104,7 +111,9 @@ def _observe(compiled: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     observer = _Observer()
     watching.watchers.append(observer)
     try:
-        compiled(*args, **kwargs)
+        # A captured program is one graph.
+        with contextlib.nullcontext() if isinstance(compiled, Program) else observer.outside.counting():
+            compiled(*args, **kwargs)
     finally:
         watching.watchers.remove(observer)
     return observer
@@ -137,4 +146,4 @@ def account_for(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str,
     fallbacks = list(map(str, dict.fromkeys(observer.fallbacks)))
     name = str(getattr(plain, "__name__", type(plain).__name__))
     roofs = functools.partial(_roofs, observer.device, torch.get_num_threads())
-    return Account(name, list(observer.parts.values()), fallbacks, roofs)
+    return Account(name, list(observer.parts.values()), fallbacks, observer.outside.operators(), roofs)

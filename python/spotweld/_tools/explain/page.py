@@ -80,11 +80,9 @@ def fragment(account: Account) -> str:
     unique = os.urandom(4).hex()  # A notebook may show several.
     anchors = [f"spotweld-{unique}-{position}" for position in range(len(account.parts))]
     pieces = [f"<style>{_STYLE}</style><h1>{_text(account.name)}</h1><p>{_text(account.summary())}</p>"]
-    if account.fallbacks:
-        pieces.append(
-            f"<h2>Fell back to eager</h2><ul>{''.join(f'<li>{_text(x)}</li>' for x in account.fallbacks)}</ul>"
-        )
-    else:
+    for heading, items in account.eager_sections():
+        pieces.append(f"<h2>{heading}</h2><ul>{''.join(f'<li>{_text(x)}</li>' for x in items)}</ul>")
+    if not account.eager_sections():
         pieces.append("<p>Nothing fell back to eager.</p>")
     points = [
         (f"{anchor}-{number}", step)

@@ -26,6 +26,7 @@ def is_tested(version: str) -> bool:
 
 
 IS_OLDER = release(torch.__version__) < NEWEST
+DIFFERENTIATES_SCANS = not IS_OLDER  # Older versions can give wrong gradients for the operator under `scan`.
 
 if not is_tested(torch.__version__):
     warnings.warn(

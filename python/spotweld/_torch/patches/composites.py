@@ -1,6 +1,5 @@
-"""Chooses the operators that a trace writes interpolations and LSTMs with."""
+"""Chooses the operators that a trace writes interpolations with."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,3 @@ def resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
     if isinstance(image.shape[0], int) and image.shape[0] == 0:  # Eager takes an empty batch, but fake tensors fail.
         return image.new_empty(0, image.shape[1], *size)
     return op.overloadpacket.default(image, size, *flags, *(scales or ()))
-
-
-def plain_lstm(*_: Any) -> Callable[..., Any]:
-    return torch._decomp.decompositions.one_layer_lstm

@@ -22,5 +22,19 @@ def read_step_count(usual: Callable[[Any], Any], count: Any) -> Any:
     return exact
 
 
+def _plain_form(step: Any) -> Any:
+    """The function of the same optimiser that loops over the parameters."""
+    return getattr(sys.modules[step.__module__], f"_single_tensor_{step.__name__.rpartition('_')[2]}")
+
+
 def step_unfused(fused: Any, *args: Any, **kwargs: Any) -> Any:
-    return getattr(sys.modules[fused.__module__], fused.__name__.replace("_fused_", "_single_tensor_"))(*args, **kwargs)
+    return _plain_form(fused)(*args, **kwargs)
+
+
+def step_in_tensors(usual: Any, *args: Any, **kwargs: Any) -> None:
+    """Takes the branch-free form that CUDA graphs use, but with float64 counts, since eager computes in Python."""
+    *others, counts = args
+    exact = [read_step_count(usual, count) for count in counts]
+    usual(*others, exact, **kwargs | {"capturable": True})
+    for count, after in zip(counts, exact, strict=True):
+        count.copy_(after)

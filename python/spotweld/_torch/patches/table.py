@@ -17,6 +17,7 @@ from spotweld._torch.patches import (
     bodies,
     checks,
     composites,
+    custom_operators,
     draws,
     fast_recording,
     functional_bodies,
@@ -25,6 +26,7 @@ from spotweld._torch.patches import (
     inference_mode,
     optimizers,
     plain_numbers,
+    recurrences,
     repeated_regions,
     sizes,
     view_writes,
@@ -120,6 +122,19 @@ TABLE = [
         "It would become gathers, whose rounding and strides are not eager's.",
         Kernel(f"{_RESIZES}.default", None),
         Kernel(f"{_RESIZES}.vec", composites.resize),
+    ),
+    Patch(
+        "recurrent layers",
+        _EVERY_TRACE,
+        "They would be unrolled, or become one operator of oneDNN's, and would lose the dropout between layers.",
+        Kernel(f"{_ATEN}.{{lstm,gru,rnn_tanh,rnn_relu}}.input", recurrences.run),
+        Kernel(f"{_ATEN}.{{lstm,gru,rnn_tanh,rnn_relu}}.data", recurrences.refuse_packed),
+    ),
+    Patch(
+        "custom operators",
+        _EVERY_TRACE,
+        "One with a registered decomposition would stay whole.",
+        Override(f"{_FUNCTIONAL}.__torch_dispatch__", FunctionalMode.operators, custom_operators.decompose),
     ),
     Patch(
         "unused checks",
@@ -268,6 +283,18 @@ TABLE = [
         Wrap("torch.optim.{adagrad._fused_adagrad,adam._fused_adam,sgd._fused_sgd}", optimizers.step_unfused),
     ),
     Patch(
+        "optimisers that branch",
+        Stage.TRACER,
+        "RAdam, ASGD and Adafactor would need the values of tensors in Python.",
+        Wrap("torch.optim.{radam._single_tensor_radam,asgd._single_tensor_asgd}", optimizers.step_in_tensors),
+        Wrap(
+            "torch.optim.{radam._multi_tensor_radam,asgd._multi_tensor_asgd,_adafactor._multi_tensor_adafactor}",
+            optimizers.step_unfused,
+        ),
+        Add("torch.optim._adafactor.max", torch.sym_max, max),
+        Add("torch.optim._adafactor.min", torch.sym_min, min),
+    ),
+    Patch(
         "repeated regions",
         Stage.TRACER,
         "Without Dynamo, `nested_compile_region` would leave no mark in the graph.",
@@ -344,12 +371,6 @@ TABLE = [
         Stage.CAPTURE,
         "A traced tensor's own `tolist` would read past the tracer.",
         Swap(f"{_TENSOR}.tolist", _tensors_own),
-    ),
-    Patch(
-        "LSTM",
-        Stage.CAPTURE,
-        "It would become one operator of oneDNN's, which runs in eager.",
-        Wrap("torch._decomp.decompositions.select_one_layer_lstm_function", composites.plain_lstm),
     ),
     Patch(
         "code that Dynamo runs",

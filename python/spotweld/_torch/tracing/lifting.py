@@ -15,6 +15,7 @@ from spotweld._torch.api.operators import is_higher_order
 from spotweld._torch.distributed.functional_collectives import record
 from spotweld._torch.patches.draws import Draws, is_draw
 from spotweld._torch.tracing.foreach import unroll
+from spotweld._torch.tracing.known_values import KnownValues, reads_data
 
 aten = torch.ops.aten
 
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 class Recorder(Protocol):
     fake_mode: fake_tensor.FakeTensorMode
     draws: Draws
+    known: KnownValues | None
 
     def lift(self, real: torch.Tensor) -> Any: ...
     def locate_new_nodes(self) -> None: ...
@@ -55,6 +57,10 @@ class Lifting(TorchDispatchMode):
             return argument if type(argument) is FunctionalTensor else self._tracer.lift(argument)
         return type(argument)(map(self._lift, argument)) if type(argument) in (list, tuple) else argument
 
+    def _on_known_values(self, op: Any, args: Any, kwargs: Any) -> Any:
+        known = self._tracer.known
+        return known.run(op, args, kwargs) if known is not None and reads_data(op) else NotImplemented
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_higher_order(op) and any(map(_is_function, pytree.tree_leaves(args))):  # It may be the user's code.
             return self._dispatch(op, types, args, kwargs)
@@ -77,7 +83,7 @@ class Lifting(TorchDispatchMode):
             if torch.Tag.inplace_view in op.tags and type(args[0]) is not FunctionalTensor:
                 raise Untraceable(f"{op} changes the sizes or strides of a tensor that outlives the call")
             args, kwargs = self._lift(args), kwargs and {name: self._lift(x) for name, x in kwargs.items()}
-            for replace in (unroll, record):
+            for replace in (unroll, record, self._on_known_values):
                 if (replaced := replace(op, args, kwargs or {})) is not NotImplemented:
                     self._tracer.locate_new_nodes()
                     return replaced

@@ -12,6 +12,7 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from spotweld._torch.api.fakes import Untraceable
 from spotweld._torch.api.symints import Symbolic
@@ -127,13 +128,26 @@ class PythonValues(TorchFunctionMode):
             self._tracer.shape_env.refusal = error
             raise
 
+    def _export(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An array does not share the tensor's memory, as it would in eager, so it cannot be written to."""
+        known = self._tracer.known
+        if known is None or func is torch.Tensor.__dlpack__ or args[0].requires_grad:
+            raise ReadsData
+        if (real := known.of(args[0].detach())) is NotImplemented:
+            raise ReadsData
+        with _disable_current_modes():
+            exported = func(real, *args[1:], **kwargs)
+        if func is not torch.Tensor.tolist:
+            exported.flags.writeable = False
+        return exported
+
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.seen.update(map(id, (*args, *kwargs.values())))
         self.reads_requires_grad |= getattr(func, "__self__", func) in _REQUIRES_GRAD
         if getattr(func, "__self__", None) is torch.Tensor.data and len(args) == 2:
             raise Untraceable("it assigns to a tensor's .data; use copy_ instead")
         if func in _EXPORTS or (func is torch.Tensor.tolist and args[0].numel() > _MAX_LISTED):
-            raise ReadsData
+            return self._export(func, args, kwargs)
         # These would read memory without the dispatcher.
         if func is torch.Tensor.tolist:
             return _items(args[0])

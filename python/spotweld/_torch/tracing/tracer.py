@@ -26,10 +26,13 @@ from spotweld._torch.patches.checks import is_unused_check
 from spotweld._torch.patches.draws import Draws
 from spotweld._torch.patches.modes import FakeMode, FunctionalMode
 from spotweld._torch.tracing.environment import tracing
+from spotweld._torch.tracing.known_values import KnownValues
 from spotweld._torch.tracing.lifting import Lifting
 from spotweld._torch.tracing.shape_environment import ShapeEnvironment
 
 aten = torch.ops.aten
+# Forward-mode gradients ask these. The trace has the answer, and guards on any sizes that it rests on.
+_SHAPE_QUESTIONS = (aten.is_same_size.default, aten._has_same_storage_numel.default)
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +40,11 @@ class Input:
     node: torch.fx.Node
     fake: Any
     traced: Any  # What the function computes with.
+
+    @property
+    def is_written(self) -> bool:
+        untyped: Any = torch  # Its stubs lack this.
+        return bool(untyped._functionalize_has_data_mutation(self.traced.elem))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +71,7 @@ def is_traced(value: object) -> bool:
 def _is_removable(node: torch.fx.Node) -> bool:
     if node.users or node.op in ("placeholder", "output"):
         return False
-    if is_operator(node.target) and node.meta.get("val") is None:
+    if is_operator(node.target) and node.meta.get("val") is None and node.target not in _SHAPE_QUESTIONS:
         return False  # It is there to raise.
     is_kept = not is_accessor_node(node) and (node.is_impure() or is_unused_check(node))
     return not is_higher_order(node.target) and not is_kept
@@ -72,10 +80,12 @@ def _is_removable(node: torch.fx.Node) -> bool:
 class Tracer:
     """For one trace. `stack` tells where the program is, in the form of a traceback."""
 
-    def __init__(self, stack: Callable[[], str | None]) -> None:
+    def __init__(self, stack: Callable[[], str | None], reads_constants: bool = False) -> None:
+        """With `reads_constants`, Python gets the values of tensors that follow from constants."""
         self.shape_env = ShapeEnvironment()
         self.fake_mode = FakeMode(shape_env=self.shape_env, static_shapes=True)
         self.lifted: dict[int, Lifted] = {}  # By the id of the real tensor.
+        self.known = KnownValues(self.lifted) if reads_constants else None
         self.draws = Draws()
         self._stack = stack
         self._functional = FunctionalMode()
@@ -163,7 +173,7 @@ class Tracer:
         untyped: Any = torch  # Its stubs lack some of these.
         if untyped._functionalize_has_metadata_mutation(inner) or untyped._functionalize_was_storage_changed(inner):
             raise Untraceable("it changes the sizes, strides or storage of an argument")
-        if untyped._functionalize_has_data_mutation(inner):
+        if input.is_written:
             aten.copy_.default(input.fake, input.traced.from_functional())
             self.locate_new_nodes()
 
