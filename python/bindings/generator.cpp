@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+
 #include "loaded.h"
 #include "loaded_arguments.h"
 #include "loaded_results.h"
@@ -19,6 +21,19 @@ weld::Prompt read_prompt(const weld::TextModel& model, nb::handle record, Borrow
     prompt.features = borrowed.read_argument(features, model.encoder()->argument(0), false);
   }
   return prompt;
+}
+
+// Looking for Ctrl-C takes the GIL, for which a busy Python thread makes it wait longer than a token takes.
+weld::Caller patient_caller(const Framework* framework) {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval(100);
+  weld::Caller caller = caller_in(framework);
+  caller.check_interrupt = [check = caller.check_interrupt, due = Clock::now() + kInterval]() mutable {
+    if (Clock::now() < due) return;
+    check();
+    due = Clock::now() + kInterval;
+  };
+  return caller;
 }
 
 template <class Argument>
@@ -38,7 +53,7 @@ nb::tuple generate_tokens(weld::Generator& generator, nb::handle record, const s
   const weld::Settings settings = generator.model().description().settings(overrides);
   weld::Listener listener{.on_tokens = calling<weld::Tokens>(on_tokens)};
   if (!on_prompt.is_none()) listener.on_prompt = calling<weld::Table>(on_prompt);
-  weld::Caller caller = caller_in(framework);
+  weld::Caller caller = patient_caller(framework);
   if (threads > 0) caller.threads = threads;
   weld::Generated generated;
   {
@@ -53,7 +68,7 @@ nb::object compute_logits(weld::Generator& generator, nb::handle record, int64_t
                           bool as_torch) {
   Borrowed borrowed;
   const weld::Prompt prompt = read_prompt(generator.model(), record, borrowed);
-  const weld::Caller caller = caller_in(framework);
+  const weld::Caller caller = patient_caller(framework);
   weld::Tensor logits;
   {
     const nb::gil_scoped_release unlocked;

@@ -17,6 +17,7 @@ from spotweld._capture import captured_program
 from spotweld._capture.saving.writing import check_targets
 from spotweld._compile import program_cache
 from spotweld._generation.checking import check_steps
+from spotweld._generation.lengths import choose_length
 from spotweld._generation.samples import calibration_for
 from spotweld._generation.sources import source_of
 from spotweld._generation.steps import CHUNK, Steps
@@ -80,7 +81,7 @@ def _naming(model: Any) -> Iterator[None]:
         ) from error
 
 
-def compile_model(model: Any, max_length: int, example: Any, options: Mapping[str, Any]) -> Compiled:
+def compile_model(model: Any, length: int | None, example: Any, options: Mapping[str, Any]) -> Compiled:
     common = {name: value for name, value in options.items() if name not in ("mode", "calibration")}
     chosen = parse_options(common, options.get("mode"))
     if options.get("freeze") is False:
@@ -88,6 +89,7 @@ def compile_model(model: Any, max_length: int, example: Any, options: Mapping[st
     source = source_of(model, example)
     with torch.inference_mode(False), torch.no_grad(), progress.doing("preparing"), _naming(model):
         steps = Steps(model, source, halves_cache=chosen.quantize is not None)
+        max_length = choose_length(model, steps, length)
         skips_padding = check_steps(model, steps)
         samples = calibration_for(steps, max_length, chosen.quantize, options.get("calibration"))
         options = {**options, "calibration": samples}

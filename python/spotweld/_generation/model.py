@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import torch
 
 from spotweld._base.errors import UnsupportedError
-from spotweld._generation import attachments, rotary
+from spotweld._generation import attachments
 from spotweld._generation.compiling import Compiled, compile_model
 from spotweld._generation.library import generation, outputs, transformers
 from spotweld._generation.steps import copy_with
@@ -24,8 +24,6 @@ from spotweld._generation.translation import translate
 from spotweld._runtime import generating
 from spotweld._torch.api.dynamo import hidden_from_dynamo, uncompiled
 
-_DEFAULT_LENGTH = 4096  # For a model that states no limit.
-_MAX_LENGTH = 2**24  # Beyond it, float32 cannot tell positions apart.
 _CACHES = ("cache", "past_key_values")
 _seed: contextvars.ContextVar[int | None] = contextvars.ContextVar("seed", default=None)
 
@@ -147,7 +145,7 @@ class CompiledModel:
             with _seeded():
                 return super()._sample(input_ids, logits_processor, stopping_criteria, config, **kwargs)  # type: ignore[misc]
         settings |= {"do_sample": bool(config.do_sample), "seed": _seed.get(), "pad_token_id": config.pad_token_id}
-        put = streamer and (lambda tokens: streamer.put(torch.tensor(tokens, device="cpu")))
+        put = None if streamer is None else lambda tokens: streamer.put(torch.tensor(tokens, device="cpu"))
         generated = generating.run(self._generator.native, prompt, settings, None, put)
         if streamer is not None:
             streamer.end()
@@ -247,28 +245,14 @@ def _check_model(model: Any) -> None:
         raise UnsupportedError(f"for_generation works only on the CPU, but the model has weights on {device}")
 
 
-def _choose_length(model: Any, given: int | None) -> int:
-    steady = rotary.steady_length(model) or _MAX_LENGTH
-    if given is None:
-        own = model.config.get_text_config(decoder=True)
-        limits = (getattr(own, name, None) for name in ("max_target_positions", "max_position_embeddings"))
-        return min(next((limit for limit in limits if limit and limit > 1), _DEFAULT_LENGTH), steady)
-    if type(given) is not int or not 2 <= given <= _MAX_LENGTH:
-        raise ValueError(f"max_length must be an int from 2 to {_MAX_LENGTH}, not {given!r}")
-    if given > steady:
-        raise UnsupportedError(
-            f"the model changes its rotary frequencies after {steady} tokens, so max_length can be at most that"
-        )
-    return given
-
-
 @hidden_from_dynamo
 def for_generation(model: Any, max_length: int | None, example: Any, options: dict[str, Any]) -> Any:
     model = uncompiled(model)
     _check_model(model)
-    compiled = compile_model(model, _choose_length(model, max_length), example, options)
+    compiled = compile_model(model, max_length, example, options)
     result = copy_with(model, _without_memory)
     result.__class__ = _compiled_class(type(model), bool(model.config.is_encoder_decoder))
+    vars(result).pop("forward", None)
     for hooks in (result._forward_pre_hooks, result._forward_hooks):  # They are in the trace.
         hooks.clear()
     result._compiled, result._generator = compiled, generating.Generator(compiled.native.module)

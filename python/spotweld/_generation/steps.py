@@ -115,6 +115,17 @@ class Steps:
             raise UnsupportedError("the model keeps no keys and values in the cache that it is given")
         return [torch.empty(rows, x.shape[1], capacity, x.shape[3], dtype=self._stored(x.dtype)) for x in shown]
 
+    def reaches(self, length: int) -> bool:
+        """False if the model's table of positions is shorter."""
+        memory = [] if self.source is None else self.encode(*self.source.example())
+        held = [x.zero_() for x in self.empty_cache(1, length, memory)]
+        token, mask = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, length, dtype=torch.bool)
+        try:
+            self.decode(token, token + length - 1, mask, token[0], held, memory)
+        except (IndexError, RuntimeError):
+            return False
+        return True
+
     def for_capture(self, max_length: int) -> dict[str, Step]:
         """By the entry's name."""
         steps, memory, memory_marks = {}, [], []

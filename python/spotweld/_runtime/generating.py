@@ -162,11 +162,14 @@ class Generator:
         if generation_config is not None:
             chosen = settings_in(generation_config)
             settings = {name: value for name, value in chosen.items() if value != self.settings.get(name)} | settings
+        merged = self.settings | settings
+        if not self._returns_prompt and merged.get("max_new_tokens") is None:  # Nor does it count the prompt.
+            settings["max_new_tokens"] = merged.get("max_length")
         put = None if streamer is None else lambda tokens: streamer.put(make(tokens))
         generated = run(self.native, prompt, settings, put, put)
         if streamer is not None:
             streamer.end()
-        return make(generated.sequences if self._returns_prompt else _new_text(generated, self.settings | settings))
+        return make(generated.sequences if self._returns_prompt else _new_text(generated, merged))
 
     def logits(self, inputs: Any, arguments: Mapping[str, Any]) -> Any:
         given, rest = self._with_input(inputs, arguments)

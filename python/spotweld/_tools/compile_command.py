@@ -25,6 +25,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-o", "--output", type=Path, help="the file to write; by default the model's, with .weld")
     parser.add_argument("--quantize", choices=WEIGHT_BITS, help="store the weights in so many bits")
     parser.add_argument(
+        "--no-calibration",
+        action="store_true",
+        help="with int4, round a decoder's weights without text that it writes first: faster, and less exact",
+    )
+    parser.add_argument(
         "--max-length", type=int, metavar="N", help="the most tokens of a prompt and its answer; by default the model's"
     )
     parser.add_argument(
@@ -90,7 +95,8 @@ def _compile_pretrained(arguments: argparse.Namespace, output: Path) -> None:
 
     with progress.doing(f"reading {arguments.model!r}"):
         model, tokenizer = pretrained.load(arguments.model, arguments.dtype or (arguments.quantize and "float32"))
-    compiled = for_generation(model, arguments.max_length, None, {"quantize": arguments.quantize})
+    options = {"quantize": arguments.quantize, "calibration": False if arguments.no_calibration else None}
+    compiled = for_generation(model, arguments.max_length, None, options)
     del model
     compiled.save(output, arguments.targets, tokenizer=tokenizer)
     if tokenizer is None:

@@ -156,6 +156,7 @@ void read_tokens(SettingsReader& in, Settings& out) {
 
 void read_decoder_prompt(SettingsReader& in, Settings& out) {
   in.read("forced_decoder_ids", out.forced_decoder_ids, [&](const Json& value) {
+    in.demand(value.is_array(), "a list");
     std::vector<std::optional<Token>> forced;
     for (const Json& pair : value) {
       in.demand(pair.is_array() && pair.size() == 2 && pair[0] == forced.size() + 1,

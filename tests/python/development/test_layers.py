@@ -13,6 +13,8 @@ def test_names_each_include_and_import_that_crosses_the_layers(tmp_path):
         "src/cpu/llvm/d.cpp": "#include <llvm/IR/Module.h>\n",
         "python/spotweld/__init__.py": "from spotweld._tools import testing\n",
         "python/spotweld/_loose.py": "",
+        "python/spotweld/_generation/library.py": "import transformers\n",
+        "python/spotweld/_generation/other.py": "from transformers import Cache\n",
         "python/spotweld/_graph/e.py": (
             "from spotweld import GuardError, _core\n"
             "from spotweld._base import errors\n"
@@ -27,6 +29,8 @@ def test_names_each_include_and_import_that_crosses_the_layers(tmp_path):
     assert run.stderr.splitlines() == [
         "src/cpu/c.cpp:2: includes llvm/IR/Module.h, but only src/cpu/llvm may include it",
         "src/index/a.h:2: includes graph/b.h, but index is not built on graph",
+        "python/spotweld/_generation/other.py:1: imports transformers.Cache, but only "
+        "python/spotweld/_generation/library.py may",
         "python/spotweld/_graph/e.py:1: imports spotweld.GuardError, which _graph is not built on",
         "python/spotweld/_graph/e.py:4: imports spotweld._importer.values, which _graph is not built on",
         "python/spotweld/_loose.py: is in none of the packages",

@@ -55,7 +55,11 @@ def test_a_wrong_example_fails(example, error, tmp_path):
 @pytest.mark.skipif(shutil.which("cc") is None, reason="it needs a C compiler")
 @pytest.mark.parametrize(
     "page, given",
-    [("deployment", "float* data, int64_t* shape"), ("sessions", "SpotweldProgram* program, DLTensor scale")],
+    [
+        ("deployment", "float* data, int64_t* shape"),
+        ("sessions", "SpotweldProgram* program, DLTensor scale"),
+        ("generation", "SpotweldProgram* program, int64_t* tokens, size_t count, SpotweldTokenCallback on_token"),
+    ],
 )
 def test_the_example_in_c_compiles(page, given):
     (sample,) = examples(ROOT / "docs" / f"{page}.md", "c")

@@ -37,6 +37,14 @@ def test_rotary_frequencies_that_change_bound_the_length(kind):
         chat(torch.tensor([[3]]), position_ids=torch.tensor([[24]]))
 
 
+def test_a_table_of_positions_bounds_the_length():
+    model = make("gpt2", num_hidden_layers=1, n_positions=12)
+    chat, tokens = spotweld.for_generation(model, max_length=100), torch.tensor([[3, 4]])
+    with pytest.warns(RuntimeWarning, match="stopped at 12 tokens"):
+        got = chat.generate(tokens, min_new_tokens=10, max_new_tokens=50)
+    assert torch.equal(got, model.generate(tokens, min_new_tokens=10, max_new_tokens=10))
+
+
 def test_a_branch_on_data_is_refused_with_its_line():
     def clip(module, inputs, output):
         return output if output.abs().max() < 1e3 else output.clamp(-1e3, 1e3)

@@ -68,7 +68,7 @@ def test_language_and_task(speech, settings):
     model, compiled, loaded, _ = speech
     features = inputs_for(model, 3, 0)["input_features"]
     end = model.generate(features, **settings, max_new_tokens=8)[0, 3].item()
-    settings = settings | {"max_new_tokens": 8, "eos_token_id": end}
+    settings = settings | {"max_length": 8, "eos_token_id": end}
     want = model.generate(features, **settings).tolist()
     assert compiled.generate(features, **settings).tolist() == want
     assert loaded.generate(features.numpy(), **settings).tolist() == want
