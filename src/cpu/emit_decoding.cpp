@@ -13,7 +13,9 @@
 namespace spotweld::cpu {
 namespace {
 
-constexpr int64_t kDecodedBlock = 64;  // Keys: enough to hide the sums across lanes that end a block.
+// Keys. This is also how far ahead memory is fetched. On Zen 3, 32 reads at the memory's speed, and 64 is slower.
+constexpr int64_t kDecodedBlock = 32;
+constexpr int64_t kUnrolledVectors = 8;  // Of a key: a head of the usual size.
 
 // Swaps the lanes whose numbers differ in `bit`.
 Vec swap_lanes(const Vec& a, int bit) {
@@ -195,6 +197,20 @@ class DecodingEmitter {
     });
   }
 
+  // For one vector of the depth.
+  void add_products(RegisterTile& tile, const Expr& first_key, const Step& queries, const Step& vector) {
+    function_.forget_loads();
+    std::vector<Vec> rows;
+    rows.reserve(queries.width);
+    for (int64_t row = 0; row < queries.width; ++row)
+      rows.push_back(load(queries_, (queries.start + row) * padded(depth_var_) + vector.start));
+    const auto key_at = [&](int64_t k) {
+      vars_[key_var_] = first_key + k;
+      return vector_of(key(), depth_var_, vector);
+    };
+    tile.add_products(key_at, rows);
+  }
+
   // Leaves a vector for each query and key, whose lanes add up to their product.
   void multiply(const Block& block, const Step& queries) {
     for_each(uniform_axis(block.count, tile_.lanes / lanes_), [&](const Step& keys) {
@@ -202,16 +218,8 @@ class DecodingEmitter {
       for (int64_t k = 0; k < keys.width; ++k)
         prefetch(value_, feature_var_, first + k, {0, kernel_.extents[feature_var_].value()});
       RegisterTile tile(function_, dtype_, keys.width, queries.width, lanes_);
-      for_each_vector(kernel_.extents[depth_var_], [&](const Step& vector) {
-        std::vector<Vec> rows;
-        rows.reserve(queries.width);
-        for (int64_t row = 0; row < queries.width; ++row)
-          rows.push_back(load(queries_, (queries.start + row) * padded(depth_var_) + vector.start));
-        const auto key_at = [&](int64_t k) {
-          vars_[key_var_] = first + k;
-          return vector_of(key(), depth_var_, vector);
-        };
-        tile.add_products(key_at, rows);
+      for_each(uniform_axis(kernel_.extents[depth_var_], kUnrolledVectors * lanes_), [&](const Step& step) {
+        for (const Step& vector : vectors_of(step, lanes_)) add_products(tile, first, queries, vector);
       });
       tile.for_each([&](int64_t k, int64_t row, const Variable& sum) {
         store(products_, (row * kDecodedBlock + keys.start + k) * lanes_, sum.get());
@@ -279,13 +287,22 @@ class DecodingEmitter {
     store(factors_, row * lanes_, factor);
   }
 
+  // Step k of the pass over `features` takes its share of the next block, which the passes cover in order.
+  void prefetch_keys(const Block& block, const Step& features, const Expr& k) {
+    const int64_t depth = kernel_.extents[depth_var_].value();
+    const int64_t all = kernel_.extents[feature_var_].value();
+    const Expr offset = floor_div((features.start * kDecodedBlock + k * features.width) * depth, all);
+    prefetch(key(), depth_var_, block.first + kDecodedBlock + floor_div(offset, depth),
+             {mod(offset, depth), ceil_div(features.width * depth, all).value()});
+  }
+
   void mix(const Block& block, const Step& queries) {
     for_each(uniform_axis(kernel_.extents[feature_var_], tile_.lanes), [&](const Step& features) {
       const std::vector<Step> vectors = vectors_of(features, lanes_);
       RegisterTile tile(function_, dtype_, std::ssize(vectors), queries.width, lanes_);
       emitter_.loop(block.count, [&](const Expr& k) {
         vars_[key_var_] = block.first + k;
-        if (product_) prefetch(key(), depth_var_, block.first + k + kDecodedBlock, features);
+        if (product_) prefetch_keys(block, features, k);
         tile.add_products([&](int64_t vector) { return vector_of(value_, feature_var_, vectors[vector]); },
                           column(scores_, {0, queries.width}, kDecodedBlock, k));
       });

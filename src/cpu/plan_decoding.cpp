@@ -3,7 +3,6 @@
 #include "cpu/plan_decoding.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "graph/repeats.h"
 
@@ -50,9 +49,10 @@ HeadGroup find_group(const Builder& builder, Value keys, Value values) {
 
 op::Tile tile_for_heads(int64_t heads, DType dtype, const Target& target) {
   const int64_t rows = ceil_div(heads, ceil_div(heads, kMaxTileHeads)).value();
-  const auto vectors = std::bit_floor(static_cast<uint64_t>((target.vector_registers() - rows - 1) / rows));
-  return {static_cast<int>(rows), static_cast<int>(std::min(static_cast<int64_t>(vectors), kMaxTileVectors) *
-                                                   target.vector_bytes() / byte_size(dtype))};
+  // Each row also needs a register for its operand. With fewer than two to spare, LLVM spills a sum.
+  int64_t vectors = std::min((target.vector_registers() - rows - 2) / rows, kMaxTileVectors);
+  if (vectors > 4) vectors -= vectors % 4;  // Heads have a multiple of four vectors.
+  return {static_cast<int>(rows), static_cast<int>(vectors * target.vector_bytes() / byte_size(dtype))};
 }
 
 // The partial attention has the batch [groups..., piece, query], and a group's heads as its queries.
