@@ -13,7 +13,9 @@ namespace {
 namespace ins = loops::ins;
 
 constexpr int64_t kMinTaskMultiplies = 1 << 18;  // Products, about four microseconds.
-constexpr int64_t kPrefetchBytes = 2048;         // How far ahead each stream is fetched when only one tile reads it.
+// So few tiles take little longer than reading the weights. Tasks are then small, since the first is not prefetched.
+constexpr int64_t kFewTiles = 8;
+constexpr int64_t kPrefetchBytes = 2048;  // How far ahead each stream is fetched when only one tile reads it.
 
 class QuantizedEmitter {
  public:
@@ -93,16 +95,23 @@ class QuantizedEmitter {
   void choose_tasks() {
     const Target& target = function_.target();
     const int64_t depth = likely_extent(kernel_.row_length());
+    const int64_t panels = panels_.steps().value();
+    const auto panels_in = [&](int64_t room) {
+      return ceil_div(panels, ceil_div(panels, std::clamp<int64_t>(room / panel_bytes(), 1, panels))).value();
+    };
     const std::vector<loops::Access> all = accesses(kernel_);
     const int64_t code_bytes = std::ranges::find(all, product_.operands[0], &loops::Access::id)->bytes;
-    const int64_t room = code_bytes > target.l2_bytes / 2 || !all_rows_.is_constant() || uses_amx()
-                             ? target.l2_bytes / 4
-                             : target.l1_bytes * 3 / 4;
-    const int64_t panels = panels_.steps().value();
-    const int64_t most = std::clamp<int64_t>(room / panel_bytes(), 1, panels);
-    task_panels_ = ceil_div(panels, ceil_div(panels, most)).value();
+    const int64_t many = panels_in(target.l2_bytes / 4);
+    const int64_t few = panels_in(target.l1_bytes * 3 / 4);
+    if (all_rows_.is_constant() || uses_amx()) {
+      task_panels_ = code_bytes > target.l2_bytes / 2 || uses_amx() ? many : few;
+    } else {
+      task_panels_ = few + (many - few) * clamp(tiles_ - kFewTiles, 0, 1);
+    }
     task_tiles_ =
         min(ceil_div(kMinTaskMultiplies * (uses_amx() ? 4 : 1), task_panels_ * width_ * rows_ * depth), tiles_);
+    // Few tiles would each wait for the weights, if they were on different threads.
+    if (!uses_amx()) task_tiles_ = max(task_tiles_, min(tiles_, kFewTiles) * clamp(kFewTiles + 1 - tiles_, 0, 1));
     prefetches_ = panels * panel_bytes() > target.l1_bytes;
   }
 
@@ -250,7 +259,7 @@ class QuantizedEmitter {
   Shape tiles_shape_;
   Expr all_rows_;
   Expr tiles_;
-  int64_t task_panels_ = 1;
+  Expr task_panels_;
   Expr task_tiles_;
   bool prefetches_ = false;
   Pointer totals_;
