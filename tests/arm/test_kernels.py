@@ -112,6 +112,17 @@ def test_a_model_with_every_kind_of_contraction(on_arm):
     torch.testing.assert_close(on_arm(f, (image,)), f(image), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_over_a_half_cache(queries, on_arm):
+    def f(q, k, v, positions):
+        visible = torch.arange(300) <= positions[:, None]
+        return [F.scaled_dot_product_attention(q, k.float(), v.float(), visible, enable_gqa=True)]
+
+    k, v = torch.randn(1, 2, 300, 22).half(), torch.randn(1, 2, 300, 22).bfloat16()
+    args = torch.randn(1, 6, queries, 22), k, v, 141 + torch.arange(queries)
+    torch.testing.assert_close(on_arm(f, args), f(*args), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(2, 3), (33, 70)])
 def test_dynamic_sizes(shape, on_arm):
     def f(x):

@@ -127,6 +127,12 @@ def test_slots_that_no_query_sees_are_not_read(attend, visible, queries, first):
     torch.testing.assert_close(run(step, q, new, cache, *others)[0], want)
 
 
+@pytest.mark.parametrize("queries", [1, 50])
+def test_the_same_schedules_with_sixteen_lanes(queries, monkeypatch):
+    monkeypatch.setenv("SPOTWELD_TARGET", "emulated-avx512")
+    test_slots_that_no_query_sees_are_not_read(library, padded, queries, 40)
+
+
 @pytest.mark.parametrize("attend", [library, by_hand])
 @pytest.mark.parametrize("queries", [3, 30])
 def test_a_query_that_sees_no_key_gives_what_eager_gives(attend, queries):
@@ -195,3 +201,21 @@ def test_decoding_with_dynamic_batch_queries_and_keys():
         with testing.record() as record:
             torch.testing.assert_close(program(*args), library(*args))
         assert attention_kernels(*record.ran)
+
+
+def test_a_static_cache_of_transformers_is_read_only_as_far_as_it_is_filled():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    tokens = torch.randint(50, (2, 13))
+    mask = arange(13) >= tensor([[0], [3]])
+    cache = transformers.StaticCache(config, max_cache_len=200)
+    cache.early_initialization(2, 2, 8, torch.float32, torch.device("cpu"))
+    cache.layers[0].keys[:, :, 13:] = cache.layers[0].values[:, :, 13:] = torch.nan
+    compiled = torch.compile(model, backend="spotweld", dynamic=False, options={"fallback": False})
+    with torch.no_grad():
+        want = model(tokens, attention_mask=mask).logits
+        for start, end in ((0, 12), (12, 13)):
+            got = compiled(tokens[:, start:end], attention_mask=mask[:, :end], cache=cache).logits
+            torch.testing.assert_close(got[:, -1], want[:, end - 1])
