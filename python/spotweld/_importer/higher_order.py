@@ -179,6 +179,11 @@ def _sized_like(builder: Builder, output: Value, model: object) -> Any:
     return builder.define(site, Results([fake], [fake], [-1]))[0]
 
 
+def _may_overlap(fake: torch.Tensor) -> bool:
+    """Comparing symbolic strides would assume that no size is 0 or 1."""
+    return not symints.is_always_packed(fake) and may_overlap_itself(fake.shape, fake.stride())
+
+
 def _as_value(builder: Builder, output: Any) -> Value:
     output = builder.as_value(output)
     if not isinstance(output, Number):
@@ -333,7 +338,7 @@ class _Call:
             if self._arguments.sliced and position >= len(self._arguments.carried):
                 shape = [self._arguments.sliced[0].fake.shape[0], *fake.shape]
                 fake = self._fakes.run(aten.empty.memory_format, [shape], {"dtype": fake.dtype, "device": fake.device})
-            elif _is_sized_by_data(fake) or may_overlap_itself(fake.shape, fake.stride()):
+            elif _is_sized_by_data(fake) or _may_overlap(fake):
                 fake = self._fresh(fake)
             known.append(self._builder.propagator.fake_for(fake, was))
         return Results(traced, known, [-1] * len(known))

@@ -314,3 +314,13 @@ def test_a_proof_that_takes_too_many_searches_is_refused(monkeypatch, tmp_path):
     with pytest.raises(spotweld.UnsupportedError, match="too intricate"):
         program.save(tmp_path / "f.weld")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_the_layout_of_a_branchs_result_takes_no_variant(saved, order):
+    def f(x):
+        return torch.ops.higher_order.cond(x.sum() > 0, lambda y: (y + 1,), lambda y: (y * 2,), (x.permute(order),))[0]
+
+    loaded = saved(f, (torch.ones(2, 3, 4),), [[Dim(name) for name in "abc"]])
+    agrees(f, loaded, tensors(*[(0, 1, 3)] * 3))
+    assert saved.variants == 1

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch.utils._sympy.functions import FloorDiv, Max
 
@@ -38,6 +39,19 @@ def empty_like_example(tensor: torch.Tensor, device: str) -> torch.Tensor:
     """With the sizes and strides that it has in the call that is being traced."""
     shape, strides = [*map(example, tensor.shape)], [*map(example, tensor.stride())]
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=device)
+
+
+def is_always_packed(tensor: torch.Tensor) -> bool:
+    """Whether its formulas show that it has neither gaps nor overlaps at any size. Asking makes no assumption."""
+    sizes = [sympy.sympify(expression(size)) for size in tensor.shape]
+    with_elements = {Max(1, size): size for size in sizes}
+    strides = (sympy.sympify(expression(stride)).xreplace(with_elements).expand() for stride in tensor.stride())
+    dims = [(stride, size) for stride, size in zip(strides, sizes, strict=True) if size != 1]
+    step = sympy.Integer(1)
+    while (inner := next((dim for dim in dims if dim[0] == step), None)) is not None:
+        dims.remove(inner)
+        step = (step * inner[1]).expand()
+    return not dims
 
 
 def has_example(number: object) -> bool:
