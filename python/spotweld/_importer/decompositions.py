@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spotweld import _core
-from spotweld._importer import transformer
+from spotweld._importer import quantized, transformer
 from spotweld._torch.api.operators import Operator, composite_kernel, decomposition_tables, prim_in_aten
 
 _HAS_RULE = frozenset(_core.operator_names())
@@ -27,7 +27,7 @@ def candidates(op: Operator) -> list[Callable[..., Any]]:
     """
     if str(op) in _HAS_RULE:
         return []  # A rule refuses what eager rejects, and a decomposition might well accept that.
-    found = [_OWN.get(str(op))]
+    found = [_OWN.get(str(op)), quantized.decomposition(op)]
     found += [table.get(op) for table in decomposition_tables()]
     found += [composite_kernel(op), prim_in_aten(op)]
     return [function for function in found if function is not None]
