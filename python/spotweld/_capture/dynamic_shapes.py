@@ -38,7 +38,7 @@ class Hints:
 
     values: Mapping[object, int]  # By the root.
     fixed: Container[object] = ()  # The roots that are constants in the trace.
-    takes_shortcuts: bool = True  # Without any, the trace is slower, but its guards also hold for an exception.
+    takes_shortcuts: bool = True  # If not, operators ask whether sizes are 0 or 1.
 
 
 Marks = Mapping[int | None, Dimension]  # By the number of a tensor's dimension. None stands for an integer itself.

@@ -33,7 +33,7 @@ from spotweld._torch.api.functional_graph import FunctionalGraph
 from spotweld._torch.api.tensors import is_wrapped
 from spotweld._torch.patches.plain_numbers import PLAIN_TYPES
 from spotweld._torch.patches.shapes import unrecorded
-from spotweld._torch.tracing.assumptions import Assumptions, graph_so_far
+from spotweld._torch.tracing.assumptions import Assumptions, graphs_so_far
 from spotweld._torch.tracing.python_values import NeedsData, PythonValues
 from spotweld._torch.tracing.tracer import Input, Tracer, is_traced
 
@@ -126,10 +126,15 @@ class Recording:
         self.parameters = [tree.map_leaves(lambda x: self._guard_leaf(x, next(tensors))) for tree in self.parameters]
         return self
 
-    def conditions_so_far(self) -> list[Any]:
-        """After `trace` has raised: wherever these hold, the function takes the same path to the same exception."""
+    def conditions_so_far(self) -> list[Any] | None:
+        """After `trace` has raised: wherever these hold, the function takes the same path to the same exception.
+
+        None if a shortcut may have caused it.
+        """
+        if self._tracer.shape_env.has_misled:
+            return None
         from_python = [x for x in self.values.numbers.conditions if x not in self.assumptions.in_messages]
-        return self.sizes.assumed([graph_so_far(self._tracer)], from_python)
+        return self.sizes.assumed(graphs_so_far(self._tracer), from_python)
 
     def _guard_leaf(self, tree: Tree, leaf: Any) -> Tree:
         return self.tensor_tree(leaf) if tree.kind is Kind.TENSOR else tree

@@ -109,7 +109,7 @@ class SizedInputs:
         marks = [mark for own in self._marks.values() for mark in own.values()]
         small = any(mark.lowest * mark.scale + mark.offset < 2 for mark in marks)
         if self._hints is not None and not self._hints.takes_shortcuts:
-            return keeping_sizes_symbolic(False, shortcuts=False)
+            return keeping_sizes_symbolic(False)
         return keeping_sizes_symbolic(small) if marks else contextlib.nullcontext()
 
     def assumed(self, graphs: Sequence[torch.fx.Graph], from_python: Sequence[Any]) -> list[Any]:

@@ -301,3 +301,18 @@ def test_saving_a_size_that_a_fixed_int_is_part_of(tmp_path):
     marks = [{0: Dim.AUTO(min=2)}, {0: Dim.AUTO(min=2)}, Dim.AUTO(min=0)]
     spotweld.capture(f, (small(4), small(5), 0), dynamic_shapes=marks).save(tmp_path / "f.weld")
     assert_identical(f, small(7), small(8), 0, compiled=spotweld.load(tmp_path / "f.weld"))
+
+
+@pytest.mark.parametrize("lowest", [0, 2])
+@pytest.mark.parametrize("combine", [torch.add, torch.dot, lambda x, y: torch.stack([x, y]), lambda x, y: x.view_as(y)])
+def test_a_caught_error_about_sizes_is_guarded(combine, lowest):
+    def f(x, y):
+        try:
+            return combine(x, y)
+        except RuntimeError:
+            return x * 2
+
+    marks = [{0: Dim("m", min=lowest)}, {0: Dim("n", min=lowest)}]
+    program = spotweld.capture(f, (small(4), small(5)), dynamic_shapes=marks)
+    for m, n in ((4, 5), (6, 6), (3, max(lowest, 1)), (7, 2)):
+        assert_identical(f, torch.full((m,), 3.0), torch.ones(n), compiled=program)

@@ -28,6 +28,7 @@ from spotweld._torch.api.compatibility import PatchError
 from spotweld._torch.tracing.second_opinion import works_in_eager
 
 _MAX_TRACES = 4 * MAX_VARIANTS  # With those that raise.
+_STATIC_BOXES = 500  # To prove that one size is static. There is such a search for each, and a hard one takes seconds.
 _PATTERN = 3  # So many equally narrow regions side by side suggest that all are.
 _HUGE = 2**32  # Importing compares with more only to keep products within 64 bits. No memory holds such tensors.
 _OURS = (CaptureError, GuardError, InternalError, PatchError, UnsupportedError, MemoryError, RecursionError)
@@ -51,20 +52,22 @@ class _Region:
 
 class Coverage:
     def __init__(self, source: Source, examples: dict[object, int], draft: Callable[[Hints, Trace], Draft]) -> None:
-        self._source = source
+        self.source = source
         self._draft = draft
-        self._declared = Declared(source.call.shapes, examples)
+        self.declared = Declared(source.call.shapes, examples)
+        self.equalities: list[Any] = []  # Between declared sizes. No call that breaks one is served.
         self._regions: list[_Region] = []
         self._working: list[Point] = []  # The points that variants were traced at.
         self._starts: dict[tuple[Any, int], set[int]] = collections.defaultdict(set)  # By symbol and width of a region.
 
     def variants(self, reuses_general: bool) -> list[Variant]:
         """The most general comes first."""
-        typical = self._declared.typical
+        typical = self.declared.typical
         general = self._general(reuses_general)
-        remainder = Remainder(self._declared.box, self._settle_open_marks(general))
+        self.equalities = self._settle_open_marks(general)
+        remainder = Remainder(self.declared.box, self.equalities)
         with contextlib.suppress(Undecided):
-            if find(self._declared.box, list(general.conditions)) is None:
+            if not general.has(typical) and find(self.declared.box, list(general.conditions)) is None:
                 return self._cover(remainder)  # A size that `Dim.AUTO` leaves at 1 was traced as 2.
         self._regions.append(general)
         self._working += [typical] * general.has(typical)
@@ -74,7 +77,7 @@ class Coverage:
         try:
             for region in self._regions:
                 remainder.remove(list(region.conditions))
-            while (point := remainder.pick(self._declared.typical)) is not None:
+            while (point := remainder.pick(self.declared.typical)) is not None:
                 if len(self._regions) >= _MAX_TRACES:
                     self._refuse(point)
                 self._check_pattern(remainder, self._explore(remainder, point))
@@ -86,7 +89,7 @@ class Coverage:
         return [region.variant for region in self._regions if region.variant is not None]
 
     def _general(self, reuses: bool) -> _Region:
-        declared = self._declared
+        declared = self.declared
         typical = declared.typical
         small = {x for x, mark in declared.marks.items() if not mark.must_vary and declared.example[x] < typical[x]}
         if small:  # `capture` took them as constants, since they often broadcast.
@@ -95,16 +98,16 @@ class Coverage:
             for symbol in small:
                 declared.box[symbol] = range(declared.example[symbol], declared.example[symbol] + 1)
         hints = declared.hints(declared.typical, ())
-        return self._import(hints, self._source.general if reuses else self._source.trace(hints))
+        return self._import(hints, self.source.general if reuses else self.source.trace(hints))
 
     def _settle_open_marks(self, general: _Region) -> list[Any]:
         """`Dim.AUTO` may turn out static. It and `Dim.DYNAMIC` keep the equalities that operators have demanded."""
-        declared, conditions = self._declared, list(general.conditions)
+        declared, conditions = self.declared, list(general.conditions)
         assert general.variant is not None
         for symbol, value in declared.typical.items():
             with contextlib.suppress(Undecided):
                 is_automatic = not declared.marks[symbol].must_vary
-                if is_automatic and find(declared.box, [*conditions, sympy.Ne(symbol, value)]) is None:
+                if is_automatic and find(declared.box, [*conditions, sympy.Ne(symbol, value)], _STATIC_BOXES) is None:
                     declared.box[symbol] = range(declared.example[symbol], declared.example[symbol] + 1)
         trace = general.variant.draft.trace
         return [
@@ -118,8 +121,8 @@ class Coverage:
         ]
 
     def _trace(self, point: Point, fixed: Container[Any]) -> _Region:
-        hints = self._declared.hints(point, fixed)
-        return self._import(hints, self._source.trace(hints))
+        hints = self.declared.hints(point, fixed)
+        return self._import(hints, self.source.trace(hints))
 
     def _import(self, hints: Hints, trace: Trace) -> _Region:
         draft = self._draft(hints, trace)
@@ -128,7 +131,7 @@ class Coverage:
             names = sorted({refusal.site.name for refusal in builder.refusals})
             details = "".join(f"\n  {x}" for x in {x.subject: x for x in describe(builder.refusals)}.values())
             raise UnsupportedError(f"cannot save the program, because it leaves {', '.join(names)} to eager:{details}")
-        declared, traced = self._declared, draft.trace.sizes
+        declared, traced = self.declared, draft.trace.sizes
         conditions, accepted = list(draft.conditions), []
         if (sizes := builder.propagator.sizes) is not None:
             conditions += [x for x in sizes.conditions if all(abs(n) < _HUGE for n in x.atoms(sympy.Integer))]
@@ -149,13 +152,13 @@ class Coverage:
             except Exception as error:
                 reason = f"With dynamic sizes, tracing raises {type(error).__name__}: {error}"
                 reason += locations.where_raised(error)
-        hints = self._declared.hints(point, point)
+        hints = self.declared.hints(point, point)
         try:
-            trace = self._source.trace(hints)
+            trace = self.source.trace(hints)
         except _OURS:
             raise
         except Exception as error:
-            if not any(self._declared.marks[x].is_exported for x in small) and works_in_eager(error):
+            if not any(self.declared.marks[x].is_exported for x in small) and works_in_eager(error):
                 raise UnsupportedError(
                     f"cannot save the program, because PyTorch cannot trace a call that works in eager ({error}):"
                     f"{locations.where_raised(error)}"
@@ -164,9 +167,12 @@ class Coverage:
         return dataclasses.replace(self._import(hints, trace), reason=reason)
 
     def _failure(self, point: Point, small: set[Any], error: Exception) -> _Region:
-        declared = self._declared
-        for fixed in [set(), small] if 0 < len(small) < len(point) else [set()]:
-            if (found := self._source.failure(declared.hints(point, fixed), error)) is None:
+        declared = self.declared
+        # Each attempt guards more than the one before, and so gives a narrower region.
+        attempts = [(set(), True), (set(), False), *[(small, False)] * (0 < len(small) < len(point))]
+        for fixed, takes_shortcuts in attempts:
+            hints = dataclasses.replace(declared.hints(point, fixed), takes_shortcuts=takes_shortcuts)
+            if (found := self.source.failure(hints, error)) is None:
                 continue
             recording, conditions = found
             renamed = declared.rename(recording.sizes, conditions)
@@ -178,7 +184,7 @@ class Coverage:
 
     def _explore(self, remainder: Remainder, point: Point) -> Box:
         """Adds the region around the point, and returns a box that holds it."""
-        words = self._declared.at(point)
+        words = self.declared.at(point)
         try:
             with progress.doing(f"tracing where {words}"):
                 region = self._region_at(point)
@@ -193,7 +199,7 @@ class Coverage:
         return self._hull(region)
 
     def _hull(self, region: _Region) -> Box:
-        return narrow(self._declared.box, list(region.conditions)) or self._declared.box
+        return narrow(self.declared.box, list(region.conditions)) or self.declared.box
 
     def _check_pattern(self, remainder: Remainder, hull: Box) -> None:
         """A loop over a size takes a variant for each value. One trace far ahead shows that, and spares the rest."""
@@ -202,8 +208,8 @@ class Coverage:
             if values.start < 2 or values.start in starts:
                 continue
             starts.add(values.start)
-            far = range(min(starts) + MAX_VARIANTS * len(values), self._declared.box[symbol].stop)
-            point = remainder.pick(self._declared.typical, {symbol: far}) if len(starts) == _PATTERN and far else None
+            far = range(min(starts) + MAX_VARIANTS * len(values), self.declared.box[symbol].stop)
+            point = remainder.pick(self.declared.typical, {symbol: far}) if len(starts) == _PATTERN and far else None
             if point is not None and len(self._explore(remainder, point)[symbol]) <= len(values):
                 self._refuse(point)
 
@@ -218,10 +224,8 @@ class Coverage:
         return "\n".join(dict.fromkeys(chosen.split("\n")))
 
     def _refuse(self, point: Point) -> NoReturn:
-        shown: Sequence[str] = [
-            x for region in self._regions[-3:] if (x := self._declared.in_words(self._hull(region)))
-        ]
-        narrow_ones = "".join(f"\n  where {words}" for words in dict.fromkeys(shown or [self._declared.at(point)]))
+        shown: Sequence[str] = [x for region in self._regions[-3:] if (x := self.declared.in_words(self._hull(region)))]
+        narrow_ones = "".join(f"\n  where {words}" for words in dict.fromkeys(shown or [self.declared.at(point)]))
         raise UnsupportedError(
             f"cannot save the program, because its declared sizes would take more than {MAX_VARIANTS} variants. "
             f"It needs one, for example:{narrow_ones}\nThe cause is:{self._causes()}\n"

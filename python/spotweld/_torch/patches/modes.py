@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from spotweld._torch.api import compatibility
+from spotweld._torch.api.frames import unprofiled
 from spotweld._torch.api.operators import is_higher_order
 
 Overrides = list[Callable[..., Any]]
@@ -72,7 +73,7 @@ class FunctionalMode(FunctionalTensorMode):
         if _lacks_rule(func, FunctionalMode, FunctionalTensorMode):
             return _inherit_rule(self, func, args, kwargs)
         usual = FunctionalTensorMode.__torch_dispatch__
-        return _overridden(usual, self.operators)(self, func, types, args, kwargs or {})
+        return unprofiled(_overridden(usual, self.operators), self, func, types, args, kwargs or {})
 
 
 _SUBCLASSES: dict[type, type] = {FakeTensorMode: FakeMode, FunctionalTensorMode: FunctionalMode}

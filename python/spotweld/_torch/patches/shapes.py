@@ -31,13 +31,11 @@ def allowing_zero_and_one(allowed: bool = True) -> contextlib.AbstractContextMan
 
 
 @contextlib.contextmanager
-def keeping_sizes_symbolic(zero_and_one: bool, shortcuts: bool = True) -> Iterator[None]:
+def keeping_sizes_symbolic(zero_and_one: bool) -> Iterator[None]:
     """While a function is traced: spares it assumptions about sizes that nothing needs."""
     copies, stages = Copies(), Stage.SIZES
     if zero_and_one:
         stages |= Stage.SMALL_SIZES
-    if shortcuts:
-        stages |= Stage.SHORTCUTS
     torch._dynamo.trace_rules.get_torch_obj_rule_map()  # Dynamo lists the functions that it knows once, and by name.
     with patched(stages, copies):
         yield

@@ -17,6 +17,7 @@ from spotweld._torch.api.operators import Operator
 from spotweld._torch.api.symints import example, expression, has_example
 from spotweld._torch.patches.copies import Copies, is_contiguous
 from spotweld._torch.patches.patching import COMPOSITE, Setting, state
+from spotweld._torch.tracing.shape_environment import ShapeEnvironment
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ def _is_about_small_size(condition: torch.SymBool) -> bool:
     return any(not size.is_Symbol and size.xreplace(examples) in (0, 1) for size in sizes)
 
 
-def _asking_the_example() -> contextlib.AbstractContextManager[object]:
+def asking_the_example() -> contextlib.AbstractContextManager[object]:
     return Setting("", False).applied(_config, "backed_size_oblivious")
 
 
@@ -43,16 +44,19 @@ def index_by_sign(usual: Callable[..., Any], mode: Any, op: Any, types: Any, arg
     indices = filter(has_example, (*args, *kwargs.values()) if is_indexing else ())
     if all(symbolic_shapes.statically_known_true(x >= 0 if example(x) >= 0 else x < 0) for x in indices):
         return usual(mode, op, types, args, kwargs)
-    with _asking_the_example():
+    with asking_the_example():
         return usual(mode, op, types, args, kwargs)
 
 
 def guard_or(usual: Callable[[Any, bool], bool], condition: Any, default: bool) -> bool:
     if not has_example(condition) or not _config.backed_size_oblivious:
         return usual(condition, default)
-    if condition.node.hint == default:  # No proof could give anything else.
-        return default
-    return bool(condition) if _is_about_small_size(condition) else usual(condition, default)
+    answer = default
+    if condition.node.hint != default:  # Otherwise no proof could give anything else.
+        answer = bool(condition) if _is_about_small_size(condition) else usual(condition, default)
+    if isinstance(environment := condition.node.shape_env, ShapeEnvironment):
+        environment.note_unguarded(condition, answer)
+    return answer
 
 
 def _examples(numbers: Sequence[Any]) -> list[Any]:
@@ -79,7 +83,7 @@ def reshape(_op: Operator, source: torch.Tensor, shape: Sequence[Any]) -> Any:
         return aten.view(source, shape)
     if has_view is None:
         return aten.reshape.default._op_dk(COMPOSITE, source, shape)
-    with _asking_the_example():
+    with asking_the_example():
         return aten.view(source, shape)  # It assumes what makes the example's a view.
 
 

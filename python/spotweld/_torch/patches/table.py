@@ -413,7 +413,7 @@ TABLE = [
     ),
     Patch(
         "repeated arithmetic",
-        Stage.SHORTCUTS,
+        Stage.SIZES,
         "Speed: `make_fx` would record the same products and comparisons of sizes again for every operator.",
         Wrap(
             "torch.fx.experimental.sym_node.SymNode.{add,sub,mul,eq,ne,lt,le,gt,ge,sym_max}",
@@ -422,7 +422,7 @@ TABLE = [
     ),
     Patch(
         "layouts by example",
-        Stage.SHORTCUTS | Stage.IMPORT,
+        Stage.SIZES | Stage.IMPORT,
         "Proving a result's layout is slow, and gives another than eager's where the proof fails.",
         Override(f"{_FAKE}.dispatch", FakeMode.operators, sampling.by_example),
     ),

@@ -4,6 +4,7 @@ PyTorch proves each step of finding a layout in SymPy, which takes ten times as 
 result's sizes are plain from its operands', the example's sizes give its dtype and the order of its dimensions.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from spotweld._torch.api.operators import is_operator, mutates
 from spotweld._torch.api.symints import Symbolic, empty_like_example, example, expression, has_example
 from spotweld._torch.api.tensors import is_dense, suggests_channels_last
+from spotweld._torch.patches.sizes import asking_the_example
 
 Shape = Callable[..., Sequence[Any] | None]  # Takes the operator's arguments. None leaves the call to PyTorch.
 
@@ -125,12 +127,24 @@ def _laid_out_by_example(mode: FakeTensorMode, op: Any, types: Any, args: Any, k
     return FakeTensor(mode, meta, sample.fake_device)
 
 
+def _guard_failure(call: Callable[[], object], arguments: Sequence[Any]) -> None:
+    """For a call that raises at the example's sizes. What follows from that holds only where it raises too."""
+    with contextlib.suppress(Exception), asking_the_example():
+        call()
+        for size in (size for x in arguments if isinstance(x, torch.Tensor) for size in x.shape):
+            int(size)
+
+
 def by_example(usual: Callable[..., Any], mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
     shape_of, given = _shape_of(op), (*args, *kwargs.values())
     symbolic = shape_of is not None and any(getattr(x, "_has_symbolic_sizes_strides", False) for x in given)
     if shape_of and symbolic and all(_is_typical(mode, x) for x in given):
         samples = tuple(map(_sample, args)), {name: _sample(x) for name, x in kwargs.items()}
-        sample = mode._dispatch_impl(op, types, *samples)
+        try:
+            sample = mode._dispatch_impl(op, types, *samples)
+        except Exception:
+            _guard_failure(lambda: usual(mode, op, types, args, kwargs), given)
+            raise
         if (shape := shape_of(*args, **kwargs)) is not None and (result := _generalized(sample, shape)) is not None:
             return result
     if op is torch.ops.aten.convolution.default and has_example(channels := args[0].shape[1]):

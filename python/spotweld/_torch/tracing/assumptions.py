@@ -46,9 +46,12 @@ class Assumptions:
         self._note(condition, True)
 
 
-def graph_so_far(tracer: Tracer) -> torch.fx.Graph:
+def graphs_so_far(tracer: Tracer) -> list[torch.fx.Graph]:
     """Of a trace that may have ended in an exception."""
-    return torch.fx.Graph() if tracer._recorder is None else tracer._recorder.graph
+    if tracer._recorder is None:
+        return []
+    bodies = (x.graph for x in tracer._recorder.root.modules() if isinstance(x, torch.fx.GraphModule))
+    return [tracer._recorder.graph, *bodies]
 
 
 def float_conditions(values: PythonValues) -> list[tuple[Any, list[int]]]:

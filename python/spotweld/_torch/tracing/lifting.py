@@ -27,6 +27,7 @@ class Recorder(Protocol):
 
     def lift(self, real: torch.Tensor) -> Any: ...
     def locate_new_nodes(self) -> None: ...
+    def forget_failed_call(self) -> None: ...
 
 
 def _forget_value(result: FunctionalTensor) -> None:
@@ -87,7 +88,11 @@ class Lifting(TorchDispatchMode):
                 if (replaced := replace(op, args, kwargs or {})) is not NotImplemented:
                     self._tracer.locate_new_nodes()
                     return replaced
-        result = self._tracer.draws.run(op, args, kwargs or {}) if is_draw(op) else op(*args, **(kwargs or {}))
+        try:
+            result = self._tracer.draws.run(op, args, kwargs or {}) if is_draw(op) else op(*args, **(kwargs or {}))
+        except Exception:
+            self._tracer.forget_failed_call()
+            raise
         if any(isinstance(x, torch.SymFloat) for x in (*args, *(kwargs or {}).values())):
             pytree.tree_map_only_(FunctionalTensor, _forget_value, result)
         self._tracer.locate_new_nodes()

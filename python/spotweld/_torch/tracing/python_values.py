@@ -65,7 +65,7 @@ class PythonValues(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         """Around the user's function."""
         try:
-            with patched(Stage.CAPTURE, self.numbers), self:
+            with patched(Stage.CAPTURE, self.numbers), self, self._tracer.shape_env.guarding_errors():
                 yield
         finally:
             self.numbers.shadows.show(False)
@@ -123,7 +123,8 @@ class PythonValues(TorchFunctionMode):
         if func in QUESTIONS and not is_pytorchs(sys._getframe(1)):
             self.layouts.note_question(args[0])
         try:
-            return self._call(func, args, kwargs)
+            with self._tracer.shape_env.guarding_errors():
+                return self._call(func, args, kwargs)
         except (*NeedsData, Untraceable) as error:
             self._tracer.shape_env.refusal = error
             raise

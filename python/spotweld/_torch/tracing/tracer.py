@@ -138,6 +138,12 @@ class Tracer:
             node.meta["located"] = True
             node.meta["stack_trace"] = stack = stack or self._stack()
 
+    def forget_failed_call(self) -> None:
+        """`make_fx` records a call before it runs it, and the function may catch what it raises."""
+        last = next(reversed(self._recorder.graph.nodes), None)
+        if last is not None and last.op == "call_function" and not {"val", "located"} & last.meta.keys():
+            self._recorder.graph.erase_node(last)
+
     def trace(self, body: Callable[[], tuple[Sequence[Input], Sequence[Any]]]) -> FunctionalGraph:
         """`body` returns the graph's inputs in their order, and its outputs: traced tensors and symbolic numbers."""
         order: list[Input] = []
