@@ -183,7 +183,7 @@ def run(
             return tally
         first = min(busy, key=lambda worker: worker.deadline)
         ready = wait([worker.connection for worker in busy], max(first.deadline - time.monotonic(), 0))
-        for worker in [worker for worker in busy if worker.connection in ready] or [first]:
+        for worker in [worker for worker in busy if worker.connection in ready] or [first] * first.has_stalled():
             seed, verdict = busy.pop(worker), _receive(worker)
             if verdict is None:
                 continue

@@ -119,6 +119,10 @@ def check(
     check_memory(labelled, {label: theirs[label.removeprefix("output ")] for label in labelled})
 
 
+def raises(program: Program) -> bool:
+    return _replay(program, program.arguments(), None) is not None
+
+
 def is_defined(program: Program, most_elements: float = math.inf) -> bool:
     """A program that raises must do so at its end. Eager checks no later step, but tracing would."""
     try:

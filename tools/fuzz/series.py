@@ -10,7 +10,7 @@ import torch
 from torch.export import Dim
 
 import spotweld
-from fuzz import oracle
+from fuzz import oracle, promise
 from fuzz.comparison import Mismatch, check_addresses
 from fuzz.oracle import Function
 from fuzz.program import Program, Step, script
@@ -59,10 +59,14 @@ class Series:
         try:
             return self._compiled(*arguments)
         except spotweld.GuardError as error:
-            floats = (x.name for x in self.variation.parameters if isinstance(x.value(self._made[0].setting), float))
-            if self._route.tracer != "sizes" or not any(f"argument {name!r}" in str(error) for name in floats):
+            if self._route.tracer != "sizes" or not self._is_about_new_float(error, self._made[-1]):
                 raise
         return self._compile(arguments)(*arguments)  # As the message asks, for a float that Python has used.
+
+    def _is_about_new_float(self, error: BaseException, call: Call) -> bool:
+        values = ((x.name, x.value(call.setting), x.value(self._made[0].setting)) for x in self.variation.parameters)
+        new = (name for name, value, first in values if isinstance(value, float) and repr(value) != repr(first))
+        return any(f"argument {name!r}" in str(error) for name in new)
 
     def _compile(self, arguments: Sequence[Any]) -> Any:
         if self._route.tracer in DYNAMIC_ARGUMENT:
@@ -106,22 +110,30 @@ class Series:
         return Counts(agreed, tuple(set_aside))
 
     def _check_saved(self) -> None:
-        """A file has only the first trace, so it may refuse any other call."""
         with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "f.weld")
             try:
-                self._compiled.save(Path(folder, "f.weld"), [self._route.target] if self._route.target else None)
+                covers = promise.save(self._compiled, path, [self._route.target] if self._route.target else None)
             except spotweld.UnsupportedError as error:
                 if str(error).startswith("cannot save the program"):
                     return
                 raise Mismatch("UnsupportedError", str(error)) from error
-            loaded = spotweld.load(Path(folder, "f.weld"))
+            loaded = spotweld.load(path)
             for call in self._made:
                 try:
                     with self._blaming(call, "once saved, "):
                         oracle.check(call.program, self._bound(call, loaded), check_memory=check_addresses)
                 except Mismatch as mismatch:
-                    if call is self.variation.example or not isinstance(mismatch.__cause__, spotweld.GuardError):
+                    if not self._may_refuse(call, mismatch.__cause__, covers):
                         raise
+
+    def _may_refuse(self, call: Call, error: BaseException | None, covers: promise.Promise) -> bool:
+        """A file has no variant for another value of a fixed float, or for sizes at which the function raises."""
+        if call is self.variation.example or not isinstance(error, spotweld.GuardError):
+            return False
+        names = (str(step.name) for step in self.variation.general.inputs)
+        arguments = dict(zip(names, self._arguments(call, list(call.program.arguments().values())), strict=True))
+        return self._is_about_new_float(error, call) or not covers(arguments) or oracle.raises(call.program)
 
     @contextlib.contextmanager
     def _blaming(self, call: Call, prefix: str = "") -> Iterator[None]:

@@ -157,8 +157,9 @@ class Variation:
         named = {x: value for x, value in setting.items() if isinstance(x, str) or x >= _DISTINCTIVE}
         inputs = _replaced(program.inputs, {size: setting[size] for size in self.sizes})
         other = Program(inputs, _replaced(program.steps, named), program.outputs)
-        is_valid = oracle.is_defined(other, most_elements=4e6) and shapes_of(other) == expected
-        return other if is_valid and (not other.has_control_flow or branches.all_fit(other)) else None
+        if other.has_control_flow and not branches.all_fit(other):
+            return None
+        return other if oracle.is_defined(other, most_elements=4e6) and shapes_of(other) == expected else None
 
 
 def _value(text: str) -> int | float:

@@ -12,6 +12,7 @@ import torch
 THREADS = 2
 _CALLS_PER_PROCESS = 2500  # PyTorch's tracing caches only grow, and a new process must fill them again.
 _PATIENCE = 15  # Seconds on the clock for each of processor time, which a worker in a deadlock does not use.
+_LEAST_PROGRESS = 0.01  # The share of its processor time that a worker must use in that while, to be given another.
 
 
 class Died(Exception):
@@ -38,7 +39,7 @@ class Worker:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self.deadline = 0.0
+        self.deadline = self._used = 0.0
         self._start()
 
     def _start(self) -> None:
@@ -58,14 +59,38 @@ class Worker:
         if self._calls == _CALLS_PER_PROCESS:
             self._restart()
         self._calls += 1
-        self.deadline = time.monotonic() + _PATIENCE * self._seconds
+        self._renew()
         self.connection.send((function, args))
+
+    def _processor_time(self) -> float:
+        assert self._process.pid is not None
+        try:
+            return time.clock_gettime(~self._process.pid << 3 | 2)  # Linux's clock for that process.
+        except OSError:  # It has ended.
+            return 0.0
+
+    def _renew(self) -> None:
+        self.deadline = time.monotonic() + _PATIENCE * self._seconds
+        self._used = self._processor_time()
+
+    def has_stalled(self) -> bool:
+        """Asked at the deadline, which moves if the machine is only busy."""
+        if self._processor_time() - self._used < _LEAST_PROGRESS * self._seconds:
+            return True
+        self._renew()
+        return False
+
+    def _wait(self) -> bool:
+        while not self.connection.poll(max(self.deadline - time.monotonic(), 0)):
+            if self.has_stalled():
+                return False
+        return True
 
     def receive(self) -> Any:
         try:
-            if self.connection.poll(max(self.deadline - time.monotonic(), 0)):
+            if self._wait():
                 return self.connection.recv()
-            reason = f"no result in {_PATIENCE * self._seconds:g} s"
+            reason = f"no progress in {_PATIENCE * self._seconds:g} s"
         except (EOFError, ConnectionError):
             self._process.join()
             code = self._process.exitcode or 0

@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from fuzz import campaign, oracle
+from fuzz import branches, campaign, oracle
 from fuzz.comparison import Mismatch
 from fuzz.generator import MAX_STEPS, MIN_STEPS, generate
 from fuzz.program import Program, Step, script
@@ -17,6 +17,7 @@ from fuzz.shrink import shrink
 from fuzz.variation import NEW_CALLS, Variation
 from fuzz.worker import Died, Worker
 
+from spotweld._capture.saving.remainder import Remainder
 from spotweld._compile import specializer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -140,6 +141,32 @@ def test_an_int_without_a_guard_is_found(tracer, monkeypatch):
         Series(WITH_NUMBERS, route).check()
 
 
+def saved_series(code):
+    program = Program((Step("x0", "data(0, 'small', (17, 9), torch.float32)"),), (Step("v0", code),), ("v0",))
+    return Series(program, Route("sizes", target="avx2", saves=True))
+
+
+def test_a_file_that_lacks_a_declared_size_is_found(monkeypatch):
+    code = "x0 + 1 if x0.shape[0] > 16 and x0.shape[0] < 18 + x0.shape[1] // 9 else x0 * 2"
+    assert saved_series(code).check() == Counts(NEW_CALLS)
+    monkeypatch.setattr(Remainder, "pick", lambda *_: None)
+    with pytest.raises(Mismatch, match="GuardError: once saved"):
+        saved_series(code).check()
+
+
+def test_a_file_may_refuse_a_size_that_became_static():
+    assert saved_series("x0 + sum(range(x0.shape[0]))").check() == Counts(NEW_CALLS)
+
+
+@pytest.mark.parametrize("loop", ["hop.map_impl({}, [x0], [])[0]", "hop.scan({}, [], [x0], ())[0]"])
+def test_a_body_that_would_take_minutes_in_all_its_iterations_is_not_run(loop):
+    def program(rows):
+        step = Step("v0", loop.format("lambda a0: [a0.repeat(300_000)[:1].clone()]"))
+        return Program((Step("x0", f"torch.ones({rows}, 1)"),), (step,), ("v0",))
+
+    assert branches.all_fit(program(3)) and not branches.all_fit(program(1000))
+
+
 def test_a_series_prints_as_a_script_that_runs():
     exec(Series(WITH_NUMBERS, Route("sizes")).script(), {"__name__": "script"})
 
@@ -166,8 +193,16 @@ def test_a_worker_outlives_a_crash_and_a_hang():
         worker.call(os._exit, 3)
     worker.send(time.sleep, 60)
     worker.deadline = 0
-    with pytest.raises(Died, match="no result"):
+    with pytest.raises(Died, match="no progress"):
         worker.receive()
     assert worker.call(abs, -2) == 2
     with pytest.raises(Died, match="processor time"):
         Worker(seconds=0.2).call(sum, range(10**15))
+
+
+def test_a_worker_that_makes_progress_outlives_its_deadline(monkeypatch):
+    worker = Worker(seconds=60)
+    monkeypatch.setattr(worker, "_processor_time", itertools.count(step=10).__next__)
+    worker.send(time.sleep, 0.2)
+    worker.deadline = 0
+    assert worker.receive() is None
