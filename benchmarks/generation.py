@@ -28,7 +28,7 @@ STEPS = 48
 # Each column's sequences, the length of their prompts, and whether it times the prompt or the steps after it.
 COLUMNS = {"prompt": (1, 512, True), "generating": (1, 8, False), "deep": (1, 2048, False), "batch": (8, 8, False)}
 # Quality is measured on these modules' documentation, which is English that needs no download.
-PROSE_MODULES = ("_pydecimal", "doctest", "difflib", "pickletools", "mailbox", "logging")
+PROSE_MODULES = ("_pydecimal", "doctest", "difflib", "configparser", "typing", "logging")
 PASSAGE_TOKENS = 384
 CONTEXT_TOKENS = 128  # Predictions from less context than this do not count.
 

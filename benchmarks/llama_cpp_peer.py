@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import importlib.metadata
 import importlib.util
 import time
 import weakref
@@ -31,7 +30,7 @@ def is_installed() -> bool:
 
 
 def version() -> str:
-    return f"llama-cpp-python {importlib.metadata.version('llama_cpp_python')}"
+    return f"llama-cpp-python {_api().__version__}"
 
 
 def _api() -> Any:
