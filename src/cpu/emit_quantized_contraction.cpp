@@ -16,6 +16,7 @@ constexpr int64_t kMinTaskMultiplies = 1 << 18;  // Products, about four microse
 // So few tiles take little longer than reading the weights. Tasks are then small, since the first is not prefetched.
 constexpr int64_t kFewTiles = 8;
 constexpr int64_t kPrefetchBytes = 2048;  // How far ahead each stream is fetched when only one tile reads it.
+constexpr int64_t kPrefetchScales = 128;  // Likewise, in scales: those of eight groups.
 
 class QuantizedEmitter {
  public:
@@ -216,6 +217,18 @@ class QuantizedEmitter {
     };
   }
 
+  // They are too slow a stream for the hardware to run ahead of.
+  void prefetch_scales(const Coords& vars) {
+    for (const loops::Access& access : accesses(kernel_)) {
+      if (access.strides.back() != 0 || access.strides[kernel_.rank() - 2] == 0 || access.strides[lane_var_] == 0 ||
+          groups_.empty()) {
+        continue;
+      }
+      Point point = emitter_.point(vars);
+      emitter_.prefetch(point, access.id, 1, kPrefetchScales);
+    }
+  }
+
   // The tiles that read a task's panels each fetch their share of the next task's. A lone tile reads at the memory's
   // speed, and fetches just ahead of itself.
   void prefetch_weights(Coords vars, const Step& panel, const Expr& tile) {
@@ -224,9 +237,10 @@ class QuantizedEmitter {
     const Expr share = emitter_.name(ceil_div(lines, tiles_));
     for (const Step& strip : vectors_of(panel, op::kStripColumns)) {
       vars[lane_var_] = strip.start;
+      if (tiles_ == 1) prefetch_scales(vars);
       const auto fetch = [&](const Expr& ahead) {
         Point point = emitter_.point(vars);
-        emitter_.prefetch(point, product_.operands[1], tiles_ == 1 ? 1 : 2, ahead);
+        emitter_.prefetch(point, product_.operands[1], 2, ahead);
       };
       const Expr next = tiles_ == 1 ? Expr(kPrefetchBytes)
                                     : task_panels_ * panel_bytes() + mod(tile * share, lines) * kBufferAlignment;
