@@ -187,7 +187,14 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
 
 void find_input_updates(const Graph& graph, std::vector<Residence>& residences) {
   // Eager may hold a view of any input, and a collective that fails must leave every input as it was.
-  if (std::ranges::any_of(graph.ops(), [](const Op& op) { return op.is<op::Call>() || op.is<op::Start>(); })) return;
+  // Arithmetic on Python's numbers, such as a cache's count of tokens, sees no tensor.
+  const auto is_number = [&](Value value) { return graph.type(value).form == Form::Number; };
+  const auto may_see_inputs = [&](const Op& op) {
+    return op.is<op::Start>() || (op.is<op::Call>() && (op.results.empty() || op.as<op::Call>()->effectful ||
+                                                        !std::ranges::all_of(op.operands, is_number) ||
+                                                        !std::ranges::all_of(op.results, is_number)));
+  };
+  if (std::ranges::any_of(graph.ops(), may_see_inputs)) return;
   for (const Op& op : graph.ops()) {
     if (!op.is<op::Write>()) continue;
     std::vector<Value> versions = {op.operands[1]};

@@ -99,11 +99,13 @@ class SpanFinder {
     return constant != nullptr ? std::optional(constant->value.as_float()) : std::nullopt;
   }
 
-  // Whether it is an argument or state that the graph updates, or one that is long beside the queries.
+  // Whether it is an argument, state or a new tensor that the graph updates, or an argument or state that is long
+  // beside the queries.
   bool is_cache(Value value) const {
     bool updated = false;
     for (const Op* op = graph_.producer(value); op != nullptr; op = graph_.producer(value = op->operands[0])) {
-      if (!op->is<op::Scatter>() && !op->is<op::View>()) return false;
+      if (!op->is<op::Scatter>() && !op->is<op::View>())
+        return updated && (op->is<op::Constant>() || op->is<op::Undefined>());
       updated |= op->is<op::Scatter>();
     }
     return updated ||

@@ -219,3 +219,29 @@ def test_a_static_cache_of_transformers_is_read_only_as_far_as_it_is_filled():
         for start, end in ((0, 12), (12, 13)):
             got = compiled(tokens[:, start:end], attention_mask=mask[:, :end], cache=cache).logits
             torch.testing.assert_close(got[:, -1], want[:, end - 1])
+
+
+def test_a_cache_that_the_program_makes_is_not_widened_whole():
+    def f(q, new, positions):
+        cache = torch.zeros(1, 1, 4096, 64, dtype=torch.float16).index_copy(2, positions, new.half())
+        return library(q, cache, cache, arange(4096) <= positions[:, None]), cache
+
+    assert checked(f, randn(1, 2, 9, 64), randn(1, 1, 9, 64).half(), arange(9)).arena_bytes < 4096 * 64
+
+
+def test_a_count_in_python_does_not_keep_a_cache_from_being_updated_in_place():
+    class Cache:
+        rows, count = torch.zeros(4096, 64), 2
+
+        def append(self, row):
+            self.rows.index_copy_(0, arange(1) + self.count, row)
+            self.count += 1
+            return self.rows.sum(0)
+
+    cache = Cache()
+    append = torch.compile(cache.append, backend="spotweld")
+    for total in (1, 2, 3):  # The count becomes dynamic at the second call.
+        with testing.record() as record:
+            assert torch.equal(append(torch.ones(1, 64)), torch.full((64,), float(total)))
+        assert record.arena_bytes < cache.rows.nbytes / 8
+    assert cache.count == 5
