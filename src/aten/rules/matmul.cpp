@@ -13,14 +13,19 @@ bool is_known(const Tensor& x, double value) {
 }
 
 // beta * self + alpha * product. As in BLAS, a beta of zero ignores `self`, NaN included.
-Tensor add_product(const Arguments& args, const Tensor& product) {
-  const Tensor alpha = args.scalar("alpha");
-  const Tensor beta = args.scalar("beta");
+Tensor add_product(const Arguments& args, const Tensor& product, DType factors) {
+  const Tensor alpha = args.scalar("alpha", factors).widened();
+  const Tensor beta = args.scalar("beta", factors).widened();
   const Tensor scaled = is_known(alpha, 1) ? product : product * alpha;
   if (is_known(beta, 0)) return scaled;
   const Tensor addend = args.promoted("self");
   if (is_known(beta, 1)) return scaled + addend;
   return scaled + (beta.constant() ? addend * beta : where(eq(beta, 0), 0, addend * beta));
+}
+
+// Eager converts the factors to the result's dtype only where an operand is a vector.
+Tensor add_product(const Arguments& args, const Tensor& product) {
+  return add_product(args, product, arithmetic_type(args.dtype()));
 }
 
 Rules::Rule accumulating(std::string_view left, std::string_view right) {
@@ -111,7 +116,12 @@ void add_matmul_rules(Rules& rules) {
   rules.add("baddbmm", accumulating("batch1", "batch2"));
   rules.add("addbmm", sum_of_products);
   rules.add("mv", [](Args args) { return times_vector(args.self(), args.tensor("vec")); });
-  rules.add("addmv", [](Args args) { return add_product(args, times_vector(args.tensor("mat"), args.tensor("vec"))); });
+  rules.add("addmv", [](Args args) {
+    return add_product(args, times_vector(args.tensor("mat"), args.tensor("vec")), args.dtype());
+  });
+  rules.add("addr", [](Args args) {
+    return add_product(args, args.promoted("vec1").unsqueeze(1) * args.promoted("vec2"), args.dtype());
+  });
   rules.add("dot", [](Args args) { return times_vector(args.self(), args.tensor("tensor")); });
   rules.add("vdot", [](Args args) { return times_vector(args.self(), args.tensor("other")); });
   rules.add("_scaled_dot_product_flash_attention_for_cpu", attention);

@@ -398,6 +398,7 @@ FAMILIES = [
             baddbmm|addbmm: torch.$({new(7)}, {new(2, m, n)}, {new(2, n, 7)}, beta=2, alpha=3)
             torch.einsum('ij,kj->ki', {a}, {b})
             torch.outer({new(m)}, {new(n)})
+            torch.addr({a}, {new(m)}, {new(n)}, beta=2, alpha=3)
             torch._int_mm({a}, {new(n, 8)})
         """,
         statistic="""

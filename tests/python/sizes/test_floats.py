@@ -51,6 +51,22 @@ def test_a_float_beyond_the_range_of_float32(name):
                 function(x, 1e39)
 
 
+@pytest.mark.parametrize("factor", ["alpha", "beta"])
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float16, 1e5), (torch.float32, 1e39)])
+@pytest.mark.parametrize("name", ["addr", "addmv"])
+def test_a_factor_beyond_the_range_of_a_product_with_a_vector(name, dtype, large, factor):
+    def f(x, s):
+        return x.addr(x[0], x[1], **{factor: s}) if name == "addr" else x[0].addmv(x, x[1], **{factor: s})
+
+    x = torch.tensor([[0.5, -2.0], [1.0, -1.0]], dtype=dtype)
+    program = spotweld.capture(f, (x, 0.25), fallback=False)
+    for s in (3.0, 0.0):
+        assert torch.equal(program(x, s), f(x, s))
+    for function in (f, program):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            function(x, large)
+
+
 @pytest.mark.parametrize("loss", ["mse_loss", "smooth_l1_loss", "huber_loss"])
 def test_a_gradient_that_divides_by_a_dynamic_size_compiles_once(loss):
     @torch.enable_grad()
