@@ -21,7 +21,7 @@ def _settings(model: Any) -> dict[str, Any]:
 
 def _returns_prompt(model: Any, source: str | None) -> bool:
     """A model of speech with a `generate` of its own returns only the text."""
-    original = type(model).__bases__[-1]
+    original: Any = type(model).__bases__[-1]
     return source != "input_features" or original.generate is generation.GenerationMixin.generate
 
 
@@ -35,7 +35,9 @@ def _tokenizer_files(given: Any) -> dict[str, bytes]:
         )
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
     template = tokenizer.chat_template or getattr(given, "chat_template", None)
-    config = {name: str(token) for name, token in tokenizer.special_tokens_map.items() if not isinstance(token, list)}
+    config: dict[str, Any] = {
+        name: str(token) for name, token in tokenizer.special_tokens_map.items() if not isinstance(token, list)
+    }
     config["chat_template"] = template.get("default") if isinstance(template, dict) else template
     return {text.TOKENIZER: text.pack(definition), text.CONFIG: text.pack(config)}
 

@@ -13,11 +13,11 @@ from spotweld._generation.library import masks, transformers
 _NAME = "spotweld"
 
 
-def _mask(*args: Any, attention_mask: Any = None, local_size: int | None = None, **kwargs: Any) -> Any:
-    if kwargs.get("allow_is_bidirectional_skip") and attention_mask is None and local_size is None:
+def _mask(attention_mask: Any = None, **kwargs: Any) -> Any:
+    if kwargs.get("allow_is_bidirectional_skip") and attention_mask is None and kwargs.get("local_size") is None:
         return None
     kwargs |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    mask = masks.sdpa_mask(*args, local_size=local_size, **kwargs)
+    mask = masks.sdpa_mask(**kwargs)
     return mask if attention_mask is None else mask & attention_mask[:, None, None, :]  # A view, and no gather.
 
 

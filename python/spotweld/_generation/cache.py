@@ -28,7 +28,7 @@ class _Filling(caches.CacheLayerMixin):
     is_sliding = False
 
     def __init__(self, pair: Pair, span: Span) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._pair, self._span, self._length = pair, span, span.begin
         self.is_initialized = True
 
@@ -97,6 +97,5 @@ def check_kinds(config: Any) -> None:
     for index, layer in enumerate(caches.DynamicCache(config=config).layers):
         if type(layer) not in plain and not isinstance(layer, getattr(caches, "DummyLayer", ())):
             raise UnsupportedError(
-                f"for_generation keeps only keys and values between tokens, but the model's layer {index} needs a "
-                f"{type(layer).__name__}"
+                f"its layer {index} needs a {type(layer).__name__}, but only keys and values are kept between tokens"
             )

@@ -32,9 +32,8 @@ def check_steps(model: Any, steps: Steps) -> bool:
     rotary.keep_steady(reference)
     mask = torch.arange(_TOKENS) >= torch.tensor([[0], [_PADDING]])
     given = {f"{prefix}input_ids": tokens, f"{prefix}attention_mask": mask.long(), "use_cache": False}
-    memory: list[torch.Tensor] = []
+    memory = [x.repeat_interleave(2, 0) for x in steps.memory]
     if (source := steps.source) is not None:
-        memory = [x.repeat_interleave(2, 0) for x in steps.encode(*source.example(), exact=True)]
         rows = (x.repeat_interleave(2, 0) for x in source.example())
         given |= dict(zip((source.name, "attention_mask"), rows, strict=False))
     want = reference(**given, return_dict=True).logits
@@ -46,7 +45,7 @@ def check_steps(model: Any, steps: Steps) -> bool:
     if skips_padding:
         positions = (mask.cumsum(1) - 1).clamp(min=0)
 
-    held = [x.to(model.dtype).zero_() for x in steps.empty_cache(2, _TOKENS, [x[:1] for x in memory])]
+    held = [x.to(model.dtype).zero_() for x in steps.empty_cache(2, _TOKENS, steps.memory)]
     got = [
         steps.decode(tokens[:, a:b], positions[:, a:b], mask[:, :b], torch.arange(b - a), held, memory)
         for a, b in ((0, _FIRST_CHUNK), (_FIRST_CHUNK, _TOKENS))

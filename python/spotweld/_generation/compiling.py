@@ -102,6 +102,7 @@ def compile_model(model: Any, length: int | None, example: Any, options: Mapping
             raise UnsupportedError("its forward writes one of its own tensors, which conversations would share")
         file.entries = [_specialized(entry, source is not None) for entry in file.entries]
         description = {"version": 1, "source": source and source.name, "positions_skip_padding": skips_padding}
+        description["ignores_source_mask"] = steps.ignores_source_mask()
         compiling = Options(cache=chosen.cache)
         native = file.compile({DESCRIPTION: to_json(description).encode()}, compiling)
     return Compiled(native, compiling, description)

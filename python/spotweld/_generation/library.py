@@ -11,5 +11,6 @@ from transformers import modeling_outputs as outputs
 from transformers.generation import logits_process as processors
 from transformers.generation import stopping_criteria as criteria
 from transformers.generation import utils as generation
+from transformers.utils.generic import ModelOutput
 
-__all__ = ["caches", "criteria", "generation", "masks", "outputs", "processors", "transformers"]
+__all__ = ["ModelOutput", "caches", "criteria", "generation", "masks", "outputs", "processors", "transformers"]

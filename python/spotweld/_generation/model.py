@@ -18,7 +18,7 @@ import torch
 from spotweld._base.errors import UnsupportedError
 from spotweld._generation import attachments
 from spotweld._generation.compiling import Compiled, compile_model
-from spotweld._generation.library import generation, outputs, transformers
+from spotweld._generation.library import ModelOutput, generation, outputs, transformers
 from spotweld._generation.steps import copy_with
 from spotweld._generation.translation import translate
 from spotweld._runtime import generating
@@ -29,7 +29,7 @@ _seed: contextvars.ContextVar[int | None] = contextvars.ContextVar("seed", defau
 
 
 @dataclasses.dataclass
-class _Unencoded(outputs.ModelOutput):
+class _Unencoded(ModelOutput):
     """It passes through transformers' loop as the encoder's result. The runtime encodes each source once."""
 
     source: torch.Tensor | None = None
@@ -138,7 +138,7 @@ class CompiledModel:
         config, prefix = generation_config, "decoder_" * self.config.is_encoder_decoder
         rest = self._arguments(kwargs | {f"{prefix}input_ids": input_ids, "logits_to_keep": None})
         mask = rest.setdefault(f"{prefix}attention_mask", torch.ones_like(input_ids))
-        streamer, prompt = rest.pop("streamer", None), generating.take_prompt(self._generator.source, rest)
+        streamer, prompt = rest.pop("streamer", None), self._generator.take_prompt(rest)
         settings = translate(logits_processor, stopping_criteria, mask)
         wants_scores = config.return_dict_in_generate and (config.output_scores or config.output_logits)
         if settings is None or wants_scores or any(value is not False for value in rest.values()):
@@ -149,7 +149,7 @@ class CompiledModel:
         generated = generating.run(self._generator.native, prompt, settings, None, put)
         if streamer is not None:
             streamer.end()
-        sequences = torch.tensor(generated.sequences, device="cpu")
+        sequences: Any = torch.tensor(generated.sequences, device="cpu")
         output = generation.GenerateEncoderDecoderOutput if prefix else generation.GenerateDecoderOnlyOutput
         return output(sequences=sequences) if config.return_dict_in_generate else sequences
 
@@ -251,7 +251,7 @@ def for_generation(model: Any, max_length: int | None, example: Any, options: di
     _check_model(model)
     compiled = compile_model(model, max_length, example, options)
     result = copy_with(model, _without_memory)
-    result.__class__ = _compiled_class(type(model), bool(model.config.is_encoder_decoder))
+    result.__class__ = _compiled_class(model.__class__, bool(model.config.is_encoder_decoder))
     vars(result).pop("forward", None)
     for hooks in (result._forward_pre_hooks, result._forward_hooks):  # They are in the trace.
         hooks.clear()

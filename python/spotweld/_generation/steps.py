@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import itertools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from torch.export import Dim
 from spotweld._base.errors import UnsupportedError
 from spotweld._generation import attention, cache, rotary
 from spotweld._generation.cache import Pair
-from spotweld._generation.library import caches, outputs
+from spotweld._generation.library import caches
 from spotweld._generation.sources import SourceForm
+from spotweld._torch.api.dynamo import is_compiled
 
 CHUNK = 256  # The most tokens in one call. Products reach their full speed well below it, and memory grows with it.
 
@@ -31,7 +33,11 @@ class Step:
 def copy_with(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """It has modules and settings of its own, and each tensor is converted instead of copied."""
     tensors = itertools.chain(model.parameters(), model.buffers())
-    return copy.deepcopy(model, {id(tensor): convert(tensor) for tensor in tensors}).eval()
+    result = copy.deepcopy(model, {id(tensor): convert(tensor) for tensor in tensors}).eval()
+    own = vars(model).get("forward")
+    if is_compiled(own) and own.__wrapped__ == types.MethodType(type(model).forward, model):
+        del result.forward  # It would call the original.
+    return result
 
 
 def _paired(tensors: Sequence[torch.Tensor]) -> list[Pair]:
@@ -54,7 +60,12 @@ class Steps:
         self.takes_positions = f"{self.prefix}position_ids" in self._parameters
         self._dtype: torch.dtype = model.dtype
         if self._cache_name not in self._parameters:
-            raise UnsupportedError("for_generation needs a model whose forward takes a cache")
+            raise UnsupportedError("its forward takes no cache")
+        self.memory: list[torch.Tensor] = []  # Of the example source, and not yet rounded for the cache.
+        if source is not None:
+            encoded = self._run_encoder(*source.example())
+            self._encoded_class = type(encoded)
+            self.memory = self._memory_of(encoded[0], *source.example()[1:])
 
     def _stored(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float16 if self._halves_cache and dtype.itemsize > 2 else dtype
@@ -66,20 +77,40 @@ class Steps:
     def _context(self, memory: Sequence[torch.Tensor]) -> dict[str, Any]:
         if self.source is None:
             return {}
-        context = {"encoder_outputs": outputs.BaseModelOutput(last_hidden_state=memory[0])}
+        context = {"encoder_outputs": self._encoded_class(memory[0])}
         return context | ({"attention_mask": memory[1]} if self.source.has_mask else {})
 
-    def encode(self, source: torch.Tensor, *mask: torch.Tensor, exact: bool = False) -> list[torch.Tensor]:
-        """The encoder's result, any mask, and the keys and values of cross-attention."""
+    def _run_encoder(self, source: torch.Tensor, *mask: torch.Tensor) -> Any:
         assert self.source is not None
         given = {self.source.name: source} | ({"attention_mask": mask[0]} if mask else {})
-        memory = [self.model.get_encoder()(**given, return_dict=True)[0], *(x.clone() for x in mask)]
-        # The decoder computes them in its first call, of which the compiler drops the rest.
+        return self.model.get_encoder()(**given, return_dict=True)
+
+    def _memory_of(self, encoded: torch.Tensor, *mask: torch.Tensor) -> list[torch.Tensor]:
+        """The decoder computes cross-attention's keys and values in its first call. The compiler drops the rest."""
+        memory = [encoded, *(x.clone() for x in mask)]
         kept = caches.EncoderDecoderCache(cache.recording(), cache.recording())
         start = torch.zeros(1, 1, dtype=torch.int64)
         self._logits(start, start == 0, kept, **self._context(memory))
-        crossed = (x for pair in cache.pairs_in(kept.cross_attention_cache, 1) for x in pair)
-        return [x.contiguous() for x in (*memory, *(x if exact else x.to(self._stored(x.dtype)) for x in crossed))]
+        return [*memory, *(x for pair in cache.pairs_in(kept.cross_attention_cache, 1) for x in pair)]
+
+    def _as_stored(self, memory: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        plain = 0 if self.source is None else 1 + self.source.has_mask
+        return [(x if k < plain else x.to(self._stored(x.dtype))).contiguous() for k, x in enumerate(memory)]
+
+    def encode(self, source: torch.Tensor, *mask: torch.Tensor) -> list[torch.Tensor]:
+        """The encoder's result, any mask, and the keys and values of cross-attention."""
+        return self._as_stored(self._memory_of(self._run_encoder(source, *mask)[0], *mask))
+
+    def ignores_source_mask(self) -> bool:
+        """For features, whose mask is not compiled in. That is right only if the encoder makes nothing of it."""
+        if self.source is None or self.source.has_mask:
+            return False
+        (features,) = self.source.example()
+        try:
+            encoded = self._run_encoder(features, (torch.arange(features.shape[-1]) < features.shape[-1] // 2)[None])
+        except (IndexError, RuntimeError, TypeError, ValueError):
+            return False
+        return torch.allclose(encoded[0], self.memory[0], rtol=1e-4, atol=1e-5)
 
     def decode(
         self,
@@ -117,11 +148,10 @@ class Steps:
 
     def reaches(self, length: int) -> bool:
         """False if the model's table of positions is shorter."""
-        memory = [] if self.source is None else self.encode(*self.source.example())
-        held = [x.zero_() for x in self.empty_cache(1, length, memory)]
+        held = [x.zero_() for x in self.empty_cache(1, length, self.memory)]
         token, mask = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1, length, dtype=torch.bool)
         try:
-            self.decode(token, token + length - 1, mask, token[0], held, memory)
+            self.decode(token, token + length - 1, mask, token[0], held, self.memory)
         except (IndexError, RuntimeError):
             return False
         return True
@@ -132,7 +162,7 @@ class Steps:
         batch, rows, count = Dim("batch", min=1), 2, min(5, max_length)
         if (source := self.source) is not None:
             steps["encode"] = Step(self.encode, source.example(), source.marks())
-            memory = self.encode(*source.example())
+            memory = self._as_stored(self.memory)
             memory_marks = [{0: batch} | marks for marks in source.marks_of(memory, self.encode)]
         held = self.empty_cache(rows, max_length, memory)
         tokens = torch.zeros(rows, count, dtype=torch.int64)

@@ -46,7 +46,7 @@ def _agrees(processor: Any, name: str, settings: dict[str, Any], mask: torch.Ten
     """Whether its other attributes are what the runtime assumes."""
     length, ends = mask.shape[1], settings.get("eos_token_id", [])
     padding = (mask != 0).int().argmax(1).tolist()
-    assumed = {
+    assumed: dict[str, list[Any]] = {
         "filter_value": [-math.inf],
         "min_tokens_to_keep": [1],
         "prompt_length_to_skip": [length],

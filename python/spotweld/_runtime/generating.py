@@ -61,21 +61,6 @@ def _mask(value: Any, name: str) -> Table:
     return _table(value, name, lambda shown: int(float(shown) != 0))
 
 
-def take_prompt(source: str | None, arguments: dict[str, Any]) -> Prompt:
-    """Removes its parts from `arguments`. `source` is the name of an encoder's input."""
-    prefix = "" if source is None else "decoder_"
-    readers = {f"{prefix}input_ids": _table, f"{prefix}attention_mask": _mask, f"{prefix}position_ids": _table}
-    tokens, mask, positions = (read(arguments.pop(name, None), name) for name, read in readers.items())
-    if source is None:
-        return Prompt(tokens, mask, positions * len(tokens) if len(positions) == 1 else positions, [], [], None)
-    given, source_mask = arguments.pop(source, None), arguments.pop("attention_mask", None)
-    if given is None:
-        raise TypeError(f"the model's encoder needs {source}")
-    if source == "input_ids":
-        return Prompt(tokens, mask, positions, _table(given, source), _mask(source_mask, "attention_mask"), None)
-    return Prompt(tokens, mask, positions, [], [], given.detach().resolve_neg() if _is_tensor(given) else given)
-
-
 def _plain(value: Any) -> Any:
     """The runtime refuses the name of an object, together with its setting."""
     if hasattr(value, "tolist"):
@@ -145,9 +130,27 @@ class Generator:
     def __init__(self, module: _core.Module) -> None:
         self.native = _core.Generator(module)
         description = json.loads(module.attachment(module.attachments.index(DESCRIPTION)))
-        self.source: str | None = description.get("source")
+        self.source: str | None = description.get("source")  # The name of an encoder's input.
         self.settings: dict[str, Any] = description.get("settings", {})
+        self._ignores_source_mask: bool = description.get("ignores_source_mask", False)
         self._returns_prompt: bool = description.get("returns_prompt", True)
+
+    def take_prompt(self, arguments: dict[str, Any]) -> Prompt:
+        """Removes its parts from `arguments`."""
+        source = self.source
+        prefix = "" if source is None else "decoder_"
+        readers = {f"{prefix}input_ids": _table, f"{prefix}attention_mask": _mask, f"{prefix}position_ids": _table}
+        tokens, mask, positions = (read(arguments.pop(name, None), name) for name, read in readers.items())
+        if source is None:
+            return Prompt(tokens, mask, positions * len(tokens) if len(positions) == 1 else positions, [], [], None)
+        given, source_mask = arguments.pop(source, None), arguments.pop("attention_mask", None)
+        if given is None:
+            raise TypeError(f"the model's encoder needs {source}")
+        if source == "input_ids":
+            return Prompt(tokens, mask, positions, _table(given, source), _mask(source_mask, "attention_mask"), None)
+        if not self._ignores_source_mask and not all(map(all, _mask(source_mask, "attention_mask"))):
+            raise UnsupportedError(f"a compiled model takes {source} without padding, but attention_mask shows some")
+        return Prompt(tokens, mask, positions, [], [], given.detach().resolve_neg() if _is_tensor(given) else given)
 
     def _with_input(self, inputs: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         name = self.source or "input_ids"
@@ -158,7 +161,7 @@ class Generator:
 
     def generate(self, inputs: Any, streamer: Any, generation_config: Any, arguments: Mapping[str, Any]) -> Any:
         given, settings = self._with_input(inputs, arguments)
-        prompt, make = take_prompt(self.source, settings), _maker_like(given)
+        prompt, make = self.take_prompt(settings), _maker_like(given)
         if generation_config is not None:
             chosen = settings_in(generation_config)
             settings = {name: value for name, value in chosen.items() if value != self.settings.get(name)} | settings
@@ -173,7 +176,7 @@ class Generator:
 
     def logits(self, inputs: Any, arguments: Mapping[str, Any]) -> Any:
         given, rest = self._with_input(inputs, arguments)
-        prompt, count = take_prompt(self.source, rest), rest.pop("logits_to_keep", 0)
+        prompt, count = self.take_prompt(rest), rest.pop("logits_to_keep", 0)
         rest.pop("use_cache", None)
         if refused := [name for name, value in rest.items() if value is not None and value is not False]:
             raise UnsupportedError(f"a compiled model takes no {refused[0]}; it gives the logits of token ids")

@@ -118,7 +118,7 @@ class _Chat:
         if not tokens:
             raise ValueError("the prompt is empty")
         source = self._generator.source
-        prompt = generating.take_prompt(source, {"input_ids": [tokens], "attention_mask": [[1] * len(tokens)]})
+        prompt = self._generator.take_prompt({"input_ids": [tokens], "attention_mask": [[1] * len(tokens)]})
         printer = _Printer(self._tokenizer, tokens if self._is_raw and source is None else [])
         try:
             with warnings.catch_warnings(record=True) as notes:

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import transformers
 from launching import generate, native
-from tiny_models import compare_with_eager, inputs_for, make, tokenizer
+from tiny_models import TOKENS, compare_with_eager, inputs_for, make, tokenizer
 
 import spotweld
 
@@ -81,6 +82,25 @@ def test_timestamps_take_transformers_loop(speech):
     assert torch.equal(compiled.generate(**settings), model.generate(**settings))
     with pytest.raises(spotweld.UnsupportedError, match="return_timestamps"):
         loaded.generate(**settings)
+
+
+def test_an_example_gives_the_shape_of_other_features_and_their_mask_is_never_ignored(speech):
+    sizes = {
+        f"{side}_num_{part}": 2 for side in ("encoder", "decoder") for part in ("hidden_layers", "attention_heads")
+    }
+    config = transformers.MoonshineConfig(
+        hidden_size=32, intermediate_size=32, initializer_range=0.3, **sizes, **TOKENS
+    )
+    model, samples = transformers.MoonshineForConditionalGeneration(config).eval(), torch.randn(2, 4000)
+    with pytest.raises(ValueError, match="input_values; pass one as example="):
+        spotweld.for_generation(model)
+    compiled = spotweld.for_generation(model, max_length=16, example=samples)
+    settings = {"attention_mask": torch.ones(2, 4000), "max_new_tokens": 6}
+    assert torch.equal(compiled.generate(samples, **settings), model.generate(samples, **settings))
+    with pytest.raises(spotweld.UnsupportedError, match="attention_mask"):
+        compiled.generate(samples, attention_mask=torch.ones(2, 4000).tril(3000), max_new_tokens=6)
+    settings = inputs_for(speech[0], 2, 0) | {"attention_mask": torch.ones(2, 24).tril(9), "max_new_tokens": 6}
+    assert torch.equal(speech[1].generate(**settings), speech[0].generate(**settings))
 
 
 def test_each_mistake_is_named(text, speech):
