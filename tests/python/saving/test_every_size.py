@@ -324,3 +324,18 @@ def test_the_layout_of_a_branchs_result_takes_no_variant(saved, order):
     loaded = saved(f, (torch.ones(2, 3, 4),), [[Dim(name) for name in "abc"]])
     agrees(f, loaded, tensors(*[(0, 1, 3)] * 3))
     assert saved.variants == 1
+
+
+def asserts(y):
+    assert y.shape[0] > 3
+    return y * 2
+
+
+@pytest.mark.parametrize("last", [asserts, torch.argmax, lambda y: y[:3] + y[:2].sum() * torch.ones(3)])
+def test_unrelated_sizes_do_not_divide_those_at_which_a_function_raises(saved, last):
+    def f(x, y):
+        return x.permute(2, 0, 1).double() * 2, last(y)
+
+    loaded = saved(f, (torch.ones(2, 3, 4), torch.ones(5)), [[Dim(name) for name in "abc"], [Dim("n")]])
+    agrees(f, loaded, [(x, torch.randn(n)) for (x,) in tensors(*[(0, 1, 3)] * 3) for n in range(6)])
+    assert saved.traces <= 6

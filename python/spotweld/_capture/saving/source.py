@@ -41,14 +41,14 @@ class Source:
 
     def failure(self, hints: Hints, like: Exception) -> tuple[Recording, list[Any]] | None:
         """The conditions under which the function raises as it does for `hints`, if that is `like` this exception."""
-        hints = dataclasses.replace(hints, takes_shortcuts=False)
         with self._in_its_mode():
             recording = Recording(dataclasses.replace(self.call, hints=hints, is_example=False), bakes_floats=True)
             try:
                 recording.trace()
             except Exception as error:
-                if type(error) is type(like) and locations.where_raised(error) == locations.where_raised(like):
-                    return recording, recording.conditions_so_far()
+                is_alike = type(error) is type(like) and locations.where_raised(error) == locations.where_raised(like)
+                if is_alike and (conditions := recording.conditions_so_far()) is not None:
+                    return recording, conditions
         return None
 
     def fits(self, trace: Trace) -> bool:
