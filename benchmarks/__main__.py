@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import experiments, machine, results, tables, training
+from benchmarks import experiments, machine, precision, results, tables, training
 from benchmarks.results import Row
 from benchmarks.workloads import GROUPS, Workload, seeded
 
@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 DEFAULT_SECONDS = 1.5
 BUILDERS = {(group, builder.__name__): builder for group, builders in GROUPS.items() for builder in builders}
+_REPEATING = ("scaling", "threads", "int8", "bfloat16")  # They repeat other groups' workloads.
 
 
 def select(name: str) -> list[tuple[str, str]]:
@@ -25,8 +26,9 @@ def select(name: str) -> list[tuple[str, str]]:
     keys = [
         (group, workload)
         for group, workload in BUILDERS
-        if name in (group, f"{group}:{workload}") or (name == workload and group not in ("scaling", "threads"))
+        if name in (group, f"{group}:{workload}") or (name == workload and group not in _REPEATING)
     ]
+    keys = keys or [key for key in BUILDERS if key[1] == name]
     if not keys:
         raise argparse.ArgumentTypeError(f"unknown workload or group {name!r}; --help lists them")
     return keys
@@ -78,6 +80,8 @@ def measure(row: Row, builder: Callable[..., Workload], contenders: Sequence[str
                 experiments.add_thread(row, seeded(builder), seconds)
             case "training":
                 training.compare(row, seeded(builder), contenders, seconds)
+            case "int8" | "bfloat16":
+                precision.compare(row, seeded(builder), contenders, seconds)
             case _:
                 experiments.compare(row, seeded(builder), contenders, seconds)
 

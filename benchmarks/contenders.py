@@ -65,21 +65,23 @@ def _inductor(workload: Workload, freeze: bool) -> Program:
     return program
 
 
-def _onnxruntime(workload: Workload) -> Program:
-    import onnxruntime  # type: ignore[import-untyped]
-
+def exported_to_onnx(workload: Workload) -> Any:
     if workload.writes_arguments:
         raise RuntimeError("an ONNX graph cannot update its arguments in place")
     assert isinstance(workload.program, torch.nn.Module)
     exported = torch.onnx.export(workload.program, workload.arguments, dynamo=True, verbose=False)
     assert exported is not None
+    return exported.model_proto
+
+
+def onnxruntime_session(model: bytes) -> Program:
+    import onnxruntime  # type: ignore[import-untyped]
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin within a call, but would otherwise go on spinning through the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(
-        exported.model_proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [given.name for given in session.get_inputs()]
 
     def program(*arguments: torch.Tensor) -> list[torch.Tensor]:
@@ -97,7 +99,7 @@ def _compile(contender: str, workload: Workload) -> Program:
         case "inductor":
             return _inductor(workload, freeze)
         case "onnxruntime":
-            return _onnxruntime(workload)
+            return onnxruntime_session(exported_to_onnx(workload).SerializeToString())
         case "capture":
             return spotweld.capture(workload.program, workload.arguments, fallback=False)
         case "spotweld":

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import torch
 
-from benchmarks import contenders, machine
+from benchmarks import contenders, machine, peaks
 from benchmarks.results import Row
 from benchmarks.timing import Turn, interleave, take_turn, turn_of
 from benchmarks.work import count_work
@@ -38,7 +38,7 @@ def compare(row: Row, workload: Workload, chosen: Collection[str], budget_second
                     row.memory[name] = entrant.memory
     row.seconds = interleave(turns, budget_seconds)
     if work.flops:
-        row.peak_flops = machine.peak_flops(torch.get_num_threads())
+        row.peak_flops = peaks.peak(torch.get_num_threads())
         row.seconds["fma"] = work.flops / row.peak_flops
 
 
@@ -73,4 +73,4 @@ def add_thread(row: Row, workload: Workload, budget_seconds: float) -> None:
         row.seconds = interleave(turns, budget_seconds)
     finally:
         torch.set_num_threads(usual)
-    row.seconds |= {f"fma {threads}": 1 / machine.peak_flops(threads) for threads in (1, 2)}
+    row.seconds |= {f"fma {threads}": 1 / peaks.peak(threads) for threads in (1, 2)}

@@ -23,7 +23,9 @@ class Row:
     failures: dict[str, str] = dataclasses.field(default_factory=dict)  # Why a contender has no time.
     memory: dict[str, Memory] = dataclasses.field(default_factory=dict)
     peak_bytes: dict[str, int] = dataclasses.field(default_factory=dict)  # Of a training step.
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)  # Relative to eager's float32 results.
     peak_flops: float = 0.0  # In a second.
+    peak_operations: float = 0.0  # The same for a row in int8 or bfloat16.
     machine: str = ""
     command: str = ""
 

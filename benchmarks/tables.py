@@ -14,6 +14,12 @@ CONTENDERS = {
     "onnxruntime": "ONNX Runtime",
     "spotweld-frozen": "Spotweld frozen",
     "capture": "Spotweld captured",
+    "onnxruntime-int8": "ONNX Runtime int8",
+    "openvino-int8": "OpenVINO int8",
+    "spotweld-int8": "Spotweld int8",
+    "eager-bf16": "Eager bfloat16",
+    "openvino-bf16": "OpenVINO bfloat16",
+    "spotweld-bf16": "Spotweld bfloat16",
 }
 COMPARISONS = {
     "kernels": "Kernels",
@@ -141,6 +147,24 @@ def _training(rows: Sequence[Row]) -> list[str]:
     return [_table(header, lines), *_summary(rows, ["spotweld"])]
 
 
+def _precision(rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for row in rows:
+        ours = row.seconds.get("spotweld-int8" if row.group == "int8" else "spotweld-bf16")
+        seconds, cause = max((row.seconds["copy"], "copy"), (row.seconds["peak"], "peak"))
+        for name in (name for name in CONTENDERS if name in row.errors or name in row.failures):
+            error = f"{row.errors[name]:.2g}" if name in row.errors else "-"
+            is_rival = ours and name in row.seconds and name not in ("spotweld-int8", "spotweld-bf16")
+            lead = _speed_up(row.seconds[name] / ours) if ours and is_rival else "-"
+            bound = f"{_figure(seconds * 1e3)} {cause}"
+            lines.append([f"`{row.name}`", CONTENDERS[name], _time(row, name), error, bound, lead])
+    own, fma = (max(getattr(row, peak) for row in rows) / 1e9 for peak in ("peak_operations", "peak_flops"))
+    return [
+        _table(["Workload", "Contender", "Time", "Error", "Limit", "Spotweld's lead"], lines),
+        f"The {rows[0].group} peak was {own:.0f} G operations a second, and the FMA peak {fma:.0f}.",
+    ]
+
+
 def _failures(rows: Sequence[Row]) -> list[str]:
     notes = [
         f"- `{row.name}`, {CONTENDERS.get(name, name)}: `{cause.replace('`', '')}`"
@@ -163,6 +187,7 @@ def _provenance(rows: Sequence[Row]) -> list[str]:
 def render(rows: Sequence[Row]) -> str:
     sections = {}
     layouts = [(group, title, _comparison) for group, title in COMPARISONS.items()]
+    layouts += [("int8", "Models in int8", _precision), ("bfloat16", "Models in bfloat16", _precision)]
     layouts += [("training", "Training steps", _training)]
     layouts += [("scaling", "Ten times the elements", _scaling), ("threads", "Two threads against one", _threads)]
     for group, title, layout in layouts:

@@ -12,7 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import spotweld
-from benchmarks import contenders, machine
+from benchmarks import contenders, peaks
 from benchmarks.experiments import noting_failure
 from benchmarks.results import Row
 from benchmarks.timing import interleave, turn_of
@@ -83,5 +83,5 @@ def compare(row: Row, workload: Workload, chosen: Collection[str], budget_second
                 trainers[name] = trainer
     row.seconds = interleave({name: turn_of(t.step, *t.arguments) for name, t in trainers.items()}, budget_seconds)
     row.peak_bytes = {name: trainer.peak_bytes() for name, trainer in trainers.items()}
-    row.peak_flops = machine.peak_flops(torch.get_num_threads())
+    row.peak_flops = peaks.peak(torch.get_num_threads())
     row.seconds["fma"] = counter.get_total_flops() / CHECKED_STEPS / row.peak_flops

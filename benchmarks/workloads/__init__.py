@@ -15,6 +15,8 @@ GROUPS: dict[str, tuple[Callable[..., Workload], ...]] = {
     "models": models.COMMON,
     "extra-models": models.EXTRA,
     "pretrained": pretrained.ALL,
+    "int8": models.COMMON,
+    "bfloat16": (models.linear_64, models.linear_512, models.minilm, models.bert_base, models.resnet50),
     "training": models.TRAINED,
     "scaling": kernels.SCALABLE,
     "threads": (kernels.pairwise_nearest, kernels.matmul, kernels.causal_attention, models.bert_base, models.resnet50),

@@ -143,6 +143,14 @@ def linear_bf16() -> Workload:
     return Workload(nn.Linear(4096, 4096, dtype=torch.bfloat16).eval(), (torch.randn(16, 4096, dtype=torch.bfloat16),))
 
 
+def linear_64() -> Workload:
+    return Workload(nn.Linear(4096, 4096).eval(), (torch.randn(64, 4096),))
+
+
+def linear_512() -> Workload:
+    return Workload(nn.Linear(1024, 1024).eval(), (torch.randn(512, 1024),))
+
+
 class _Loss(nn.Module):
     def __init__(self, classifier: nn.Module) -> None:
         super().__init__()

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks import contenders, results, tables
+from benchmarks import contenders, peaks, results, tables
 from benchmarks.live_set import live_peak
 from benchmarks.results import Memory, Row
 from benchmarks.work import Work, count_work
@@ -80,6 +80,21 @@ def test_tables_mark_losses_and_explain_failures():
         "| `shared` | 18.0 | 10.0 | 1.80 | 2.00 |",
         "- `broken`, the whole row: `no memory`",
     } <= set(text.splitlines())
+
+
+def test_rows_in_int8_give_each_error_and_both_peaks():
+    seconds = {"copy": 1e-3, "peak": 2e-3, "spotweld-frozen": 6e-3, "openvino-int8": 3e-3, "spotweld-int8": 4e-3}
+    errors = {"spotweld-frozen": 1e-6, "openvino-int8": 0.05, "spotweld-int8": 0.01}
+    text = tables.render([Row("int8", "net", seconds, errors=errors, peak_flops=1e11, peak_operations=2e11)])
+    assert "| `net` | OpenVINO int8 | 3.00 | 0.05 | 2.00 peak | **0.75 loss** |" in text
+    assert "| `net` | Spotweld frozen | 6.00 | 1e-06 | 2.00 peak | 1.50 |" in text
+    assert "The int8 peak was 200 G operations a second, and the FMA peak 100." in text
+
+
+@pytest.mark.parametrize("numbers", ["float32", "bfloat16", "int8"])
+def test_the_loop_for_a_peak_runs(numbers, monkeypatch):
+    monkeypatch.setattr(peaks, "ITERATIONS", 1000)
+    assert peaks.peak(1, numbers) > 0
 
 
 def test_a_mean_comes_with_the_median_and_the_worst_row():
