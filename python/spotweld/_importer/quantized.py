@@ -19,7 +19,7 @@ def int8_product(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
 
 
 def _unpack_blocks(packed: Tensor, width: int, in_halves: bool) -> Tensor:
-    """The codes [K, N] in [block, K, width / 2] bytes, each of which has two columns: neighbours, or half a block apart."""
+    """The codes [K, N] in bytes [block, K, width / 2]. A byte has two columns: neighbours, or half a block apart."""
     shifts = 4 * torch.arange(2, dtype=torch.int32, device=packed.device)
     words = packed.to(torch.int32).transpose(0, 1)
     codes = (words[:, :, None] >> shifts[:, None] if in_halves else words[..., None] >> shifts) & 15

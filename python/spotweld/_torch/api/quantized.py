@@ -17,7 +17,7 @@ def python_definition(op: Operator) -> Callable[..., Any] | None:
 
 
 def packed_in_nibbles(test: Callable[[torch.Tensor, torch.Tensor], bool]) -> bool:
-    """Calls `test` with some 4-bit codes [N, K], and with eager's packed form of them. Both are real, even in a trace."""
+    """Calls `test` with some 4-bit codes [N, K], and eager's packed form of them. Both are real, even in a trace."""
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         codes = torch.randint(16, (176, 32), dtype=torch.int32, device="cpu", generator=torch.Generator())
         return test(codes, torch._convert_weight_to_int4pack_for_cpu(codes, 1))
