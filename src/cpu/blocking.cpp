@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/amx.h"
+#include "cpu/pairs.h"
 #include "cpu/panels.h"
 #include "cpu/register_tile.h"
 #include "cpu/tile.h"
@@ -83,15 +83,9 @@ class Blocker {
     return access && byte_size(kernel_.body[access->id].dtype) == 1;
   }
 
-  bool widens_bfloat16(Id id) const {
-    const loops::Instr& instr = kernel_.body[id];
-    return instr.kind == ins::Kind(ins::Apply{Arith::Cast}) && instr.dtype == DType::F32 &&
-           kernel_.body[instr.operands[0]].dtype == DType::BF16;
-  }
-
   bool choose_paired() {
     if (!first_ || !second_ || first_->strides.back() != 1 || second_->strides[row_var_ + 1] > 1 ||
-        !std::ranges::all_of(dot_.operands, [&](Id id) { return widens_bfloat16(id); })) {
+        !std::ranges::all_of(dot_.operands, [&](Id id) { return bfloat16_behind(kernel_, id).has_value(); })) {
       return false;
     }
     const Shape& shared = chosen_.tiles_shape;
