@@ -8,7 +8,8 @@ namespace spotweld::aten {
 namespace {
 
 std::string full_name(std::string_view name) {
-  if (name.starts_with("operator.") || name.starts_with("torch.")) return std::string(name);
+  if (name.starts_with("operator.") || name.starts_with("torch.") || name.starts_with("transformers."))
+    return std::string(name);
   const std::string qualified = name.starts_with("prims.") ? std::string(name) : "aten." + std::string(name);
   return std::ranges::count(qualified, '.') == 1 ? qualified + ".default" : qualified;
 }
@@ -22,6 +23,7 @@ Rules make_rules() {
   add_creation_rules(rules);
   add_gather_rules(rules);
   add_gradient_rules(rules);
+  add_grouped_rules(rules);
   add_loss_rules(rules);
   add_matmul_rules(rules);
   add_normalization_rules(rules);

@@ -63,6 +63,7 @@ void add_convolution_rules(Rules& rules);
 void add_creation_rules(Rules& rules);
 void add_gather_rules(Rules& rules);
 void add_gradient_rules(Rules& rules);
+void add_grouped_rules(Rules& rules);
 void add_loss_rules(Rules& rules);
 void add_matmul_rules(Rules& rules);
 void add_normalization_rules(Rules& rules);

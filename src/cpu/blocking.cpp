@@ -73,8 +73,11 @@ class Blocker {
     }
     std::optional<Access> largest;
     for (Access& access : accesses(kernel_)) {
-      if (behind[access.id] && !access.index.uses(VarKind::Value) && (!largest || access.bytes > largest->bytes))
-        largest = std::move(access);
+      // Data may choose a whole matrix, but not the elements within one.
+      const bool is_regular =
+          !access.index.uses(VarKind::Value) ||
+          std::count(access.strides.begin() + row_var_, access.strides.end(), loops::kFarStride) == 0;
+      if (behind[access.id] && is_regular && (!largest || access.bytes > largest->bytes)) largest = std::move(access);
     }
     return largest;
   }

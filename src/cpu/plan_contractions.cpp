@@ -3,6 +3,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/packing.h"
+#include "cpu/plan_chosen.h"
 #include "cpu/plan_quantized.h"
 #include "graph/rewrite.h"
 
@@ -42,8 +43,11 @@ Graph plan_contractions(const Graph& graph, const Target& target) {
   const std::vector<bool> returned = returned_along_rows(graph);
   return rewrite(
       graph, [&](Builder& builder, const Op& op, const std::vector<Value>& in) -> std::optional<std::vector<Value>> {
-        if (op.is<op::Matmul>())
+        if (op.is<op::Matmul>()) {
+          if (const std::optional<Value> product = plan_chosen_product(builder, in[0], in[1], target))
+            return {{*product}};
           return {{plan_matmul(builder, layouts, in[0], in[1], returned[op.results[0].id], target)}};
+        }
         if (op.is<op::Attention>()) return {{plan_attention(builder, layouts, op, in, target)}};
         if (op.is<op::Quantize>()) return plan_quantize(builder, layouts, in[0]);
         if (const auto* dot = op.as<op::QuantizedDot>()) return {{plan_quantized_dot(builder, *dot, in, target)}};

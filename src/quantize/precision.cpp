@@ -40,7 +40,7 @@ std::vector<int> choose_bits(const Graph& graph) {
     const bool is_matrix = type.rank() > 1 && is_float(type.dtype);
     if (!input.constant || (is_matrix && input.bits == 0)) {
       bits.push_back(kExact);
-    } else if (!is_matrix || tables[bits.size()]) {
+    } else if (!is_matrix || (tables[bits.size()] && type.rank() == 2)) {
       bits.push_back(is_matrix ? 8 : kIndifferent);
     } else {
       const int64_t size = estimate(element_count(type.shape));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graph/chosen_matrices.h"
+
 namespace spotweld::quantize {
 namespace {
 
@@ -102,6 +104,15 @@ Tensor convolve_in_groups(const Tensor& input, const Tensor& w, const op::Convol
 
 Tensor linear(const Tensor& x, const Tensor& w, int bits) {
   return multiply(x, encode(with_one_tap(w), bits), linear_domain(x, w));
+}
+
+Tensor chosen_linear(const Tensor& x, const Tensor& stack, const Tensor& choices, int bits) {
+  const auto chosen = [](const Tensor& from, const Tensor& index) {
+    return from.with(choose_from(from.builder(), from.value(), index.value()));
+  };
+  Weight weight = encode(with_one_tap(stack), bits);
+  for (Tensor* part : {&weight.bytes, &weight.scales}) *part = chosen(*part, choices.flatten());
+  return multiply(x, weight, linear_domain(x, chosen(stack, choices)));
 }
 
 Tensor integer_linear(const Tensor& x, const Tensor& w) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/attributes.h"
+#include "graph/chosen_matrices.h"
 #include "graph/regions.h"
 #include "graph/repeats.h"
 #include "graph/rewrite.h"
@@ -67,11 +68,11 @@ class Quantizer {
  private:
   int bits(const Op& op, size_t operand) const { return bits_[op.operands[operand].id]; }
 
-  // Whether that operand is a weight to quantise.
-  bool is_weight(const Op& op, size_t operand) const {
-    return bits(op, operand) != kIndifferent && bits(op, operand) != kExact &&
-           is_float(graph_.type(op.operands[operand]).dtype);
+  // Whether it is a weight to quantise.
+  bool is_weight(Value value) const {
+    return bits_[value.id] != kIndifferent && bits_[value.id] != kExact && is_float(graph_.type(value).dtype);
   }
+  bool is_weight(const Op& op, size_t operand) const { return is_weight(op.operands[operand]); }
 
   Results in_regions(Builder& builder, const Op& op, const std::vector<Value>& in) const {
     std::vector<int> inputs(changing_inputs(op), kExact);
@@ -84,12 +85,33 @@ class Quantizer {
 
   std::optional<Tensor> matmul(const Op& op, const Tensor& a, const Tensor& b) const {
     if (auto exact = matmul_of_bytes({a, bits(op, 0) != kExact}, {b, bits(op, 1) != kExact})) return exact;
+    if (is_chosen_weight(op, 1)) return chosen_matmul(op, 1, a, b.transpose(-1, -2));
+    if (is_chosen_weight(op, 0)) {
+      const std::optional<Tensor> transposed = chosen_matmul(op, 0, b.transpose(-1, -2), a);
+      return transposed ? std::optional(transposed->transpose(-1, -2)) : std::nullopt;
+    }
     const size_t side = is_weight(op, 1) ? 1 : 0;
     if (!is_weight(op, side) || bits(op, 1 - side) != kExact) return std::nullopt;
     const Tensor w = a.with(without_repeats(a.builder(), (side == 1 ? b.transpose(-1, -2) : a).value()));
     if (!is_static(w) || !gains(w.size(-2), 1, w.size(-1))) return std::nullopt;
     if (side == 1) return linear(a, w, bits(op, side));
     return linear(b.transpose(-1, -2), w, bits(op, side)).transpose(-1, -2);
+  }
+
+  // Whether data chooses that operand's matrices from a weight to quantise, as a router chooses experts.
+  bool is_chosen_weight(const Op& op, size_t operand) const {
+    if (bits(op, 0) != kExact || bits(op, 1) != kExact) return false;
+    const std::optional<ChosenMatrices> chosen = find_chosen_matrices(graph_, op.operands[operand]);
+    return chosen && is_weight(chosen->source);
+  }
+
+  std::optional<Tensor> chosen_matmul(const Op& op, size_t operand, const Tensor& x, const Tensor& w) const {
+    const std::optional<ChosenMatrices> chosen = find_chosen_matrices(w.builder().graph(), w.value());
+    if (!chosen) return std::nullopt;
+    const Tensor stack = w.with(chosen->stack(w.builder()));
+    if (!is_static(stack) || !gains(stack.size(-2), 1, stack.size(-1))) return std::nullopt;
+    const Value source = find_chosen_matrices(graph_, op.operands[operand]).value().source;
+    return chosen_linear(x, stack, w.with(chosen->choices(w.builder())), bits_[source.id]);
   }
 
   std::optional<Tensor> convolve(const Op& op, const Tensor& input, const Tensor& w) const {

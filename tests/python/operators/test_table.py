@@ -21,6 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Eager's remark
 ELSEWHERE = {
     "aten.copy_.default": "semantics/test_writes_and_aliases.py",
     "aten.random.from": "none, since fx cannot print a call to an overload that is named like a keyword",
+    "aten._grouped_mm.default": "kernels/test_experts.py",
+    "transformers.grouped_mm_fallback.default": "kernels/test_experts.py",
     "aten.nonzero.default": "sizes/test_data.py",
     "aten.masked_select.default": "sizes/test_data.py",
     "aten._local_scalar_dense.default": "operators/test_numbers.py",
