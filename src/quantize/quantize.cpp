@@ -21,6 +21,8 @@ using Results = std::optional<std::vector<Value>>;
 constexpr int64_t kMinProductsPerActivation = 48;
 constexpr int64_t kMinChannels = 16;
 constexpr int64_t kMinColumns = 12;
+// Writing the results takes most of the time of a smaller filter. Integers made MobileNet's of 16 to 32 slower.
+constexpr int64_t kMinFilterElements = 48;
 constexpr int64_t kMinTableElements = 1 << 16;  // A smaller table saves too little memory to be worth its error.
 
 // Whether the value's shape, and which elements it shows, are the same in every call.
@@ -120,7 +122,8 @@ class Quantizer {
             convolution_of_bytes({input, bits(op, 0) != kExact}, w, attributes, graph_.type(op.results[0]).shape))
       return exact;
     if (!is_weight(op, 1) || bits(op, 0) != kExact || !is_static(w) ||
-        !gains(floor_div(w.size(0), attributes.groups), w.count(aten::axis_range(2, w.rank())), w.size(1))) {
+        !gains(floor_div(w.size(0), attributes.groups), w.count(aten::axis_range(2, w.rank())), w.size(1)) ||
+        w.count(aten::axis_range(1, w.rank())).value() < kMinFilterElements) {
       return std::nullopt;
     }
     return convolution(input, w, attributes, graph_.type(op.results[0]).shape, bits(op, 1));

@@ -114,8 +114,10 @@ def test_a_convolution_with_dynamic_shapes():
     assert error(program(x), layer(x)) < BOUNDS["int8"]
 
 
-@pytest.mark.parametrize("layer", [lambda: nn.Conv2d(3, 64, 3), lambda: nn.Conv2d(64, 64, 3, groups=64)])
-def test_first_and_depthwise_convolutions_stay_in_float(layer):
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.Conv2d(3, 64, 3), lambda: nn.Conv2d(64, 64, 3, groups=64), lambda: nn.Conv2d(24, 144, 1)]
+)
+def test_first_depthwise_and_small_convolutions_stay_in_float(layer):
     layer = layer()
     x = torch.randn(1, layer.in_channels, 6, 6)
     torch.testing.assert_close(check(layer, x, "int4", products=0)(x), layer(x))
