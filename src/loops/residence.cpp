@@ -5,6 +5,7 @@
 
 #include "graph/attributes.h"
 #include "graph/chosen_matrices.h"
+#include "graph/dequantized.h"
 #include "graph/regions.h"
 
 namespace spotweld::loops {
@@ -307,6 +308,7 @@ std::vector<Residence> choose_residences(const Graph& graph, const std::vector<b
     residences[op.operands[0].id].destination = nullptr;  // Boundaries must be evenly spaced in memory.
   }
   std::vector<Expense> expenses(graph.value_count());
+  const std::vector<bool> dequantized = find_dequantized_in_products(graph);
   const auto loaded = [&](Value value, bool after_tile) {
     residences[value.id].stored = true;
     expenses[value.id] = {.sources = {{value.id, bytes(graph.type(value))}}, .after_tile = after_tile};
@@ -318,7 +320,8 @@ std::vector<Residence> choose_residences(const Graph& graph, const std::vector<b
     for (const Value result : op.results) {
       const Residence& residence = residences[result.id];
       if (own_kernel || residence.stored ||
-          worth_storing(graph, op, graph.type(result), expense, demands[result.id], residence, launch_work)) {
+          (!dequantized[result.id] &&
+           worth_storing(graph, op, graph.type(result), expense, demands[result.id], residence, launch_work))) {
         loaded(result, is_tiled(op));
       } else {
         expenses[result.id] = expense;
