@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/micro_kernel.h"
+#include "cpu/pair_attention.h"
 #include "cpu/schedule.h"
 #include "loops/signature.h"
 
@@ -34,6 +35,13 @@ Expr cycles_at_any_size(const Kernel& kernel, double cycles) {
   return each >= 1 ? count * std::llround(each) : floor_div(count, std::llround(1 / each));
 }
 
+std::string describe(const Kernel& kernel, const Schedule& schedule, const Target& target) {
+  const bool in_pairs =
+      schedule.family == Family::Attention && !schedule.decoding && PairAttention::suits(kernel, target);
+  if (!in_pairs) return to_string(schedule);
+  return fmt::format("{}, by {}", to_string(schedule), name_of(target.amx ? Pairs::Amx : Pairs::DotProduct));
+}
+
 CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Schedule& schedule,
                        const Target& target, std::string* listing) {
   Function function(target);
@@ -54,8 +62,8 @@ CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& b
   CompiledKernel compiled{name, std::move(code), tasks, cycles_at_any_size(kernel, schedule.cycles),
                           emitter.scratch_bytes()};
   if (listing != nullptr) {
-    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, to_string(schedule), to_string(tasks),
-                           to_string(kernel), text.llvm_ir, text.assembly);
+    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, describe(kernel, schedule, target),
+                           to_string(tasks), to_string(kernel), text.llvm_ir, text.assembly);
   }
   return compiled;
 }
@@ -88,7 +96,7 @@ Code emit(const loops::Program& program, const Target& target, const Workers& wo
 
 std::string describe_schedule(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target) {
   const Schedule schedule = choose_schedule(kernel, buffers, target);
-  std::string text = to_string(schedule);
+  std::string text = describe(kernel, schedule, target);
   if (schedule.blocking && schedule.blocking->pairs != Pairs::None)
     return fmt::format("{}, tiles of {} by {}", text, schedule.blocking->rows, schedule.blocking->width);
   if (const std::optional<Id> id = loops::find<loops::ins::ByteProduct>(kernel)) {

@@ -1,6 +1,7 @@
 #include "cpu/blocking.h"
 
 #include <algorithm>
+#include <array>
 
 #include "cpu/pairs.h"
 #include "cpu/panels.h"
@@ -244,6 +245,11 @@ class Blocker {
 
 }  // namespace
 
+std::string_view name_of(Pairs pairs) {
+  static constexpr std::array kNames = {"multiply-adds", "dot products of pairs", "AMX"};
+  return kNames.at(static_cast<size_t>(pairs));
+}
+
 // Padding K must not undo the gain, which is twofold for the dot product and many times that for AMX.
 Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target) {
   if (dtype != DType::BF16 || std::min(rows, columns) < kMinPairedSide) return Pairs::None;
@@ -257,7 +263,7 @@ Blocking choose_blocking(const Kernel& kernel, const Target& target) { return Bl
 std::string to_string(const Blocking& blocking) {
   std::string text = fmt::format("tasks of {} tiles by {} panels, K in {} runs of {}", to_string(blocking.task_tiles),
                                  to_string(blocking.task_panels), to_string(blocking.runs), blocking.run_depth);
-  if (blocking.pairs != Pairs::None) text += blocking.pairs == Pairs::Amx ? ", by AMX" : ", by dot products of pairs";
+  if (blocking.pairs != Pairs::None) text += fmt::format(", by {}", name_of(blocking.pairs));
   if (blocking.row_copy != RowCopy::None)
     text += blocking.row_copy == RowCopy::Widen ? ", widens rows" : ", gathers rows";
   if (blocking.widens_panels) text += ", widens panels";

@@ -26,6 +26,7 @@ enum class RowCopy : uint8_t {
 enum class Pairs : uint8_t { None, DotProduct, Amx };
 constexpr int kPairStep = 32;  // The elements of K in one of their steps. K's last variable is padded to whole steps.
 
+std::string_view name_of(Pairs pairs);
 // For operands of `dtype`. `inner` is the extent of K's last variable.
 Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target);
 

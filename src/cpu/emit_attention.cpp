@@ -5,6 +5,7 @@
 #include <array>
 
 #include "cpu/arith.h"
+#include "cpu/pair_attention.h"
 #include "cpu/register_tile.h"
 #include "cpu/schedule.h"
 #include "cpu/vec.h"
@@ -41,6 +42,10 @@ class AttentionEmitter {
     const int64_t key_bytes = (width_ + (widens_values ? likely_extent(features) : 0)) * byte_size(dtype_);
     const int64_t fitting = std::max(function_.target().l1_bytes / 2 / key_bytes, kMinBlock);
     block_ = ceil_div(keys_.is_constant() ? ceil_div(keys_, ceil_div(keys_, fitting)) : fitting, rows_).value() * rows_;
+    if (PairAttention::suits(kernel_, function_.target())) {
+      block_ = ceil_div(block_, kPairStep).value() * kPairStep;
+      pairs_.emplace(emitter, block_);
+    }
     // A last tile that steps back to stay whole may begin before its block.
     scores_ = emitter.allocate_scratch(dtype_, (rows_ + block_) * width_) + rows_ * width_;
     mixed_ = emitter.allocate_scratch(dtype_, kernel_.extents[feature_var_] * width_);
@@ -53,11 +58,13 @@ class AttentionEmitter {
     std::vector<Axis> axes;
     for (int var = 0; var < feature_var_; ++var) axes.push_back(uniform_axis(kernel_.extents[var]));
     axes.push_back(ragged_axis(kernel_.extents[schedule_.lane_var], width_));
-    return for_each_step_in_tasks(emitter_, axes, schedule_.cycles, [&](const std::vector<Step>& at) {
+    const Expr tasks = for_each_step_in_tasks(emitter_, axes, schedule_.cycles, [&](const std::vector<Step>& at) {
       vars_.assign(kernel_.rank(), 0);
       for (int var = 0; var < feature_var_; ++var) vars_[var] = at[var].start;
       with_fitted_width(emitter_, at.back(), schedule_.lanes, [&](const Step& panel) { emit_panel(panel); });
     });
+    if (pairs_) pairs_->release();
+    return tasks;
   }
 
  private:
@@ -124,11 +131,16 @@ class AttentionEmitter {
       softmax.push_back({function_.variable(splat(Scalar::lowest(dtype_))), function_.variable(zero())});
     }
     for_each_feature([&](const Pointer& sum, size_t) { function_.store(sum, zero()); });
+    if (pairs_) pairs_->start_panel(vars_, vectors_);
     const auto [first_key, end_key] = span_of(panel);
     emitter_.loop(ceil_div(end_key - first_key, block_), [&](const Expr& block) {
       const Expr first = first_key == 0 ? block * block_
                                         : emitter_.name(emitter_.scalar(first_key + block * block_), first_key.range());
       const Expr end = emitter_.name(min(first + block_, end_key));
+      if (pairs_) {
+        pairs_->multiply_keys(first, end, scores_);
+        return pairs_->mix_values(first, end, scores_, weigh(first, end, softmax), mixed_);
+      }
       emitter_.when_positive(keys_ - rows_ + 1, [&] { multiply_keys(first, end, end_key, rows_); });
       emitter_.when_positive(rows_ - keys_, [&] { multiply_keys(first, end, end_key, 1); });
       mix_values(first, end, weigh(first, end, softmax));
@@ -282,6 +294,7 @@ class AttentionEmitter {
   Pointer mixed_;                       // [feature][query in panel]
   std::optional<Pointer> wide_keys_;    // [key in tile][depth]
   std::optional<Pointer> wide_values_;  // [key in block][feature]
+  std::optional<PairAttention> pairs_;
 
   Coords vars_;                // Where the loops being emitted stand.
   std::vector<Step> vectors_;  // Of the panel being emitted.

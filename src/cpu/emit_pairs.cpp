@@ -66,7 +66,8 @@ class PairEmitter {
         const Expr slot = blocking_.runs != 1 ? (number - first_tile) * blocking_.task_panels + place : 0;
         const Pointer sums = sums_ + emitter_.scalar(slot * (rows_ * width_));
         const int64_t count = ceil_div(panel.width, kPairLanes).value();
-        multiplier_.multiply({tile.height, steps_, strips_at(place), count, sums, width_, run}, first_exponent, second_exponent);
+        multiplier_.multiply({tile.height, steps_, strips_at(place), count, sums, width_, run}, first_exponent,
+                             second_exponent);
         emitter_.when_positive(run + 2 - blocking_.runs, [&] {
           emitter_.loop(tile.height, [&](const Expr& row) {
             finish_row(emitter_, at_row(tile.top + row), dot_, panel, kPairLanes, sums + emitter_.scalar(row * width_));

@@ -1,5 +1,8 @@
 // Attention runs with its lanes along the queries, so they are packed into panels, and so is any mask that changes with
 // both query and key. Keys and values are read where they lie.
+#include <algorithm>
+
+#include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/plan_decoding.h"
 #include "cpu/tile.h"
@@ -14,6 +17,16 @@ constexpr int64_t kMaxDecodedQueries = 32;
 
 bool has_few_queries(const Expr& queries) {
   return estimate(queries) < kMinPanelQueries && queries.range().hi <= kMaxDecodedQueries;
+}
+
+// Whether the kernel multiplies the operands as pairs of BF16, so that none may be widened.
+bool attends_in_pairs(const Builder& builder, std::span<const Value> operands, const Target& target) {
+  const Shape keys = builder.shape(operands[1]);
+  const Expr features = builder.shape(operands[2]).back();
+  return std::ranges::all_of(operands.first(3), [&](Value v) { return builder.dtype(v) == DType::BF16; }) &&
+         keys.back().is_constant() && features.is_constant() &&
+         choose_pairs(DType::BF16, ample_extent(keys.end()[-2]), features.value(), keys.back().value(), target) !=
+             Pairs::None;
 }
 
 }  // namespace
@@ -31,6 +44,8 @@ Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std
                                     arithmetic_type(builder.dtype(operands[0])), 0, target)
                             .tile;
   attention.tile = tile;
+  const bool in_pairs = attends_in_pairs(builder, operands, target);
+  const auto as_read = [&](Value operand) { return in_pairs ? operand : widen(builder, operand); };
   for (size_t k = 0; k < operands.size() - (attention.spans ? 2 : 0); ++k) {
     const Shape shape = builder.shape(operands[k]);
     const LayoutGuess guess = layouts.guess(builder.graph(), operands[k]);
@@ -38,13 +53,14 @@ Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std
     const bool generated = producer != nullptr && producer->operands.empty();
     const bool side_of_both = k > 2 && !generated && guess.stride(rank - 1) != 0 && guess.stride(rank - 2) != 0;
     // Widening beforehand would read all the keys, so with spans the kernel widens those that it reads.
-    const bool widens = is_half(builder.dtype(operands[k])) && !(attention.spans && guess.stride(rank - 1) == 1);
+    const bool widens =
+        is_half(builder.dtype(operands[k])) && !((attention.spans || in_pairs) && guess.stride(rank - 1) == 1);
     if (k == 0 || side_of_both) {
       const Value distinct = without_repeats(builder, operands[k]);
-      const Value columns = swap_last(builder, k == 0 ? widen(builder, distinct) : distinct);
+      const Value columns = swap_last(builder, k == 0 ? as_read(distinct) : distinct);
       operands[k] = builder.broadcast(swap_last(builder, pack_panels(builder, columns, rank - 2, tile.lanes)), shape);
     } else if (k <= 2 && (!guess.is_regular(rank) || widens)) {
-      const Value distinct = widen(builder, without_repeats(builder, operands[k]));
+      const Value distinct = as_read(without_repeats(builder, operands[k]));
       operands[k] = builder.broadcast(pack_dense(builder, distinct, sequence(0, rank)), shape);
     }
   }

@@ -75,7 +75,9 @@ class Match {
       const Coords dims = dims_of(shape);
       Coords map(first.coords.begin(), first.coords.end() - 2);
       map.insert(map.end(), {dims.end()[side - 2], dims.end()[-1 - side]});
-      return std::pair(shape, before_widening(site_at(graph_, product.operands[side], std::move(map))));
+      const Site site = site_at(graph_, product.operands[side], std::move(map));
+      // Queries of a half type tell the kernel that it may round the weights to that type, as eager has.
+      return std::pair(shape, side == 0 && !is_half(graph_.type(values_).dtype) ? site : before_widening(site));
     };
     const auto [query_shape, queries] = factor(0);
     const auto [key_shape, keys] = factor(1);

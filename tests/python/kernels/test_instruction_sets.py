@@ -78,6 +78,17 @@ def test_denormals_and_infinities_count_in_bfloat16_products(paired):
     assert paired() == 1
 
 
+def test_bfloat16_attention(paired):
+    def f(q, k, v, tiny):
+        attend = functional.scaled_dot_product_attention
+        in_float32 = (q[:, :1, :9].float() @ k.float().mT).softmax(-1) @ v.float()
+        return attend(q, k, v, is_causal=True, enable_gqa=True), attend(q[:, :1, :20], k, tiny), in_float32
+
+    values = randn(1, 1, 150, 56)
+    checked(f, randn(1, 2, 150, 56), randn(1, 1, 150, 56), values, values * 2.0**-126)
+    assert paired() == 2
+
+
 class Mixed(nn.Module):
     """Groups of 64, 32 and 16, and tiles that are whole, half and nearly empty."""
 
