@@ -48,12 +48,14 @@ Vec call_dot_product(llvm::Intrinsic::ID id, const Vec& sums, const Vec& a, cons
                         {sums.ir, builder.CreateBitCast(a.ir, operand), builder.CreateBitCast(b.ir, operand)});
 }
 
-Vec emulate_dot_product(Vec sums, const Vec& bytes, const Vec& four, bool is_signed) {
-  const Vec words = reinterpret(bytes, DType::I32);
-  for (int k = 0; k < 4; ++k) {
-    const Vec byte = (words << (24 - 8 * k)) >> 24;
-    sums = sums + (is_signed ? byte : byte & 255) * cast(extract(four, k), DType::I32);
+Vec emulate_dot_product(Vec sums, const Vec& bytes, const Vec& four) {
+  if (sums.function->target().isa != Isa::Neon) {
+    const Vec weights = reinterpret(bytes, DType::I16);
+    const Vec codes = reinterpret(repeated(four, bytes.lanes), DType::I16);
+    return sums + multiply_words(weights & 255, (codes << 8) >> 8) + multiply_words((weights >> 8) & 255, codes >> 8);
   }
+  const Vec words = reinterpret(bytes, DType::I32);
+  for (int k = 0; k < 4; ++k) sums = sums + ((words << (24 - 8 * k)) >> 24) * cast(extract(four, k), DType::I32);
   return sums;
 }
 
@@ -88,7 +90,7 @@ Vec pinned(const Vec& a) {
 Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four) {
   const Target& target = bytes.function->target();
   ensure(target.dot_product, "the target has dot products");
-  if (target.emulated) return emulate_dot_product(sums, bytes, four, target.isa == Isa::Neon);
+  if (target.emulated) return emulate_dot_product(sums, bytes, four);
   const Vec codes = repeated(four, bytes.lanes);
   if (target.isa == Isa::Neon) {
     return call_intrinsic(llvm::Intrinsic::aarch64_neon_sdot, DType::I32, sums.lanes, sums,
