@@ -104,6 +104,15 @@ bool suits_bytes(const Expr& depth) {
   return depth.is_constant() && depth.value() >= kMinByteDepth && depth.value() <= kMaxByteDepth;
 }
 
+// Frozen sums are packed, so that a file holds them, and not a second copy of the codes to compute them from.
+Tensor sum_of_codes(const Factor& codes, const aten::Axes& axes) {
+  const Tensor sums = sum(codes.tensor.to(DType::I32), axes);
+  if (!codes.is_frozen || !sums.count().is_constant()) return sums;
+  const Tensor flat = sums.flatten().pad(0, 0, mod(-sums.count(), op::kStripColumns), Scalar::of_int(DType::I32, 0));
+  const Tensor packed = flat.with(flat.builder().pack(flat.value(), dims_of(flat.shape())[0]));
+  return packed.slice(0, 0, sums.count()).reshape(sums.shape());
+}
+
 // The sums of the products of (a - a.zero) and (b - b.zero), times the scales. They are found in F64, which holds them
 // exactly. `sum_of_a` and `sum_of_b` give the sums of the codes. Everything broadcasts against `sums`.
 Tensor dequantize_sums(const Tensor& sums, const Affine& a, const Affine& b, const Expr& depth,
@@ -192,11 +201,12 @@ std::optional<Tensor> matmul_of_bytes(const Factor& a, const Factor& b) {
   if (!x || !w) return std::nullopt;
   const std::optional<Tensor> sums = exact_product(codes_of(a, x->codes), codes_of(b, w->codes.transpose(-1, -2)));
   if (!sums) return std::nullopt;
-  const auto sum_along = [](const Tensor& codes, int axis) {
-    return sum(codes.with(without_repeats(codes.builder(), codes.value())).to(DType::I32), {axis});
+  const auto sum_along = [](const Factor& whole, const Tensor& codes, int axis) {
+    return sum_of_codes(codes_of(whole, codes.with(without_repeats(codes.builder(), codes.value()))), {axis});
   };
   const Tensor total = dequantize_sums(
-      *sums, *x, *w, depth, [&] { return sum_along(x->codes, last); }, [&] { return sum_along(w->codes, last - 1); });
+      *sums, *x, *w, depth, [&] { return sum_along(a, x->codes, last); },
+      [&] { return sum_along(b, w->codes, last - 1); });
   return is_float(a.tensor.dtype()) || total.dtype() == DType::I32 ? total : total.to(DType::I64);
 }
 
@@ -228,7 +238,7 @@ std::optional<Tensor> convolution_of_bytes(const Factor& input, const Tensor& we
   };
   return dequantize_sums(integer_convolution(x->codes, w->codes, attributes, result), *x, w->with_each(along_channels),
                          depth, sum_of_windows,
-                         [&] { return along_channels(sum(w->codes.to(DType::I32), aten::axis_range(1, rank))); });
+                         [&] { return along_channels(sum_of_codes({w->codes, true}, aten::axis_range(1, rank))); });
 }
 
 }  // namespace spotweld::quantize

@@ -110,6 +110,7 @@ def _choose_parameters(symmetric: bool, x: Tensor, least: int, most: int, eps: f
 _OWN: dict[str, Callable[..., Any]] = {
     "aten._weight_int8pack_mm.default": int8_product,
     "aten._weight_int4pack_mm_for_cpu.default": int4_product,
+    "quantized_decomposed.convert_element_type.no_fuse": lambda x, dtype: x.to(dtype, copy=True),
     "quantized_decomposed.quantize_per_tensor.tensor": _quantize,
     "quantized_decomposed.dequantize_per_tensor.tensor": _dequantize,
     "quantized_decomposed.choose_qparams.tensor": functools.partial(_choose_parameters, False),
