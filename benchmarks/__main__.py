@@ -4,13 +4,14 @@ import argparse
 import gc
 import math
 import shlex
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from benchmarks import experiments, machine, precision, results, tables, training
+from benchmarks import experiments, generation, machine, precision, results, tables, training
 from benchmarks.results import Row
 from benchmarks.workloads import GROUPS, Workload, seeded
 
@@ -35,7 +36,8 @@ def select(name: str) -> list[tuple[str, str]]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    groups = (f"{group}: {' '.join(builder.__name__ for builder in builders)}" for group, builders in GROUPS.items())
+    groups = [f"{group}: {' '.join(builder.__name__ for builder in builders)}" for group, builders in GROUPS.items()]
+    groups.append("generation: see ./dev bench generation --help")
     parser = argparse.ArgumentParser(
         prog="./dev bench",
         description=__doc__,
@@ -103,6 +105,9 @@ def write_report(path: Path) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["generation"]:
+        generation.main(sys.argv[2:])
+        return
     options = parse_arguments()
     results.load(options.results)  # A damaged file is refused now, and not after the first long compile.
     rows = []
