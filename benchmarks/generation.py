@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import inspect
-import shlex
 import statistics
 import sys
 import tempfile
@@ -174,13 +173,13 @@ def main(words: Sequence[str]) -> None:
     options = parse_arguments(words)
     runs = generation_report.load(options.results)
     described = machine.describe() + (f", {llama_cpp_peer.version()}" if set(PEERS) & set(options.contenders) else "")
-    command = shlex.join(["./dev", "bench", "generation", *(word for word in words if word != "--report")])
     for name in options.models:
         transformers: Any = importlib.import_module("transformers")
         model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32).eval()
         texts = passages(transformers.AutoTokenizer.from_pretrained(MODELS[name]).encode)
         torch.manual_seed(0)
         entries = measure(model, options.contenders, texts, options.rounds)
+        command = f"./dev bench generation {name} --rounds {options.rounds} --with {','.join(options.contenders)}"
         runs[name] = Run(MODELS[name].partition("/")[2], entries, read_bandwidth(), described, command)
         generation_report.store(options.results, runs)
         print(generation_report.table(runs[name]), flush=True)

@@ -76,6 +76,10 @@ input %3: object f32[] on cuda:1
 %44: i8[3, 16], %45: f32[3], %46: i32[3] = quantize %43
 %47: u8[3, 8] = constant 9
 %48: f32[3] = quantized_dot %44, %47, %46, %45, %45 bits=4 group_axes=0 tile=[1, 16]
+%49: f32[4, 6], %50: f32[4], %51: f32[4] = attention %0, %4, %10, %34, %34 spans partial {
+  input %0: f32[]
+  return %0
+}
 read_size %2 s1 runtime:"bad size"
 require s0 - s1 index:"too long"
 call "aten.check" (size=[(2*s1 + 1), 3])
