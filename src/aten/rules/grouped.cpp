@@ -13,7 +13,7 @@ namespace {
 
 constexpr int64_t kBlockMultiple = 8;  // Rows: a vector of AVX2.
 constexpr int64_t kMaxBlockRows = 64;
-constexpr double kRowsPerRead = 16;  // Reading a matrix from memory takes about as long as multiplying so many rows.
+constexpr double kRowsPerRead = 8;  // Reading a matrix from memory takes about as long as multiplying so many rows.
 
 // Larger blocks read each matrix fewer times, and smaller ones have less padding. This height balances the two.
 int64_t block_rows(const Expr& rows, const Expr& groups) {
