@@ -193,10 +193,16 @@ std::vector<std::vector<std::byte>> add_code(weld::Contents& contents, std::span
   return plans;
 }
 
-void write_with_code(weld::Contents contents, std::span<const Graph> graphs, std::span<const std::string> targets,
-                     const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
-  const auto plans = add_code(contents, graphs, targets_named(targets, graphs), options, cache);
-  weld::write_file(contents, path);
+// A language model has many plans, and only the first processors with AVX-512 lack VNNI. They can run AVX2's code.
+std::vector<Target> targets_for_generation(std::span<const std::string> names, std::span<const Graph> graphs) {
+  std::vector<Target> targets = targets_named(names, graphs);
+  if (std::ranges::count(names, "avx2") == 0 || std::ranges::none_of(graphs, quantize::has_quantized_products)) {
+    return targets;
+  }
+  std::erase_if(targets, [](const Target& target) {
+    return std::get<cpu::Target>(target).isa == Isa::Avx512 && !std::get<cpu::Target>(target).dot_product;
+  });
+  return targets;
 }
 
 }  // namespace
@@ -205,7 +211,8 @@ void save(weld::Contents contents, std::vector<Graph> graphs, std::span<const st
           const Options& options, const std::optional<DiskCache>& cache, const std::filesystem::path& path) {
   check_one_kind(targets);
   const Lowered lowered = lower_and_pack(contents, std::move(graphs), target_named(targets[0]), options, cache);
-  write_with_code(std::move(contents), lowered.graphs, targets, options, cache, path);
+  const auto plans = add_code(contents, lowered.graphs, targets_named(targets, lowered.graphs), options, cache);
+  weld::write_file(contents, path);
 }
 
 CompiledModule compile_module(weld::Contents contents, std::vector<Graph> graphs, const cpu::Target& target,
@@ -223,7 +230,9 @@ void save(const CompiledModule& compiled, std::vector<weld::Attachment> attachme
   weld::Contents contents = compiled.module->contents();
   contents.code.clear();
   contents.attachments = std::move(attachments);
-  write_with_code(std::move(contents), compiled.graphs, targets, options, cache, path);
+  const auto plans =
+      add_code(contents, compiled.graphs, targets_for_generation(targets, compiled.graphs), options, cache);
+  weld::write_file(contents, path);
 }
 
 }  // namespace spotweld

@@ -24,6 +24,7 @@ from spotweld._generation.translation import translate
 from spotweld._runtime import generating
 from spotweld._torch.api.dynamo import hidden_from_dynamo, uncompiled
 
+_FOR_TRANSFORMERS = ("return_dict", "tokenizer")  # Its loop passes them on to the model, which needs neither.
 _CACHES = ("cache", "past_key_values")
 _seed: contextvars.ContextVar[int | None] = contextvars.ContextVar("seed", default=None)
 
@@ -104,7 +105,9 @@ class CompiledModel:
 
     def _arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         """As the generator takes them."""
-        arguments = {name: value for name, value in given.items() if value is not None and name != "return_dict"}
+        arguments = {
+            name: value for name, value in given.items() if value is not None and name not in _FOR_TRANSFORMERS
+        }
         if isinstance(encoded := arguments.get("encoder_outputs"), _Unencoded):
             arguments[str(self._generator.source)] = encoded.source
             del arguments["encoder_outputs"]

@@ -100,10 +100,12 @@ def test_a_quantised_model_has_a_cache_of_16_bits_and_stays_close(tmp_path):
     inputs = inputs_for(model, 2, 8)
     got, want = chat(**inputs).logits[:, 1:], model(**inputs).logits[:, 1:]
     assert 1e-4 < (got - want).norm() / want.norm() < 0.1
-    chat.save(tmp_path / "small.weld", ["avx2"])
+    chat.save(tmp_path / "small.weld")
+    assert torch.equal(spotweld.load(tmp_path / "small.weld").generate(**inputs), chat.generate(**inputs))
     shown = native("inspect", tmp_path / "small.weld")
     assert "held[0]: float16[1, 2, 32, 16]" in shown
     assert "quantised codes" in shown
+    assert shown.count("avx512: ") == 2  # For VNNI and for AMX.
 
 
 def test_a_model_in_16_bits_keeps_its_dtype():

@@ -220,6 +220,16 @@ def test_other_settings_take_transformers_loop_or_are_refused_by_name(model, cha
         loaded.generate(**inputs, **settings)
 
 
+def test_stop_strings_and_a_generation_config(model, chat, loaded):
+    tokenizer = tiny_models.tokenizer()
+    plain = model.generate(prompt(4))
+    settings = {"stop_strings": tokenizer.decode(plain[0, 5:7]), "tokenizer": tokenizer}
+    assert chat.generate(prompt(4), **settings).tolist() == plain[:, :7].tolist()
+    config = transformers.GenerationConfig(max_new_tokens=9, repetition_penalty=4.0)
+    for source in (chat, loaded):
+        assert torch.equal(source.generate(prompt(4), config), model.generate(prompt(4), config))
+
+
 def test_scores_come_from_transformers_loop(model, chat):
     settings = {"return_dict_in_generate": True, "output_scores": True}
     got, want = chat.generate(prompt(4), **settings), model.generate(prompt(4), **settings)
@@ -335,7 +345,7 @@ def test_a_cache_takes_memory_only_as_it_fills():
     assert torch.equal(got, model.generate(**inputs, max_new_tokens=4))
 
 
-def test_a_pipeline(model, chat):
+def test_a_pipeline(model, chat, runs):
     def answers(source):
         pipeline = transformers.pipeline("text-generation", source, tokenizer=tiny_models.tokenizer())
         settings = {"do_sample": False, "max_new_tokens": 6}
@@ -343,6 +353,7 @@ def test_a_pipeline(model, chat):
         return pipeline(["One", "and two"], batch_size=2, **settings), pipeline(conversation, **settings)
 
     assert answers(chat) == answers(copy.deepcopy(model))
+    assert len(runs) == 2
 
 
 def test_what_a_compiled_model_cannot_do_is_refused(chat, tmp_path):
