@@ -64,6 +64,18 @@ std::optional<int> prefix_length(const Vec& mask, int lanes) {
   return length;
 }
 
+// Whether a constant among the mask's conjuncts turns off all of these lanes.
+bool are_off(const llvm::Value* mask, int first, int count) {
+  if (const auto* both = llvm::dyn_cast<llvm::BinaryOperator>(mask);
+      both != nullptr && both->getOpcode() == llvm::Instruction::And)
+    return are_off(both->getOperand(0), first, count) || are_off(both->getOperand(1), first, count);
+  const auto* constant = llvm::dyn_cast<llvm::Constant>(mask);
+  for (int lane = first; constant != nullptr && lane < first + count; ++lane) {
+    if (!constant->getAggregateElement(lane)->isNullValue()) return false;
+  }
+  return constant != nullptr;
+}
+
 // Calls `piece(first, count)` for the few runs, each a power of two, that make up `length` lanes.
 void for_each_piece(int length, const std::function<void(int, int)>& piece) {
   for (int first = 0; first < length;) {
@@ -136,6 +148,19 @@ Vec Function::load(const Pointer& from, int lanes, const Vec& mask) {
     return result;
   }
   if (mask.lanes == 1) return load(moved_to(from, builder.CreateSelect(mask.ir, from.ir, zero_memory(*state_))), lanes);
+  // For AVX2, LLVM 19 can turn a register's share of a masked load into a plain load if all its lanes are known to be
+  // off. So such registers are left out here.
+  if (const int width = register_lanes(result);
+      has_gathers(from) && !has_avx512(from) && lanes > width &&
+      (are_off(mask.ir, 0, width) || are_off(mask.ir, lanes - width, width))) {
+    for (int first = 0; first < lanes; first += width) {
+      std::vector<int> picks(width);
+      std::iota(picks.begin(), picks.end(), first);
+      if (!are_off(mask.ir, first, width))
+        result = insert(result, load(from + first, width, shuffle(mask, mask, picks)), first);
+    }
+    return result;
+  }
   if (has_masked_moves(from)) {
     return loaded(from, builder.CreateMaskedLoad(type, from.ir, alignment(from), mask.ir, result.ir), lanes);
   }

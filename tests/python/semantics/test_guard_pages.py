@@ -77,6 +77,7 @@ CASES = {
     "strided": (strided, lambda: [small(3, 33)]),
     "narrow_strided": (strided, lambda: [small(3, 33, dtype=torch.int8)]),
     "masked": (masked, lambda: [small(3, 19)]),
+    "wide_masked": (lambda x: [F.pad(x, (0, 0, 9, 9)).float().amax(0)], lambda: [small(3, 12).double()]),
     "narrow_masked": (masked, lambda: [small(3, 19, dtype=torch.bfloat16)]),
     "transposes": (transposes, lambda: [small(67, 35), small(33, 70, dtype=torch.float16), small(17, 19).double()]),
     "rows": (rows, lambda: [small(5, 37)]),
