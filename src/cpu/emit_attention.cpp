@@ -20,7 +20,7 @@ namespace ins = loops::ins;
 constexpr int kWidenedVectors = 8;  // In one iteration: a head of the usual size.
 constexpr int64_t kMinBlock = 32;   // Keys, over which the rescaling of earlier sums is spread.
 
-Vec exp(const Vec& x) { return emit_arith(Arith::Exp, std::array{x}, x.dtype)[0]; }
+Vec exp_of(const Vec& x) { return emit_arith(Arith::Exp, std::array{x}, x.dtype)[0]; }
 
 class AttentionEmitter {
  public:
@@ -235,14 +235,14 @@ class AttentionEmitter {
     for_each_key(first, end, [&](const Expr& row) {
       for (size_t k = 0; k < vectors_.size(); ++k) {
         const Pointer place = slot(scores_, row, static_cast<int64_t>(k));
-        const Vec weight = exp(load(place) - shifts[k]);
+        const Vec weight = exp_of(load(place) - shifts[k]);
         function_.store(place, weight);
         sums[k].set(sums[k].get() + weight);
       }
     });
     std::vector<Vec> factors;
     for (size_t k = 0; k < vectors_.size(); ++k) {
-      factors.push_back(exp(before[k] - shifts[k]));
+      factors.push_back(exp_of(before[k] - shifts[k]));
       softmax[k].total.set(fma(softmax[k].total.get(), factors[k], sums[k].get()));
     }
     return factors;

@@ -87,7 +87,9 @@ def winograd_kernels(program):
         ((2, 48, 12, 12), (48, 48, 3, 3), {"padding": 1}, torch.float64),
     ],
 )
-def test_winograd_is_as_accurate_as_eager(image, weight, options, dtype):
+def test_winograd_is_as_accurate_as_eager(image, weight, options, dtype, monkeypatch):
+    if dtype == torch.bfloat16:  # Instructions for bfloat16 would be chosen instead.
+        monkeypatch.setenv("SPOTWELD_TARGET", "avx2")
     x, w = randn(image).relu().to(dtype), randn(weight).to(dtype)
     gradient = torch.randn_like(F.conv2d(x, w, **options))
     assert winograd_kernels(checked(convolution_and_gradients(**options), x, w, gradient)) == 3
