@@ -51,7 +51,8 @@ std::optional<Affine> find_affine(const Tensor& x) {
                                                      byte_size(x.dtype()) > byte_size(first.dtype()));
     return keeps_value ? find_affine(first) : std::nullopt;
   }
-  if (!is(Arith::Sub) && !(is(Arith::Mul) && is_float(x.dtype()))) return std::nullopt;
+  // Narrow integers could wrap.
+  if (!(is(Arith::Sub) && byte_size(x.dtype()) >= 4) && !(is(Arith::Mul) && is_float(x.dtype()))) return std::nullopt;
   const Op* inner = x.builder().graph().producer(first.value());
   if (inner != nullptr && inner->kind == kind) return std::nullopt;  // It bounds the recursion.
   std::optional<Affine> found = find_affine(first);
