@@ -6,6 +6,7 @@ import ctypes
 import json
 import os
 import pickle
+import random
 import shutil
 import signal
 import subprocess
@@ -309,6 +310,23 @@ def test_the_same_tokens_under_another_mask_are_read_again(model, either):
     for mask in ([1] * 6, [0, 0, 1, 1, 1, 1], [1, 1, 0, 1, 1, 1], [1] * 6):
         given = {"input_ids": prompt(6), "attention_mask": torch.tensor([mask])}
         assert torch.equal(either.generate(**given), model.generate(**given))
+
+
+def test_any_series_of_related_batches_gives_eagers_logits(model, loaded):
+    """Rows keep parts of earlier rows, in other places, with other padding and in batches of other sizes."""
+    draw, rows = random.Random(0), [[3]]
+    for _ in range(120):
+        length = max(1, len(rows[0]) + draw.choice([1, 1, 1, 0, 2, -3, 9, -9]))
+        starts = [draw.choice(rows) for _ in range(draw.choice([len(rows), len(rows), draw.randint(1, 4)]))]
+        starts = [row[: draw.choice([99, 99, 99, draw.randrange(9)])] or [0] * draw.randrange(length) for row in starts]
+        rows = [[*(row + draw.choices([3, 4, 5], k=length))[: length - 1], draw.choice([3, 4])] for row in starts]
+        tokens, count = torch.tensor(rows), min(draw.choice([1, 1, 1, 3]), length)
+        if draw.random() < 0.1:
+            with pytest.raises(IndexError):
+                loaded(torch.cat([tokens[:, :-1], torch.full((len(rows), 1), VOCABULARY)], 1), logits_to_keep=count)
+        got, want = (x(tokens, attention_mask=tokens != 0, logits_to_keep=count).logits for x in (loaded, model))
+        shown = tokens[:, -count:] != 0
+        torch.testing.assert_close(got[shown], want[shown], atol=2e-4, rtol=1e-4)
 
 
 def test_threads_generate_at_the_same_time(model, either):
