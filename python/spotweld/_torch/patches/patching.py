@@ -40,7 +40,6 @@ class Stage(enum.Flag):
     CAPTURE = enum.auto()  # The function that was given to `capture` runs.
     SIZES = enum.auto()  # The tracer has symbolic sizes.
     SMALL_SIZES = enum.auto()  # They may be 0 or 1.
-    SHORTCUTS = enum.auto()  # It may run operators on the example's sizes alone.
     IMPORT = enum.auto()  # The importer runs operators on symbolic sizes.
     SMALL_IMPORT = enum.auto()  # They may be 0 or 1.
 
