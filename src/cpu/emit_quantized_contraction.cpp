@@ -235,6 +235,11 @@ class QuantizedEmitter {
     if (!prefetches_) return;
     const int64_t lines = group_bytes_ * op::kStripColumns / kBufferAlignment;
     const Expr share = emitter_.name(ceil_div(lines, tiles_));
+    // A share is one run of each strip, since memory delivers runs faster than scattered lines.
+    const Expr group = linearize(std::span(vars).subspan(kernel_.parallel, groups_.size()), groups_);
+    const Expr line_in_strip = mod(tile * share, lines) * element_count(groups_) + group * share;
+    const Expr next = tiles_ == 1 ? Expr(kPrefetchBytes)
+                                  : task_panels_ * panel_bytes() + (line_in_strip - group * lines) * kBufferAlignment;
     for (const Step& strip : vectors_of(panel, op::kStripColumns)) {
       vars[lane_var_] = strip.start;
       if (tiles_ == 1) prefetch_scales(vars);
@@ -242,8 +247,6 @@ class QuantizedEmitter {
         Point point = emitter_.point(vars);
         emitter_.prefetch(point, product_.operands[1], 2, ahead);
       };
-      const Expr next = tiles_ == 1 ? Expr(kPrefetchBytes)
-                                    : task_panels_ * panel_bytes() + mod(tile * share, lines) * kBufferAlignment;
       if (share.is_constant()) {
         for (int64_t line = 0; line < share.value(); ++line) fetch(next + line * kBufferAlignment);
       } else {
