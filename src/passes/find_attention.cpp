@@ -42,7 +42,11 @@ class Match {
       scale = operand(result, 1);
       if (uses_key(scale->coords)) return false;
       if (is(weights, Arith::Cast)) weights = operand(weights, 0);  // Eager's own kernel rounds here, unseen.
-    } else if (is(weights, Arith::Mul)) {
+    } else {
+      // Rounding the weights to a half type needs them all first, and so would cost a cache's whole capacity.
+      if (is(weights, Arith::Cast) && is_half(graph_.type(values_).dtype) && is_cache(graph_, values_, scores_shape_))
+        weights = operand(weights, 0);
+      if (!is(weights, Arith::Mul)) return false;
       scale = operand(weights, 1);
       weights = operand(weights, 0);
     }

@@ -69,7 +69,9 @@ class SpanFinder {
         keys_(scores.shape.back()) {}
 
   std::vector<Value> run() {
-    if (keys_.range().lo <= 0 || !is_cache(scores_.keys) || !is_cache(scores_.values)) return causal_spans();
+    if (keys_.range().lo <= 0 || !is_cache(graph_, scores_.keys, scores_.shape) ||
+        !is_cache(graph_, scores_.values, scores_.shape))
+      return causal_spans();
     take_score_apart(scores_.score);
     if (mask_.conditions.empty() && !mask_.has_bias) return {};
     Bounds bounds{0, keys_};
@@ -97,19 +99,6 @@ class SpanFinder {
   std::optional<double> number(const Site& site) const {
     const auto* constant = kind_of<op::Constant>(graph_, site);
     return constant != nullptr ? std::optional(constant->value.as_float()) : std::nullopt;
-  }
-
-  // Whether it is an argument, state or a new tensor that the graph updates, or an argument or state that is long
-  // beside the queries.
-  bool is_cache(Value value) const {
-    bool updated = false;
-    for (const Op* op = graph_.producer(value); op != nullptr; op = graph_.producer(value = op->operands[0])) {
-      if (!op->is<op::Scatter>() && !op->is<op::View>())
-        return updated && (op->is<op::Constant>() || op->is<op::Undefined>());
-      updated |= op->is<op::Scatter>();
-    }
-    return updated ||
-           estimate(keys_) >= std::max(kMinReadOnlyCache, kMinKeysPerQuery * estimate(scores_.shape.end()[-2]));
   }
 
   std::vector<Value> causal_spans() {
@@ -356,6 +345,17 @@ class SpanFinder {
 };
 
 }  // namespace
+
+bool is_cache(const Graph& graph, Value value, const Shape& scores) {
+  bool updated = false;
+  for (const Op* op = graph.producer(value); op != nullptr; op = graph.producer(op->operands[0])) {
+    if (!op->is<op::Scatter>() && !op->is<op::View>())
+      return updated && (op->is<op::Constant>() || op->is<op::Undefined>());
+    updated |= op->is<op::Scatter>();
+  }
+  const int64_t queries = estimate(scores.end()[-2]);
+  return updated || estimate(scores.back()) >= std::max(kMinReadOnlyCache, kMinKeysPerQuery * queries);
+}
 
 std::vector<Value> find_key_spans(const Graph& graph, const Scores& scores, Builder& builder,
                                   const std::vector<Value>& renamed) {

@@ -18,6 +18,10 @@ struct Scores {
   bool zero_if_masked = false;
 };
 
+// Whether keys or values are an argument, state or a new tensor that the graph updates, or an argument or state that is
+// long beside the queries. `scores` is the shape of the scores.
+bool is_cache(const Graph& graph, Value value, const Shape& scores);
+
 // Appends the two spans of op::Attention, or returns nothing if all keys must be read. `renamed` has the builder's
 // value for each of the graph's.
 //

@@ -27,7 +27,7 @@ def repeated(x, heads):
 def by_hand(q, k, v, mask=None):
     k, v = (repeated(x.to(q.dtype), q.shape[1]) for x in (k, v))
     scores = (q @ k.mT / 8).tanh() * 5
-    return (scores if mask is None else scores + torch.where(mask, 0.0, LOWEST)).softmax(-1) @ v
+    return (scores if mask is None else scores + torch.where(mask, 0.0, LOWEST)).softmax(-1).to(v.dtype) @ v
 
 
 def attention_kernels(program):
@@ -40,6 +40,7 @@ def attention_kernels(program):
         (library, (9, 3), 1, 700, 64, torch.float32, torch.float16),
         (library, (2, 2), 3, 65, 20, torch.float64, torch.float64),
         (library, (7, 1), 1, 333, 40, torch.bfloat16, torch.bfloat16),
+        (by_hand, (4, 2), 1, 200, 16, torch.bfloat16, torch.bfloat16),
         (by_hand, (8, 2), 2, 1030, 13, torch.float32, torch.bfloat16),
     ],
 )
