@@ -29,8 +29,9 @@ struct Target {
 };
 
 // This machine, with the instruction set `name`, or its best if `name` is empty. An unknown name,
-// or one that the machine lacks, is a Value error; a machine without AVX2 is Unsupported. Tests may also name an emulated
-// target: "emulated-avx512", "emulated-vnni", "emulated-bf16" or "emulated-amx", each of which includes those before.
+// or one that the machine lacks, is a Value error; a machine without AVX2 is Unsupported. Tests may also name an
+// emulated target: "emulated-avx512", "emulated-vnni", "emulated-bf16" or "emulated-amx", each of which includes those
+// before.
 Target host_target(std::string_view name = {});
 // A machine with the instruction set `isa`, which this one may lack. It has this one's caches if it is of the same
 // kind.
