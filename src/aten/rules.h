@@ -61,6 +61,8 @@ void add_arithmetic_rules(Rules& rules);
 void add_assembly_rules(Rules& rules);
 void add_convolution_rules(Rules& rules);
 void add_creation_rules(Rules& rules);
+void add_detection_rules(Rules& rules);
+void add_distinct_rules(Rules& rules);
 void add_gather_rules(Rules& rules);
 void add_gradient_rules(Rules& rules);
 void add_grouped_rules(Rules& rules);

@@ -89,6 +89,7 @@ void for_each_attribute(Visit visit, First& first, Rest&... rest) {
     field("zero_if_masked", &K::zero_if_masked);
     field("spans", &K::spans);
     field("partial", &K::partial);
+    field("statistics", &K::statistics);
     field("tile", &K::tile);
   } else if constexpr (std::is_same_v<K, QuantizedDot>) {
     field("bits", &K::bits);

@@ -178,6 +178,8 @@ struct Attention {
   // joined: the results are the values weighted by exp(score - largest) [batch..., m, e], the largest score
   // [batch..., m], and the total of the weights [batch..., m].
   bool partial = false;
+  // Two more results [batch..., m] follow: the largest score, and the total of exp(score - largest). Not if `partial`.
+  bool statistics = false;
   std::optional<Tile> tile = std::nullopt;
   bool operator==(const Attention&) const = default;
 };

@@ -375,9 +375,10 @@ struct Rules {
                  operand(k).shape == Shape(queries.begin(), queries.end() - (attention.partial ? 1 : 0)),
              "a span has the wrong type");
     }
-    if (!attention.partial) return {tensor(dtype, matrix(e, m))};
-    ensure(attention.spans, "partial attention has spans");
-    return {tensor(dtype, matrix(m, e)), tensor(dtype, queries), tensor(dtype, queries)};
+    if (!attention.partial && !attention.statistics) return {tensor(dtype, matrix(e, m))};
+    ensure(!attention.partial || (attention.spans && !attention.statistics), "partial attention has spans alone");
+    return {tensor(dtype, attention.partial ? matrix(m, e) : matrix(e, m)), tensor(dtype, queries),
+            tensor(dtype, queries)};
   }
 
   // The types that a region of a Branch or Loop returns.
