@@ -25,6 +25,12 @@
 namespace spotweld::python {
 namespace {
 
+// A saved program must not import PyTorch for it.
+nb::object linalg_error() {
+  const nb::object torch = nb::module_::import_("sys").attr("modules").attr("get")("torch");
+  return torch.is_none() ? nb::borrow(PyExc_RuntimeError) : nb::object(torch.attr("linalg").attr("LinAlgError"));
+}
+
 nb::object exception_class(ErrorKind kind) {
   switch (kind) {
     case ErrorKind::Index: return nb::borrow(PyExc_IndexError);
@@ -32,6 +38,7 @@ nb::object exception_class(ErrorKind kind) {
     case ErrorKind::Runtime: return nb::borrow(PyExc_RuntimeError);
     case ErrorKind::Unsupported: return nb::module_::import_("spotweld").attr("UnsupportedError");
     case ErrorKind::Guard: return nb::module_::import_("spotweld").attr("GuardError");
+    case ErrorKind::LinAlg: return linalg_error();
     case ErrorKind::Internal: break;
   }
   return nb::module_::import_("spotweld").attr("InternalError");

@@ -6,6 +6,7 @@
 #include "graph/attributes.h"
 #include "loops/analysis.h"
 #include "plan/abi.h"
+#include "plan/builtin_call.h"
 #include "plan/gpu.h"
 #include "support/overloaded.h"
 
@@ -264,6 +265,14 @@ class Assembler {
         made.operands.push_back({program_.buffers[buffer].type.dtype, shape, layout.strides, layout.offset});
         launch.buffers.push_back(number(buffer));
       }
+    }
+    if (call.function.is_builtin()) {
+      launch.kernel = static_cast<int>(plan_.kernels.size());
+      plan_.kernels.push_back({.name = call.function.builtin,
+                               .builtin = std::make_shared<const BuiltinCall>(
+                                   BuiltinCall{call.function.options, std::move(made.operands)})});
+      plan_.steps.emplace_back(std::move(launch));
+      return;
     }
     const auto work = std::make_shared<const gpu::Work>(gpu::Work{std::move(made)});
     const auto known = std::ranges::find_if(plan_.kernels, [&](const auto& kernel) { return *kernel.gpu == *work; });

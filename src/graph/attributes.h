@@ -35,7 +35,7 @@ constexpr auto names_of(Pattern /*tag*/) {
                                           "scatter", "all_to_all", "barrier"});
 }
 constexpr auto names_of(ErrorKind /*tag*/) {
-  return std::to_array<std::string_view>({"unsupported", "index", "value", "runtime", "internal", "guard"});
+  return std::to_array<std::string_view>({"unsupported", "index", "value", "runtime", "internal", "guard", "linalg"});
 }
 
 // Calls visit(name, that attribute of each of `kinds`...), where `kinds` are ops of one kind, for each attribute in
@@ -102,6 +102,8 @@ void for_each_attribute(Visit visit, First& first, Rest&... rest) {
     field("padding", &K::padding);
     field("scale", &K::scale);
     field("causal", &K::causal);
+    field("name", &K::builtin);
+    field("options", &K::options);
   } else if constexpr (std::is_same_v<K, Pack>) {
     field("", &K::address);
   } else if constexpr (std::is_same_v<K, Alias>) {

@@ -224,8 +224,8 @@ struct QuantizedDot {
   bool operator==(const QuantizedDot&) const = default;
 };
 
-// A call of cuBLASLt or cuDNN, with the operands and results that its routine lists. Only a batch or the rows or
-// columns of a Matmul's result may be empty.
+// A call of cuBLASLt, cuDNN or the runtime, with the operands and results that its routine lists. On a GPU, only a
+// batch or the rows or columns of a Matmul's result may be empty.
 using Library = LibraryFunction;
 
 // (index, operands...) -> what region number `index`, a 0-d I64 in range, makes of the operands. No other region runs.

@@ -285,6 +285,14 @@ struct Rules {
   }
 
   Types operator()(const op::Library& library) const {
+    if (library.is_builtin()) {
+      Types types;
+      for (const Type& type : stated) {
+        check_type(type);
+        types.push_back(tensor(type.dtype, type.shape));
+      }
+      return types;
+    }
     share_dtype(0);
     const DType dtype = operand(0).dtype;
     ensure(is_float(dtype) && operand(1).rank() == operand(0).rank() && operand(0).rank() >= 3,

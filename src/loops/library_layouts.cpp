@@ -54,6 +54,7 @@ std::optional<Layout> library_layout(const Graph& graph, const Op& op, size_t po
   const std::vector<Expr> dense = dense_strides(type.shape, library_order(graph, op, position));
   std::optional<Layout> layout = as_strided(type.shape, address, dense);
   if (!layout || (layout->strides == dense && layout->offset == 0)) return layout;
+  if (op.as<op::Library>()->is_builtin()) return position < op.operands.size() ? layout : std::nullopt;
   const auto aligned = [&](const Expr& e) { return mod(e * byte_size(type.dtype), kCudnnAlignment) == 0; };
   const LibraryRoutine routine = op.as<op::Library>()->routine;
   bool suits = layout->strides == dense;

@@ -30,6 +30,7 @@ int64_t convolution_flops(const LibraryStep::Operand& output, const LibraryStep:
 }
 
 int64_t flops_of(const LibraryStep& call) {
+  if (call.function.is_builtin()) return 0;
   const LibraryStep::Operand& first = call.operands[0];
   const LibraryStep::Operand& second = call.operands[1];
   const LibraryStep::Operand& result = call.results[0];
@@ -38,6 +39,7 @@ int64_t flops_of(const LibraryStep& call) {
     case LibraryRoutine::Convolution: return convolution_flops(result, second);
     case LibraryRoutine::InputGradient: return convolution_flops(first, second);
     case LibraryRoutine::WeightGradient: return convolution_flops(second, result);
+    case LibraryRoutine::Builtin:
     case LibraryRoutine::Attention: break;
   }
   return 2 * (count_of(first) + count_of(result)) * estimate(second.shape[2]);

@@ -89,6 +89,8 @@ std::string to_string(const Work& work) {
   return std::visit([](const auto& any) { return describe(any); }, work.any);
 }
 
+std::string to_string(const std::vector<Operand>& operands) { return describe_each(operands); }
+
 std::vector<Expr> expressions_of(const Work& work) {
   std::vector<Expr> list;
   std::visit(Overloaded{[&](const Kernel& kernel) {

@@ -68,6 +68,7 @@ struct Work {
 };
 
 std::string to_string(const Work& work);
+std::string to_string(const std::vector<Operand>& operands);
 // Those that the runtime evaluates.
 std::vector<Expr> expressions_of(const Work& work);
 // The positions among the launch's buffers that are passed by value.

@@ -16,6 +16,7 @@ namespace spotweld {
 namespace gpu {
 struct Work;
 }
+struct BuiltinCall;
 
 enum class Storage : uint8_t {
   Tensor,    // A tensor of the host's: an argument, or made by an Allocate, Alias or Opaque step.
@@ -62,7 +63,8 @@ struct CompiledKernel {
   Expr tasks = 1;   // Independent units of work. How they are shared among threads never changes a result.
   Expr cycles = 0;  // A rough time for all tasks on one core, by which the runtime decides on threads.
   Expr scratch_bytes = 0;
-  std::shared_ptr<const gpu::Work> gpu = {};  // In a GPU plan, this stands for all but the name.
+  std::shared_ptr<const gpu::Work> gpu = {};        // In a GPU plan, this stands for all but the name.
+  std::shared_ptr<const BuiltinCall> builtin = {};  // In a CPU plan, so may this.
 };
 
 namespace step {

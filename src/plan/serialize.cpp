@@ -7,6 +7,7 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "plan/builtin_call.h"
 #include "plan/flat.h"
 #include "plan/gpu.h"
 #include "plan_generated.h"
@@ -20,8 +21,8 @@ using stored::Operator;
 // A value's position is its number in a file, so these lists only ever grow at the end.
 constexpr std::array kStorages{Storage::Tensor, Storage::Number,   Storage::Object, Storage::Seed,
                                Storage::Arena,  Storage::Prepared, Storage::Sizes};
-constexpr std::array kErrorKinds{ErrorKind::Unsupported, ErrorKind::Index,    ErrorKind::Value,
-                                 ErrorKind::Runtime,     ErrorKind::Internal, ErrorKind::Guard};
+constexpr std::array kErrorKinds{ErrorKind::Unsupported, ErrorKind::Index, ErrorKind::Value, ErrorKind::Runtime,
+                                 ErrorKind::Internal,    ErrorKind::Guard, ErrorKind::LinAlg};
 
 using Passed = gpu::Parameter::Kind;
 constexpr std::array kParameterKinds{Passed::Pointer, Passed::Value,  Passed::Size,
@@ -85,7 +86,7 @@ class Writer {
                             write(prepared_bytes), write(sizes),       write(guards),
                             write(architecture)};
     const auto create = [&](auto... field) {
-      return stored::CreatePlan(out_, kKernelAbi, out_.CreateVector(expressions_), field...);
+      return stored::CreatePlan(out_, abi_, out_.CreateVector(expressions_), field...);
     };
     stored::FinishPlanBuffer(out_, std::apply(create, fields));
     const auto bytes = std::as_bytes(std::span(out_.GetBufferPointer(), out_.GetSize()));
@@ -172,12 +173,18 @@ class Writer {
 
   Offset<stored::LibraryCall> write(const gpu::LibraryCall& call) {
     const auto& [function, operands] = call;
-    const auto& [routine, stride, dilation, padding, scale, causal] = function;
+    const auto& [routine, stride, dilation, padding, scale, causal, builtin, options] = function;
     const auto narrow = [&](const std::vector<int64_t>& list) {
       return write(std::vector<int>(list.begin(), list.end()));
     };
     return stored::CreateLibraryCall(out_, number_in(kRoutines, routine), narrow(stride), narrow(dilation),
                                      narrow(padding), scale, causal, write(operands));
+  }
+
+  Offset<stored::BuiltinCall> write(const BuiltinCall& call) {
+    const auto& [options, operands] = call;
+    abi_ = kKernelAbi;
+    return stored::CreateBuiltinCall(out_, out_.CreateVector(options), write(operands));
   }
 
   template <class Table>
@@ -187,16 +194,17 @@ class Writer {
   }
 
   Offset<stored::Kernel> write(const CompiledKernel& kernel) {
-    const auto& [name, code, tasks, cycles, scratch_bytes, on_gpu] = kernel;
+    const auto& [name, code, tasks, cycles, scratch_bytes, on_gpu, builtin] = kernel;
     const auto& [bytes, entry] = code;
     std::pair<stored::GpuWork, Offset<void>> work;
     if (on_gpu) work = std::visit([this](const auto& any) { return as_work(this->write(any)); }, on_gpu->any);
     return stored::CreateKernel(out_, write(name), out_.CreateVector(bytes), entry, write(tasks), write(cycles),
-                                write(scratch_bytes), work.first, work.second);
+                                write(scratch_bytes), work.first, work.second, builtin ? write(*builtin) : 0);
   }
 
   Offset<stored::Fault> write(const Fault& fault) {
     const auto& [kind, message] = fault;
+    if (kind == ErrorKind::LinAlg) abi_ = kKernelAbi;
     return stored::CreateFault(out_, number_in(kErrorKinds, kind), write(message));
   }
 
@@ -261,6 +269,7 @@ class Writer {
   }
 
   flatbuffers::FlatBufferBuilder out_;
+  uint32_t abi_ = 1;
   std::vector<Offset<stored::Expression>> expressions_;
   std::unordered_map<Expr, uint32_t> positions_;
   std::map<std::vector<uint32_t>, flatbuffers::uoffset_t> lists_;
@@ -385,10 +394,16 @@ class Reader {
     return std::make_shared<const gpu::Work>(gpu::Work{gpu::LibraryCall{function, read(call->operands())}});
   }
 
+  std::shared_ptr<const BuiltinCall> read_builtin(const stored::BuiltinCall* call) {
+    if (call == nullptr) return nullptr;
+    return std::make_shared<const BuiltinCall>(BuiltinCall{flat::copy(call->options()), read(call->operands())});
+  }
+
   CompiledKernel read(const stored::Kernel& kernel) {
-    return {read(kernel.name()),          CodeImage{flat::copy(kernel.code()), kernel.entry()},
-            expr(kernel.tasks()),         expr(kernel.cycles()),
-            expr(kernel.scratch_bytes()), read_work(kernel)};
+    return {read(kernel.name()),           CodeImage{flat::copy(kernel.code()), kernel.entry()},
+            expr(kernel.tasks()),          expr(kernel.cycles()),
+            expr(kernel.scratch_bytes()),  read_work(kernel),
+            read_builtin(kernel.builtin())};
   }
 
   static Fault read(const stored::Fault& fault) {
@@ -443,7 +458,7 @@ std::vector<std::byte> serialize(const Plan& plan) { return Writer().finish(plan
 Plan deserialize(std::span<const std::byte> bytes) {
   const std::vector<std::byte> aligned(bytes.begin(), bytes.end());
   const auto& root = flat::verified_root<stored::Plan>(aligned, stored::PlanIdentifier());
-  if (root.kernel_abi() != kKernelAbi) {
+  if (root.kernel_abi() < 1 || root.kernel_abi() > kKernelAbi) {
     fail(ErrorKind::Unsupported,
          "its kernels follow version {} of the calling convention, and this Spotweld version {}", root.kernel_abi(),
          kKernelAbi);

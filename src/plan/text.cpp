@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "plan/builtin_call.h"
 #include "plan/gpu.h"
 #include "plan/plan.h"
 #include "support/overloaded.h"
@@ -37,6 +38,9 @@ std::string describe(const Buffer& buffer) {
 
 std::string describe(const CompiledKernel& kernel) {
   if (kernel.gpu) return fmt::format("{} {}", in_quotes(kernel.name), to_string(*kernel.gpu));
+  if (const auto& call = kernel.builtin) {
+    return fmt::format("{} builtin {} ({})", in_quotes(kernel.name), call->options, gpu::to_string(call->operands));
+  }
   return fmt::format("{} tasks {}, cycles {}, scratch {}, code {}", in_quotes(kernel.name), to_string(kernel.tasks),
                      to_string(kernel.cycles), to_string(kernel.scratch_bytes), kernel.code.bytes.size());
 }

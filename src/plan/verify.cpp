@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "plan/builtin_call.h"
 #include "plan/gpu.h"
 #include "plan/plan.h"
 #include "plan/solutions.h"
@@ -106,10 +107,10 @@ class Verifier {
   }
 
   void check(const CompiledKernel& kernel) const {
-    if ((kernel.gpu != nullptr) != (plan_.architecture != 0)) {
+    if ((kernel.gpu != nullptr) != (plan_.architecture != 0) || (kernel.gpu && kernel.builtin)) {
       fail(ErrorKind::Internal, "invalid plan: {} is for another device", kernel.name);
     }
-    if (kernel.gpu) return;
+    if (kernel.gpu || kernel.builtin) return;
     const bool has_entry = kernel.code.entry >= 0 && std::cmp_less(kernel.code.entry, kernel.code.bytes.size());
     if (!has_entry) fail(ErrorKind::Internal, "invalid plan: the entry of {} is outside its code", kernel.name);
     if (estimate(kernel.tasks) < 0 || estimate(kernel.scratch_bytes) < 0) {
@@ -128,6 +129,18 @@ class Verifier {
     }
   }
 
+  void check(const BuiltinCall& call, const step::Launch& launch) const {
+    ensure(call.operands.size() == launch.buffers.size(), "a builtin has one operand for each buffer");
+    for (size_t k = 0; k < call.operands.size(); ++k) {
+      const auto& [dtype, shape, strides, offset] = call.operands[k];
+      require(dtype == at(launch.buffers[k]).dtype && shape.size() == strides.size(), launch.buffers[k],
+              "is not what its builtin takes");
+      for (const Expr& size : shape) check_known(size);
+      for (const Expr& stride : strides) check_known(stride);
+      check_known(offset);
+    }
+  }
+
   void check(const step::Launch& launch) const {
     if (launch.kernel < 0 || std::cmp_greater_equal(launch.kernel, plan_.kernels.size())) {
       fail(ErrorKind::Internal, "invalid plan: in {}, k{} does not exist", place_, launch.kernel);
@@ -135,6 +148,7 @@ class Verifier {
     const CompiledKernel& kernel = plan_.kernels[launch.kernel];
     for (const Expr& e : {kernel.tasks, kernel.cycles, kernel.scratch_bytes}) check_known(e);
     if (kernel.gpu) check(*kernel.gpu, launch);
+    if (kernel.builtin) check(*kernel.builtin, launch);
     for (const int buffer : launch.written) {
       require(std::ranges::count(plan_.written, buffer) > 0, buffer, "is not among the inputs that the plan writes");
     }

@@ -17,6 +17,7 @@ enum class ErrorKind : uint8_t {
   Runtime,      // Eager raises RuntimeError.
   Internal,     // A bug in Spotweld.
   Guard,        // The arguments are not of the kind that the program was compiled for.
+  LinAlg,       // Eager raises torch.linalg.LinAlgError, which is a RuntimeError.
 };
 
 class Error : public std::runtime_error {

@@ -52,6 +52,7 @@ SpotweldStatus status_of(ErrorKind kind, SpotweldStatus otherwise) {
     case ErrorKind::Internal: return SPOTWELD_INTERNAL;
     case ErrorKind::Index:
     case ErrorKind::Value:
+    case ErrorKind::LinAlg:
     case ErrorKind::Runtime: break;
   }
   return otherwise;

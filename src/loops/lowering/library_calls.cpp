@@ -1,4 +1,4 @@
-// Lowers calls of cuBLASLt and cuDNN, which accept only some layouts.
+// Lowers calls of libraries, which accept only some layouts.
 #include "loops/library_layouts.h"
 #include "loops/lowering/rules.h"
 
