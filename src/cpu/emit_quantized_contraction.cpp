@@ -1,8 +1,9 @@
 // Products of quantised activations and weights. A micro-kernel sums one group for a tile in integers, which are then
-// scaled and added to the tile's totals in scratch memory. A panel is a tile's width of the weights.
+// scaled and added to the tile's totals. A panel is a tile's width of the weights.
 #include <algorithm>
 
 #include "cpu/amx_groups.h"
+#include "cpu/bytes.h"
 #include "cpu/micro_kernel.h"
 #include "cpu/register_tile.h"
 #include "cpu/schedule.h"
@@ -55,10 +56,12 @@ class QuantizedEmitter {
     const Expr tiles = element_count(tiles_shape_);
     Shape counts = batch_shape_;
     counts.insert(counts.end(), {ceil_div(panels_.steps(), task_panels_), ceil_div(tiles, task_tiles_)});
+    if (rows_first_) std::swap(counts.end()[-2], counts.back());
     const Expr tasks = max(element_count(counts), 0);
     emitter_.for_each_task(tasks, [&](const Expr& task) {
       Coords at = delinearize(task, counts);
       for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
+      if (rows_first_) std::swap(at.end()[-2], at.back());
       Coords vars(kernel_.rank());
       for (size_t k = 0; k < batch_vars_.size(); ++k) vars[batch_vars_[k]] = at[k];
       const Expr first_panel = at.end()[-2] * task_panels_;
@@ -102,10 +105,14 @@ class QuantizedEmitter {
     };
     const std::vector<loops::Access> all = accesses(kernel_);
     const int64_t code_bytes = std::ranges::find(all, product_.operands[0], &loops::Access::id)->bytes;
+    // Threads divide the outer loop of tasks. If the weights are the smaller part, each thread then keeps to its own
+    // rows from kernel to kernel, and no activations pass between cores.
+    const int64_t result_bytes = likely_extent(kernel_.parallel_count()) * 4;
+    rows_first_ = code_bytes + result_bytes > panels * panel_bytes();
     const int64_t many = panels_in(target.l2_bytes / 4);
     const int64_t few = panels_in(target.l1_bytes * 3 / 4);
     if (all_rows_.is_constant() || uses_amx()) {
-      task_panels_ = code_bytes > target.l2_bytes / 2 || uses_amx() ? many : few;
+      task_panels_ = code_bytes > target.l2_bytes / 2 || rows_first_ || uses_amx() ? many : few;
     } else {
       task_panels_ = few + (many - few) * clamp(tiles_ - kFewTiles, 0, 1);
     }
@@ -142,10 +149,18 @@ class QuantizedEmitter {
   void multiply(const Coords& corner, const Step& part, const Step& panel, const Expr& tile) {
     const std::vector<Step> vectors = vectors_of(panel, lanes_);
     const Pointer own = totals_ + emitter_.scalar(part.start * width_);
-    const auto total = [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); };
-    for (int64_t row = 0; row < part.width; ++row) {
-      for (int64_t vector = 0; vector < std::ssize(vectors); ++vector) {
-        function_.store(total(row, vector), function_.constant(Scalar::of_int(own.dtype, 0), lanes_));
+    const auto place = [&](int64_t k) {
+      return own + (k / std::ssize(vectors) * width_ + k % std::ssize(vectors) * lanes_);
+    };
+    const int64_t count = part.width * std::ssize(vectors);
+    const bool in_registers = 2 * count + std::ssize(vectors) + 2 <= function_.target().vector_registers();
+    const Vec zero = function_.constant(Scalar::of_int(own.dtype, 0), lanes_);
+    std::vector<Variable> totals;
+    for (int64_t k = 0; k < count; ++k) {
+      if (in_registers) {
+        totals.push_back(function_.variable(zero));
+      } else {
+        function_.store(place(k), zero);
       }
     }
     std::vector<Axis> axes;
@@ -154,15 +169,21 @@ class QuantizedEmitter {
       Coords vars = down(corner, part.start);
       for (size_t k = 0; k < group.size(); ++k) vars[kernel_.parallel + k] = group[k].start;
       prefetch_weights(vars, panel, tile);
-      const std::vector<Vec> sums =
+      std::vector<Vec> sums =
           multiply_group(*product_.as<ins::ByteProduct>(), operands(vars, part, vectors), function_.target());
-      auto sum = sums.begin();
-      for (int64_t row = 0; row < part.width; ++row) {
-        for (int64_t vector = 0; vector < std::ssize(vectors); ++vector) {
-          add_to_total(down(vars, row), vectors[vector], *sum++, total(row, vector));
+      // LLVM would otherwise move the totals to registers that it does not have, and store each twice.
+      if (!in_registers) std::ranges::transform(sums, sums.begin(), pinned);
+      for (int64_t k = 0; k < count; ++k) {
+        const Coords row = down(vars, k / std::ssize(vectors));
+        const Step& vector = vectors[k % vectors.size()];
+        if (in_registers) {
+          totals[k].set(with_group(totals[k].get(), row, vector, sums[k]));
+        } else {
+          function_.store(place(k), with_group(function_.load(place(k), lanes_), row, vector, sums[k]));
         }
       }
     });
+    for (int64_t k = 0; k < std::ssize(totals); ++k) function_.store(place(k), totals[k].get());
   }
 
   void multiply_by_amx(const Coords& corner, const Expr& height, const Step& panel, const Expr& tile) {
@@ -177,18 +198,18 @@ class QuantizedEmitter {
     amx_->multiply(
         corner, height, vectors, [&](const Coords& vars) { prefetch_weights(vars, panel, tile); },
         [&](const Coords& vars, const Expr& row, int64_t vector, const Vec& sum) {
-          add_to_total(down(vars, row), vectors[vector], sum, total(row, vector));
+          const Pointer place = total(row, vector);
+          function_.store(place, with_group(function_.load(place, lanes_), down(vars, row), vectors[vector], sum));
         });
   }
 
-  // Scales a group's sums. The weights and their scales are padded to whole vectors.
-  void add_to_total(const Coords& vars, const Step& vector, const Vec& sum, const Pointer& total) {
+  // Adds a group's scaled sums. The weights and their scales are padded to whole vectors.
+  Vec with_group(const Vec& total, const Coords& vars, const Step& vector, const Vec& sum) {
     Point point = vector_point(emitter_, vars, lanes_, {vector.start, lanes_});
     point.values[product_id_] = sum;
     const std::vector<Id>& terms = kernel_.body[total_].operands;
     const Vec term = emitter_.value(point, terms[0]);
-    const Vec before = function_.load(total, lanes_);
-    function_.store(total, terms.size() == 1 ? before + term : fma(term, emitter_.value(point, terms[1]), before));
+    return terms.size() == 1 ? total + term : fma(term, emitter_.value(point, terms[1]), total);
   }
 
   GroupOperands operands(const Coords& vars, const Step& part, const std::vector<Step>& vectors) {
@@ -229,29 +250,35 @@ class QuantizedEmitter {
     }
   }
 
-  // The tiles that read a task's panels each fetch their share of the next task's. A lone tile reads at the memory's
-  // speed, and fetches just ahead of itself.
+  // The tiles that read a task's panels each fetch their share of the next task's. A lone strip is read at the
+  // memory's speed, and fetches just ahead of itself.
   void prefetch_weights(Coords vars, const Step& panel, const Expr& tile) {
     if (!prefetches_) return;
-    const int64_t lines = group_bytes_ * op::kStripColumns / kBufferAlignment;
-    const Expr share = emitter_.name(ceil_div(lines, tiles_));
-    // A share is one run of each strip, since memory delivers runs faster than scattered lines.
-    const Expr group = linearize(std::span(vars).subspan(kernel_.parallel, groups_.size()), groups_);
-    const Expr line_in_strip = mod(tile * share, lines) * element_count(groups_) + group * share;
-    const Expr next = tiles_ == 1 ? Expr(kPrefetchBytes)
-                                  : task_panels_ * panel_bytes() + (line_in_strip - group * lines) * kBufferAlignment;
-    for (const Step& strip : vectors_of(panel, op::kStripColumns)) {
+    const std::vector<Step> strips = vectors_of(panel, op::kStripColumns);
+    for (const Step& strip : strips) {
       vars[lane_var_] = strip.start;
-      if (tiles_ == 1) prefetch_scales(vars);
-      const auto fetch = [&](const Expr& ahead) {
-        Point point = emitter_.point(vars);
-        emitter_.prefetch(point, product_.operands[1], 2, ahead);
-      };
-      if (share.is_constant()) {
-        for (int64_t line = 0; line < share.value(); ++line) fetch(next + line * kBufferAlignment);
-      } else {
-        emitter_.loop(share, [&](const Expr& line) { fetch(next + line * kBufferAlignment); });
-      }
+      prefetch_scales(vars);
+    }
+    vars[lane_var_] = panel.start;
+    const int64_t strip_lines = group_bytes_ * op::kStripColumns / kBufferAlignment;
+    const int64_t lines = strip_lines * std::ssize(strips);
+    const Expr share = emitter_.name(ceil_div(lines, tiles_));
+    // A share is one run of the panel, since memory delivers runs faster than scattered lines.
+    const Expr group = linearize(std::span(vars).subspan(kernel_.parallel, groups_.size()), groups_);
+    const Expr line_in_panel = mod(tile * share, lines) * element_count(groups_) + group * share;
+    const Expr next = tiles_ == 1 && strips.size() == 1
+                          ? Expr(kPrefetchBytes)
+                          : task_panels_ * panel_bytes() + (line_in_panel - group * strip_lines) * kBufferAlignment;
+    // On Zen 5, fetching into the first level is up to a fifth faster.
+    const int cache_level = function_.target().dot_product && !function_.target().amx ? 1 : 2;
+    const auto fetch = [&](const Expr& line) {
+      Point point = emitter_.point(vars);
+      emitter_.prefetch(point, product_.operands[1], cache_level, next + line * kBufferAlignment);
+    };
+    if (share.is_constant()) {
+      for (int64_t line = 0; line < share.value(); ++line) fetch(line);
+    } else {
+      emitter_.loop(share, fetch);
     }
   }
 
@@ -278,6 +305,7 @@ class QuantizedEmitter {
   Expr tiles_;
   Expr task_panels_;
   Expr task_tiles_;
+  bool rows_first_ = false;
   bool prefetches_ = false;
   Pointer totals_;
   std::optional<AmxGroups> amx_;

@@ -10,6 +10,11 @@
 namespace spotweld::cpu {
 namespace {
 
+// Of AVX-512's tile, which is two vectors wide.
+constexpr int kWideRows = 6;
+constexpr int kLeastRows = 4;     // Two dot products start in each cycle, and take four.
+constexpr int64_t kFewRows = 64;  // With more, one slow tile matters little.
+
 class GroupMultiplier {
  public:
   GroupMultiplier(const loops::ins::ByteProduct& product, const GroupOperands& group, const Target& target)
@@ -129,16 +134,16 @@ class GroupMultiplier {
   int lanes_;
 };
 
-// Of the tile for many rows.
+// Of the tile for many rows. With 32 registers it leaves room for its totals, which on Zen 5 beats any larger tile.
 op::Tile full_tile(MicroKernel kernel, const Target& target) {
-  const bool wide = target.isa == Isa::Avx512;
+  if (target.isa == Isa::Avx512) return {kWideRows, 32};
   switch (kernel) {
-    case MicroKernel::DotProduct: return wide ? op::Tile{6, 64} : op::Tile{target.isa == Isa::Neon ? 4 : 6, 16};
-    case MicroKernel::Quads: return wide ? op::Tile{4, 64} : op::Tile{3, 16};
+    case MicroKernel::DotProduct: return {target.isa == Isa::Neon ? 3 : 6, 16};
+    case MicroKernel::Quads: return {3, 16};
     case MicroKernel::Nibbles:
     case MicroKernel::Words: break;
   }
-  return wide ? op::Tile{4, 64} : op::Tile{4, 16};
+  return {4, 16};
 }
 
 }  // namespace
@@ -161,6 +166,12 @@ op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Targe
   op::Tile tile = target.amx && rows >= kMinAmxRows ? op::Tile{Amx::kSide, Amx::kSide} : full_tile(kernel, target);
   // One row runs at the memory's speed. On Zen 3, one prefetched stream of weights reads 1.3 times as fast as four.
   if (rows == 1) tile.lanes = op::kStripColumns;
+  // A last tile of few rows has too few sums to hide the instruction's latency.
+  if (tile.rows == kWideRows && target.isa == Isa::Avx512 && rows <= kFewRows) {
+    const auto leaves_enough = [&](int height) { return rows % height == 0 || rows % height >= kLeastRows; };
+    static constexpr std::array kHeights = {kWideRows, kWideRows - 1, kWideRows + 1, kLeastRows};
+    if (const auto* found = std::ranges::find_if(kHeights, leaves_enough); found != kHeights.end()) tile.rows = *found;
+  }
   tile.rows = static_cast<int>(std::min<int64_t>(tile.rows, rows));
   tile.lanes =
       static_cast<int>(std::min<int64_t>(tile.lanes, ceil_div(columns, op::kStripColumns).value() * op::kStripColumns));

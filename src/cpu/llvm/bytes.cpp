@@ -82,8 +82,9 @@ Vec multiply_words(const Vec& a, const Vec& b) {
 Vec pinned(const Vec& a) {
   if (is_emulated_wide(a)) return by_halves([&](int k) { return pinned(half_register(a, k)); });
   llvm::Type* type = a.ir->getType();
+  const char* in_register = a.function->target().isa == Isa::Neon ? "=w,0" : "=v,0";
   auto* nothing =
-      llvm::InlineAsm::get(llvm::FunctionType::get(type, {type}, false), "", "=v,0", /*hasSideEffects=*/true);
+      llvm::InlineAsm::get(llvm::FunctionType::get(type, {type}, false), "", in_register, /*hasSideEffects=*/true);
   return same_type(a, builder_of(a).CreateCall(nothing, {a.ir}));
 }
 
