@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Libraries whose headers only one folder may see.
-CONFINED = {"llvm": "src/cpu/llvm", "llvm-c": "src/cpu/llvm", "nanobind": "python/bindings"}
+CONFINED = {"llvm": "src/cpu/llvm", "llvm-c": "src/cpu/llvm", "nanobind": "python/bindings", "Eigen": "src/linalg"}
 # Each may import itself and those before it.
 PACKAGES = "_core _base _torch _graph _calling _runtime _importer _compile _capture _generation _tools".split()  # noqa: SIM905
 # Packages that only one module may import.

@@ -25,7 +25,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # The workers share the cor
 os.environ.setdefault("SYMPY_CACHE_SIZE", "100000")  # Programs ask the same questions about their sizes.
 os.environ["HF_HUB_OFFLINE"] = "1"  # The models are built from their configurations.
 
-CHECK_STAGES = ("workloads", "runtime", "libraries", "schedules", "corpus", "fuzz")
+CHECK_STAGES = ("workloads", "runtime", "libraries", "schedules", "programs", "corpus", "fuzz")
 BENCHMARK_STAGES = ("kernels", "models")
 PASSED, SKIPPED, FAILED, BROKE = "passed", "set aside", "failed", "broke the device"
 EMPTY = "without a row"

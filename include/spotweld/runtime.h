@@ -101,6 +101,30 @@ const SpotweldValue* spotweld_output(const SpotweldProgram* program, size_t posi
 SpotweldStatus spotweld_run(SpotweldProgram* program, const DLTensor* inputs, size_t input_count,
                             DLManagedTensor** outputs, size_t output_count);
 
+/* An argument of a custom operator. Later versions keep this layout. */
+typedef struct SpotweldArgument {
+  const char* name;
+  /* One for a tensor or a number, one for each item of a list, and none for None or text. A number is a bool, an int64
+   * or a float64 without dimensions. Tensors have PyTorch's strides, and must not be written to. */
+  const DLTensor* values;
+  size_t count;
+  const char* text; /* A string, or the name of a dtype or device. Otherwise null. */
+} SpotweldArgument;
+
+/* Computes a custom operator, on the thread that called the program. It gets all arguments in the schema's order, and
+ * fills `results`, whose strides need not be row-major. Their memory lasts until it returns. Anything but 0 ends the
+ * program's call with SPOTWELD_FAULT. */
+typedef int (*SpotweldFunction)(void* context, const SpotweldArgument* arguments, size_t argument_count,
+                                const DLTensor* results, size_t result_count);
+
+/* The names of the custom operators that the file calls, such as "mine::softsign". */
+size_t spotweld_function_count(const SpotweldProgram* program);
+const char* spotweld_function_name(const SpotweldProgram* program, size_t position);
+/* For all of the program's sessions. It replaces an earlier function, and ignores a name that the file does not call.
+ * An entry whose functions are not all registered fails with SPOTWELD_BAD_ARGUMENT. */
+SpotweldStatus spotweld_register_function(SpotweldProgram* program, const char* name, SpotweldFunction function,
+                                          void* context);
+
 /* The threads that one call may use, in any session of the program, up to 1024. With 0, the default, it is
  * OMP_NUM_THREADS, or else the processors that the affinity mask and the cgroup's quota allow. */
 SpotweldStatus spotweld_set_threads(SpotweldProgram* program, int threads);

@@ -161,6 +161,9 @@ op::Argument to_argument(nb::handle value) {
   if (nb::isinstance<nb::bool_>(value)) return {nb::cast<bool>(value)};
   if (nb::isinstance<nb::int_>(value)) return {nb::cast<int64_t>(value)};
   if (nb::isinstance<nb::float_>(value)) return {nb::cast<double>(value)};
+  if (PyComplex_Check(value.ptr())) {
+    return {op::Argument::Complex{PyComplex_RealAsDouble(value.ptr()), PyComplex_ImagAsDouble(value.ptr())}};
+  }
   if (nb::isinstance<nb::str>(value)) return {nb::cast<std::string>(value)};
   if (nb::isinstance<op::Argument::Operand>(value)) return {nb::cast<op::Argument::Operand>(value)};
   if (nb::isinstance<op::Argument::Region>(value)) return {nb::cast<op::Argument::Region>(value)};

@@ -39,19 +39,21 @@ nb::tuple to_python(const std::vector<Expr>& sizes) {
 }
 
 nb::object to_python(const op::Argument& argument, const nb::callable& operand, const nb::callable& region) {
-  return std::visit(Overloaded{
-                        [](std::monostate) -> nb::object { return nb::none(); },
-                        [&](op::Argument::Operand which) -> nb::object { return operand(which.position); },
-                        [&](op::Argument::Region which) -> nb::object { return region(which.position); },
-                        [&](const std::vector<op::Argument>& items) -> nb::object {
-                          nb::list list;
-                          for (const op::Argument& item : items) list.append(to_python(item, operand, region));
-                          return list;
-                        },
-                        [](const Expr& size) -> nb::object { return to_python(size); },
-                        [](const auto& plain) -> nb::object { return nb::cast(plain); },
-                    },
-                    argument.value);
+  return std::visit(
+      Overloaded{
+          [](std::monostate) -> nb::object { return nb::none(); },
+          [&](op::Argument::Operand which) -> nb::object { return operand(which.position); },
+          [&](op::Argument::Region which) -> nb::object { return region(which.position); },
+          [&](const std::vector<op::Argument>& items) -> nb::object {
+            nb::list list;
+            for (const op::Argument& item : items) list.append(to_python(item, operand, region));
+            return list;
+          },
+          [](op::Argument::Complex z) -> nb::object { return nb::steal(PyComplex_FromDoubles(z.real, z.imag)); },
+          [](const Expr& size) -> nb::object { return to_python(size); },
+          [](const auto& plain) -> nb::object { return nb::cast(plain); },
+      },
+      argument.value);
 }
 
 const op::Call* call_of(const Editor& editor, int id) {

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "loaded_arguments.h"
+#include "loaded_functions.h"
 #include "loaded_results.h"
 #include "weld/fork_gate.h"
 
@@ -40,7 +41,8 @@ nb::list run(weld::Session& session, size_t position, const nb::tuple& arguments
     fail(ErrorKind::Guard, "the result '{}' is bfloat16, which NumPy lacks.\nPass torch tensors.",
          entry.saved().outputs[i].name);
   }
-  const weld::Caller caller = caller_in(framework);
+  weld::Caller caller = caller_in(framework);
+  caller.find_function = python_functions(as_torch);
   const weld::Results results = without_gil([&] { return session.run(entry, tensors, caller); });
   return to_objects(entry.saved(), results, arguments, framework, as_torch);
 }
@@ -194,6 +196,8 @@ void bind_loaded(nb::module_& module) {
       .def_prop_ro("entries", entries_of)
       .def_prop_ro("state", state_names)
       .def_prop_ro("attachments", attachment_names)
+      .def_prop_ro("functions",
+                   [](const SharedModule& self) { return weld::function_names(self.module->contents().calls); })
       .def("attachment", [](const SharedModule& self, size_t position) {
         return to_bytes(self.module->contents().attachments.at(position).bytes);
       });

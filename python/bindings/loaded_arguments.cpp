@@ -53,7 +53,7 @@ DLTensor Borrowed::read_on_gpu(nb::handle object, const Framework& framework) {
 
 DLTensor Borrowed::read_state(nb::handle object, const weld::SavedTensor& expected) {
   if (nb::try_cast(object, array_, false)) return array();
-  if (const std::optional<Scalar> number = number_in(object)) {
+  if (const std::optional<Scalar> number = number_in(object); number && !is_complex(expected.dtype)) {
     const Scalar converted = number->cast(expected.dtype);
     if (is_float(expected.dtype) || converted.cast(number->dtype()) == *number) return hold(converted);
     fail(ErrorKind::Guard, "the state '{}' has dtype {}, which cannot hold {}", expected.name(),
@@ -61,6 +61,10 @@ DLTensor Borrowed::read_state(nb::handle object, const weld::SavedTensor& expect
   }
   fail(ErrorKind::Guard, "the new value of the state '{}' is of type {}, but must be a dense {} tensor",
        expected.name(), type_of(object), traits_of(expected.dtype).torch_name);
+}
+
+std::optional<DLTensor> Borrowed::read_array(nb::handle object) {
+  return nb::try_cast(object, array_, false) ? std::optional(array()) : std::nullopt;
 }
 
 DLTensor Borrowed::read_number(nb::handle object, const Buffer& expected) {

@@ -16,6 +16,7 @@ class Borrowed {
   DLTensor read_on_gpu(nb::handle object, const Framework& framework);
   // A number will do for state without dimensions.
   DLTensor read_state(nb::handle object, const weld::SavedTensor& expected);
+  std::optional<DLTensor> read_array(nb::handle object);  // None for any other object.
 
  private:
   DLTensor read_number(nb::handle object, const Buffer& expected);

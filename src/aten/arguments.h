@@ -14,7 +14,7 @@ namespace spotweld::aten {
 
 // A tensor together with the type, and so the strides, that it has in eager.
 struct Strided {
-  Tensor elements;
+  Tensor elements;  // Pairs, for a complex type.
   Type type;
 };
 
@@ -34,6 +34,11 @@ class Arguments {
   Arguments(Builder& builder, const op::Call& call, std::span<const CallOperand> operands,
             std::span<const Type> results, Effects& effects)
       : builder_(&builder), call_(&call), operands_(operands), results_(results), effects_(&effects) {}
+
+  // For another call, which stands for this one or a part of it.
+  Arguments with(const op::Call& call, std::span<const CallOperand> operands, std::span<const Type> results) const {
+    return {*builder_, call, operands, results, *effects_};
+  }
 
   Builder& builder() const { return *builder_; }
   const op::Call& call() const { return *call_; }
@@ -87,10 +92,11 @@ class Arguments {
   // A new draw of 64 random bits for each element.
   Tensor random_bits(Shape shape) const;
 
- private:
-  const op::Argument* find(std::string_view name) const;
   const op::Argument& get(std::string_view name) const;
   Tensor tensor_of(const op::Argument& argument) const;
+
+ private:
+  const op::Argument* find(std::string_view name) const;
 
   Builder* builder_;
   const op::Call* call_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "aten/selection.h"
+#include "graph/complex.h"
 #include "graph/regions.h"
 #include "graph/rewrite.h"
 #include "support/overloaded.h"
@@ -195,7 +196,7 @@ class ControlLowering {
     Tensors state;
     append(state, std::span(arguments_).first(carried));
     for (size_t k = carried; k < outputs; ++k) {
-      Type type = region.type(region.outputs()[k]);
+      Type type = as_pairs(region.type(region.outputs()[k]));
       type.shape.insert(type.shape.begin(), length);
       state.emplace_back(builder_, builder_.undefined(type.dtype, type.shape));
     }
@@ -243,7 +244,7 @@ class ControlLowering {
     Builder builder(region);
     Tensors inputs;
     for (const Input& input : regions_[0].inputs()) {
-      const Type& type = regions_[0].type(input.value);
+      const Type type = as_pairs(regions_[0].type(input.value));
       inputs.emplace_back(builder, region.add_input("", {type.dtype, type.shape}));
     }
     Effects effects;

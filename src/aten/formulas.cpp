@@ -99,7 +99,7 @@ MaskedWeights masked_weights(const Tensor& x, int axis) {
   const Tensor shift = where(eq(largest, -kInfinity), 0, largest);
   const Tensor weights = exp(x - shift);
   const Tensor total = sum(weights, {axis});
-  return {weights, shift, where(eq(total, 0), 1, total)};
+  return {weights, shift, where(eq(total, 0), 1, total), largest};
 }
 
 Moments moments(const Tensor& x, const Axes& axes) {

@@ -26,6 +26,7 @@ struct MaskedWeights {
   Tensor weights;
   Tensor shift;
   Tensor total;
+  Tensor largest;
 };
 MaskedWeights masked_weights(const Tensor& x, int axis);
 

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "aten/collective.h"
+#include "aten/complex/rules.h"
 #include "aten/control_flow.h"
 #include "aten/coverage.h"
 #include "aten/cudnn.h"
 #include "aten/rules.h"
 #include "aten/strided.h"
 #include "graph/collective.h"
+#include "graph/complex.h"
 #include "graph/devices.h"
 #include "graph/rewrite.h"
 
@@ -36,7 +39,7 @@ class Lowering {
     std::vector<int> inputs;
     for (const Input& input : graph.inputs()) {
       const Type& type = graph.type(input.value);
-      inputs.push_back(define_hosted(builder_.graph().add_input(input, type), type));
+      inputs.push_back(define_hosted(builder_.graph().add_input(input, as_pairs(type)), type));
     }
     std::vector<Value> outputs;
     for (const int output : lower_ops(graph, inputs)) outputs.push_back(host_value(output));
@@ -46,7 +49,7 @@ class Lowering {
 
  private:
   struct Entry {
-    Value elements;
+    Value elements;  // Pairs, for a complex type.
     Type type;
     int root = 0;               // The entry that owns the memory.
     std::optional<Value> host;  // The host's tensor, once there is one.
@@ -79,11 +82,12 @@ class Lowering {
   Value place(const Entry& entry) {
     if (!entry.type.empty()) require_near(entry.type);
     const Value elements = entry.elements;
-    const std::vector<Expr> strides = layout_of(entry.type).strides;
-    const Shape distinct = distinct_shape(entry.type.shape, strides);
-    if (entry.type.empty() || distinct == entry.type.shape) return builder_.place(elements, strides);
-    const Value stored = builder_.place(builder_.view(elements, distinct, dims_of(distinct)), strides);
-    return builder_.alias(stored, entry.type, 0);
+    const Type type = as_pairs(entry.type);
+    const auto [strides, offset, complex] = layout_of(type);
+    const Shape distinct = distinct_shape(type.shape, strides);
+    if (type.empty() || distinct == type.shape) return builder_.place(elements, strides, complex);
+    const Value stored = builder_.place(builder_.view(elements, distinct, dims_of(distinct)), strides, complex);
+    return builder_.alias(stored, type, 0);
   }
 
   Value host_value(int id) {
@@ -91,9 +95,9 @@ class Lowering {
     if (entry.host) return *entry.host;
     const std::optional<Value> base = entry.root == id ? std::nullopt : std::optional(host_value(entry.root));
     builder_.set_location(entry.location);
-    const Value host =
-        base ? builder_.alias(*base, entry.type, byte_offset(entry.type) - byte_offset(entries_[entry.root].type))
-             : place(entry);
+    const Value host = base ? builder_.alias(*base, as_pairs(entry.type),
+                                             byte_offset(entry.type) - byte_offset(entries_[entry.root].type))
+                            : place(entry);
     entry.host = host;
     return host;
   }
@@ -150,6 +154,7 @@ class Lowering {
     for (const int id : operands) values.push_back({strided(id), strided(entries_[id].root)});
     const Arguments arguments(builder_, call, values, types, effects_);
     if (call.name == kCollectiveCall) return {lower_collective(arguments, collectives_++)};
+    if (complex::takes(call.name, arguments)) return apply_rule(call.name, arguments);
     std::optional<std::vector<Tensor>> results = call_cudnn(arguments, libraries_);
     return results ? *std::move(results) : apply_rule(call.name, arguments);
   }
@@ -161,7 +166,8 @@ class Lowering {
     --depth_;
     ensure(outputs.size() == types.size(), "a Call's region returns the Call's results");
     std::vector<Tensor> tensors;
-    for (size_t k = 0; k < types.size(); ++k) tensors.push_back(conform(strided(outputs[k]).elements, types[k]));
+    for (size_t k = 0; k < types.size(); ++k)
+      tensors.push_back(conform(strided(outputs[k]).elements, as_pairs(types[k])));
     return tensors;
   }
 
@@ -221,10 +227,21 @@ class Lowering {
       values.push_back(opaque ? host_value(id) : entries_[id].elements);
     }
     builder_.set_location(location);
+    std::vector<Type> types = graph.types(op.results);
+    std::ranges::transform(types, types.begin(), as_pairs);
+    Op kept = op;
+    const auto has_pairs = [&](Value value) { return is_complex(graph.type(value).dtype); };
+    if (opaque && (std::ranges::any_of(op.operands, has_pairs) || std::ranges::any_of(op.results, has_pairs))) {
+      // They only describe the call, and in types that it no longer has.
+      std::get<op::Call>(kept.kind).arguments.clear();
+      kept.regions.clear();
+    }
+    const std::vector<Value> copied =
+        builder_.graph().add_op(kept.kind, std::move(values), std::move(types), op.location, kept.regions).results;
     std::vector<int> results;
-    for (const Value value : copy_op(builder_, graph, op, std::move(values))) {
-      const Type type = builder_.graph().type(value);
-      results.push_back(opaque ? define_hosted(value, type) : define(value, type));
+    for (size_t k = 0; k < copied.size(); ++k) {
+      const Type& type = graph.type(op.results[k]);
+      results.push_back(opaque ? define_hosted(copied[k], type) : define(copied[k], type));
     }
     return results;
   }
@@ -247,7 +264,7 @@ void require_native(const Type& type) {
 void require_one_device(const std::vector<Type>& operands, const std::vector<Type>& results) {
   for (const Type& result : results) {
     const auto is_near = [&](const Type& type) {
-      return type.device == result.device || (type.device == Device{} && type.rank() == 0);
+      return type.device == result.device || (type.device == Device{} && type.rank() == 0 && !is_complex(type.dtype));
     };
     if (result.form == Form::Tensor && !result.empty() && !std::ranges::all_of(operands, is_near)) {
       fail(ErrorKind::Unsupported, "it moves data between devices");
@@ -275,9 +292,11 @@ void require_storable(const Graph& graph, const op::Call& call, const std::vecto
 }  // namespace
 
 std::vector<std::string> operator_names() {
-  std::vector<std::string> names;
-  for (const auto& [name, rule] : all_rules().by_name()) names.push_back(name);
-  return names;
+  std::set<std::string> names;
+  for (const Rules* rules : {&all_rules(), &complex::all_complex_rules()}) {
+    for (const auto& [name, rule] : rules->by_name()) names.insert(name);
+  }
+  return {names.begin(), names.end()};
 }
 
 // The rule itself is tried, on a graph of its own, so that this answer and `lower` cannot disagree.
@@ -289,7 +308,7 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
     const auto stand_in = [&](Value value) {
       const Type& type = graph.type(value);
       require_native(type);
-      return Strided{Tensor(builder, scratch.add_input("", type)), type};
+      return Strided{Tensor(builder, scratch.add_input("", as_pairs(type))), type};
     };
     std::vector<CallOperand> values;
     values.reserve(operands.size());
@@ -297,12 +316,13 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
     std::ranges::for_each(result_types, require_native);
     require_one_device(graph.types(operands), result_types);
     const bool zero_dimensional = !operands.empty() && graph.type(operands[0]).rank() == 0;
-    if (!result_types.empty() && eager_lacks(call.name, result_types[0].dtype, zero_dimensional)) {
+    if (!result_types.empty() && eager_lacks(call.name, part_type(result_types[0].dtype), zero_dimensional)) {
       fail(ErrorKind::Unsupported, "eager lacks it for {}", name_of(result_types[0].dtype));
     }
     require_storable(graph, call, operands, result_types);
     Effects effects;
-    if (call.name != kCollectiveCall) apply_rule(call.name, Arguments(builder, call, values, result_types, effects));
+    const Arguments arguments(builder, call, values, result_types, effects);
+    if (call.name != kCollectiveCall || complex::takes(call.name, arguments)) apply_rule(call.name, arguments);
     return std::nullopt;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::Unsupported) return error.what();

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "aten/complex/rules.h"
 #include "aten/empty_results.h"
 
 namespace spotweld::aten {
 namespace {
 
 std::string full_name(std::string_view name) {
-  if (name.starts_with("operator.") || name.starts_with("torch.") || name.starts_with("transformers."))
-    return std::string(name);
+  for (const std::string_view library : {"operator.", "spotweld.", "torch.", "torchvision.", "transformers."}) {
+    if (name.starts_with(library)) return std::string(name);
+  }
   const std::string qualified = name.starts_with("prims.") ? std::string(name) : "aten." + std::string(name);
   return std::ranges::count(qualified, '.') == 1 ? qualified + ".default" : qualified;
 }
@@ -21,13 +23,17 @@ Rules make_rules() {
   add_assembly_rules(rules);
   add_convolution_rules(rules);
   add_creation_rules(rules);
+  add_detection_rules(rules);
+  add_distinct_rules(rules);
   add_gather_rules(rules);
   add_gradient_rules(rules);
   add_grouped_rules(rules);
+  add_linear_system_rules(rules);
   add_loss_rules(rules);
   add_matmul_rules(rules);
   add_normalization_rules(rules);
   add_number_rules(rules);
+  add_orthogonal_rules(rules);
   add_pointwise_rules(rules);
   add_pooling_rules(rules);
   add_random_rules(rules);
@@ -83,6 +89,7 @@ const Rules& all_rules() {
 }
 
 std::vector<Tensor> apply_rule(const std::string& name, const Arguments& arguments) {
+  if (complex::takes(name, arguments)) return complex::apply_complex_rule(name, arguments);
   const auto found = all_rules().by_name().find(name);
   if (found == all_rules().by_name().end()) fail(ErrorKind::Unsupported, "Spotweld has no rule for it");
   std::vector<Tensor> tensors = run(found->second, arguments);

@@ -103,6 +103,16 @@ Shape masked_shape(Shape source, int axis, const Tensor& mask) {
   return source;
 }
 
+// Each goes to its rank among them, and the false ones to a spare place at the end.
+Tensor true_positions(const Tensor& mask, const Expr& count) {
+  const Tensor chosen = mask.to(DType::Bool).flatten();
+  const Tensor taken = accumulate(op::Reduction::Sum, chosen.to(DType::I64), 0);
+  const Tensor places = where(chosen, taken - 1, size_like(taken, count));
+  const Tensor positions = iota(mask.builder(), {count + 1}, 0);
+  return scatter(positions, slices_along(positions.shape(), 0, places), arange(mask.builder(), chosen.count()))
+      .slice(0, 0, count);
+}
+
 Tensor gather(const Tensor& source, const Selection& selection) {
   return source.with(source.builder().gather(source.value(), index_values(selection), selection.addressing));
 }

@@ -37,6 +37,9 @@ std::optional<int> masked_axis(const std::vector<std::optional<Tensor>>& indices
 // `source` with the axes that a mask covers, from `axis` on, merged into one.
 Shape masked_shape(Shape source, int axis, const Tensor& mask);
 
+// The row-major positions of the mask's true elements, of which there are `count`.
+Tensor true_positions(const Tensor& mask, const Expr& count);
+
 Tensor gather(const Tensor& source, const Selection& selection);
 
 // What one of eager's names, such as "amax", accumulates. A "mean" is a sum, still to be divided.

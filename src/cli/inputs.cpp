@@ -32,9 +32,9 @@ Tensor invented(const Buffer& input, std::mt19937& random) {
   const Tensor layout = weld::layout_of(input, {});
   Tensor tensor = weld::allocate_tensor(layout.dtype, layout.shape, layout.strides);
   std::normal_distribution<double> normal;
-  for (int64_t at = 0, end = weld::extent_of(tensor).value().end; at < end; at += byte_size(tensor.dtype)) {
-    store(is_float(tensor.dtype) ? Scalar::of_float(tensor.dtype, normal(random)) : Scalar::of_int(tensor.dtype, 1),
-          tensor.data + at);
+  const DType dtype = part_type(tensor.dtype);
+  for (int64_t at = 0, end = weld::extent_of(tensor).value().end; at < end; at += byte_size(dtype)) {
+    store(is_float(dtype) ? Scalar::of_float(dtype, normal(random)) : Scalar::of_int(dtype, 1), tensor.data + at);
   }
   return tensor;
 }
@@ -123,6 +123,10 @@ class InputReader {
   Tensor read_value(size_t position, const std::string& word) {
     const Buffer& input = entry_.argument(position);
     const bool is_path = format_named_by(word) || (is_file(word) && (!is_number(word) || !input.shape.empty()));
+    if (!is_path && is_complex(input.dtype)) {
+      fail(ErrorKind::Value, "the input '{}' is complex, and there is no file '{}'. Name a .npy file", input.name,
+           word);
+    }
     if (!is_path && input.shape.empty()) return tensor_of(parse_number(word, input.dtype, input.name));
     if (!is_path && is_number(word)) {
       fail(ErrorKind::Value, "'{}' is a number, but the input '{}' has shape {}. Name a .npy file", word, input.name,

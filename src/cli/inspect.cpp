@@ -134,9 +134,13 @@ std::string inspect(const std::string& file, weld::Loading how, bool with_plan) 
   for (const auto& [name, bytes] : contents.attachments) {
     attachments += fmt::format("  {}: {}\n", printable(name), in_units(std::ssize(bytes)));
   }
-  return fmt::format("{}: {}, format version {}, saved by {}\n{}{}{}{}{}", file, in_units(std::ssize(checked.bytes())),
-                     contents.version, printable(contents.producer), entries, describe_weights(contents.weights),
-                     describe_state(contents.state), attachments, targets);
+  std::string functions = contents.calls.empty() ? "" : "Functions that the host must register\n";
+  for (const std::string& name : weld::function_names(contents.calls))
+    functions += fmt::format("  {}\n", printable(name));
+  return fmt::format("{}: {}, format version {}, saved by {}\n{}{}{}{}{}{}", file,
+                     in_units(std::ssize(checked.bytes())), contents.version, printable(contents.producer), entries,
+                     describe_weights(contents.weights), describe_state(contents.state), attachments, functions,
+                     targets);
 }
 
 }  // namespace spotweld::cli

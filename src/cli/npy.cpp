@@ -21,6 +21,7 @@ std::string code_of(const DTypeTraits& type) {
     case DTypeKind::Bool: return "b1";
     case DTypeKind::Unsigned: return fmt::format("u{}", type.bytes);
     case DTypeKind::Signed: return fmt::format("i{}", type.bytes);
+    case DTypeKind::Complex: return fmt::format("c{}", type.bytes);
     case DTypeKind::Float: break;
   }
   return fmt::format("f{}", type.bytes);
@@ -40,12 +41,13 @@ Description parse_description(std::string_view text) {
       return {type.dtype, text.starts_with('>')};
   }
   fail(ErrorKind::Value,
-       "its dtype {:?} is not supported. Convert it to bool, uint8, int8 to int64, or float16 to float64",
+       "its dtype {:?} is not supported. Convert it to bool, uint8, int8 to int64, float16 to float64, complex64 or "
+       "complex128",
        text.substr(0, 20));
 }
 
 void swap_bytes(const weld::Tensor& dense) {
-  const int64_t bytes = byte_size(dense.dtype);
+  const int64_t bytes = byte_size(part_type(dense.dtype));
   const int64_t end = weld::bytes_to_allocate(dense);
   for (int64_t at = 0; at < end; at += bytes) std::reverse(dense.data + at, dense.data + at + bytes);
 }

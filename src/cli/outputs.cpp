@@ -49,7 +49,14 @@ Destination::Destination(const fs::path& path, const std::vector<weld::Output>& 
       files_.push_back(file);
     }
   }
-  if (format_ == TensorFormat::Safetensors) return;
+  if (format_ == TensorFormat::Safetensors) {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (variant.output(i).dtype != DType::C128) continue;
+      fail(ErrorKind::Value, "the output '{}' is complex128, which a .safetensors file cannot hold. Name a folder",
+           outputs[i].name);
+    }
+    return;
+  }
   if (files_.size() != outputs.size()) {
     fail(ErrorKind::Value,
          "a .npy file holds one tensor, but there are {} outputs. Name a folder or a .safetensors file",

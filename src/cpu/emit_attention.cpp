@@ -3,6 +3,8 @@
 // what the blocks before it have summed.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <map>
 
 #include "cpu/arith.h"
 #include "cpu/pair_attention.h"
@@ -39,7 +41,9 @@ class AttentionEmitter {
         width_(kernel_.tile.value().lanes) {
     const Expr& features = kernel_.extents[feature_var_];
     const bool widens_values = is_widened(kernel_.body[attend_].operands[1], feature_var_);
-    const int64_t key_bytes = (width_ + (widens_values ? likely_extent(features) : 0)) * byte_size(dtype_);
+    int64_t key_bytes = (width_ + (widens_values ? likely_extent(features) : 0)) * byte_size(dtype_);
+    const std::vector<Id> crossing = crossing_loads();
+    for (const Id id : crossing) key_bytes += width_ * byte_size(kernel_.body[id].dtype);
     const int64_t fitting = std::max(function_.target().l1_bytes / 2 / key_bytes, kMinBlock);
     block_ = ceil_div(keys_.is_constant() ? ceil_div(keys_, ceil_div(keys_, fitting)) : fitting, rows_).value() * rows_;
     if (PairAttention::suits(kernel_, function_.target())) {
@@ -51,6 +55,8 @@ class AttentionEmitter {
     mixed_ = emitter.allocate_scratch(dtype_, kernel_.extents[feature_var_] * width_);
     if (product_ && is_widened(kernel_.body[*product_].operands[0], kernel_.rank() - 1))
       wide_keys_ = emitter.allocate_scratch(dtype_, rows_ * padded(kernel_.extents.back()));
+    for (const Id id : crossing)
+      turned_[id] = emitter.allocate_scratch(kernel_.body[id].dtype, padded(block_) * width_);
     if (widens_values) wide_values_ = emitter.allocate_scratch(dtype_, block_ * padded(features));
   }
 
@@ -73,6 +79,36 @@ class AttentionEmitter {
     Variable largest;
     Variable total;
   };
+
+  // The loads of a mask or a bias that is contiguous along the keys, where the lanes run along the queries.
+  std::vector<Id> crossing_loads() const {
+    std::vector<Id> loads;
+    for (Id id = 0; id < attend_; ++id) {
+      const Instr& load = kernel_.body[id];
+      if (!load.is<ins::Load>() || load.mask != loops::kNoMask || load.index.uses(VarKind::Value)) continue;
+      const int64_t stride = coefficient(load.index, VarKind::Loop, schedule_.lane_var).value_or(2);
+      if (coefficient(load.index, VarKind::Loop, key_var_) == 1 && std::abs(stride) > 1) loads.push_back(id);
+    }
+    return loads;
+  }
+
+  // The Bool without which a score is minus infinity, if keys may be skipped and it needs no product.
+  std::optional<Id> find_visibility() const {
+    const Instr& attend = kernel_.body[attend_];
+    const Instr& score = kernel_.body[attend.operands[0]];
+    if (attend.operands.size() == 2 || !attend.as<ins::Attend>()->zero_if_masked ||
+        score.kind != ins::Kind(ins::Apply{Arith::Select}) ||
+        kernel_.body[score.operands[2]].kind != ins::Kind(ins::Constant{Scalar::lowest(dtype_)})) {
+      return std::nullopt;
+    }
+    std::vector<bool> needs_product(attend_);
+    for (Id id = 0; id < attend_; ++id) {
+      bool needs = id == product_;
+      kernel_.body[id].for_each_input([&](Id input) { needs = needs || needs_product[input]; });
+      needs_product[id] = needs;
+    }
+    return needs_product[score.operands[0]] ? std::nullopt : std::optional(score.operands[0]);
+  }
 
   // Whether `id` widens a half type that is contiguous along `var`.
   bool is_widened(Id id, int var) const {
@@ -109,6 +145,14 @@ class AttentionEmitter {
   Vec zero() const { return splat(Scalar::of_int(dtype_, 0)); }
   Point point(size_t vector) const { return vector_point(emitter_, vars_, schedule_.lanes, vectors_[vector]); }
 
+  // For the current key.
+  Point score_point(size_t vector) const {
+    Point at = point(vector);
+    for (const auto& [id, rows] : turned_)
+      at.values[id] = load(slot(rows, vars_[key_var_] - block_start_, static_cast<int64_t>(vector)));
+    return at;
+  }
+
   void for_each_feature(const std::function<void(const Pointer&, size_t)>& body) {
     emitter_.loop(kernel_.extents[feature_var_], [&](const Expr& feature) {
       vars_[feature_var_] = feature;
@@ -137,13 +181,12 @@ class AttentionEmitter {
       const Expr first = first_key == 0 ? block * block_
                                         : emitter_.name(emitter_.scalar(first_key + block * block_), first_key.range());
       const Expr end = emitter_.name(min(first + block_, end_key));
-      if (pairs_) {
-        pairs_->multiply_keys(first, end, scores_);
-        return pairs_->mix_values(first, end, scores_, weigh(first, end, softmax), mixed_);
-      }
-      emitter_.when_positive(keys_ - rows_ + 1, [&] { multiply_keys(first, end, end_key, rows_); });
-      emitter_.when_positive(rows_ - keys_, [&] { multiply_keys(first, end, end_key, 1); });
-      mix_values(first, end, weigh(first, end, softmax));
+      block_start_ = first;
+      for (const auto& [id, rows] : turned_) turn(id, rows, emitter_.name(max(end - first, 1)));
+      const std::optional<Id> visible = find_visibility();
+      if (!visible) return emit_block(first, end, end_key, softmax);
+      const std::pair<Expr, Expr> seen = visible_keys(*visible, first, end);
+      emitter_.when_positive(seen.second - seen.first, [&] { emit_block(seen.first, seen.second, end_key, softmax); });
     });
     std::vector<Vec> scales;
     for (const Running& running : softmax) {
@@ -156,9 +199,70 @@ class AttentionEmitter {
     const std::vector<Id> effects = outer_effects(kernel_);
     for_each_feature([&](const Pointer& sum, size_t k) {
       Point at = point(k);
-      at.values[attend_] = load(sum) * scales[k];
+      emitter_.supply(at, attend_, std::array{load(sum) * scales[k], softmax[k].largest.get(), softmax[k].total.get()});
       emitter_.run(at, effects);
     });
+  }
+
+  void emit_block(const Expr& first, const Expr& end, const Expr& end_key, const std::vector<Running>& softmax) {
+    if (pairs_) {
+      pairs_->multiply_keys(first, end, scores_);
+      return pairs_->mix_values(first, end, scores_, weigh(first, end, softmax), mixed_);
+    }
+    emitter_.when_positive(keys_ - rows_ + 1, [&] { multiply_keys(first, end, end_key, rows_); });
+    emitter_.when_positive(rows_ - keys_, [&] { multiply_keys(first, end, end_key, 1); });
+    mix_values(first, end, weigh(first, end, softmax));
+  }
+
+  // Transposes what a load reads for the block's `count` keys into `rows`, and prefetches the next block's part.
+  void turn(Id id, const Pointer& rows, const Expr& count) {
+    const int lanes = schedule_.lanes;
+    const Axis squares = ragged_axis(count, lanes);
+    for (int64_t k = 0; k < std::ssize(vectors_); ++k) {
+      for_each_step(emitter_, squares, 0, squares.steps(), [&](const Step& square) {
+        const auto active = static_cast<int>(square.width);
+        std::vector<Vec> lines;
+        for (int query = 0; query < lanes; ++query) {
+          Coords vars = vars_;
+          vars[schedule_.lane_var] = vectors_[k].start + min(query, vectors_[k].count() - 1);
+          vars[key_var_] = block_start_ + square.start + lane(active);
+          Point at = emitter_.point(std::move(vars), lanes, active, square.missing);
+          emitter_.prefetch(at, id, 2, block_);
+          lines.push_back(broadcast(emitter_.value(at, id), lanes));
+        }
+        lines = transpose(lines);
+        for (int key = 0; key < lanes; ++key) function_.store(slot(rows, square.start + key, k), lines[key]);
+      });
+    }
+  }
+
+  // The part of a block that any of the panel's queries sees, so that holes in a span cost only their mask. A block
+  // whose first key is seen is taken whole, without a search.
+  std::pair<Expr, Expr> visible_keys(Id visible, const Expr& first, const Expr& end) {
+    const auto is_seen = [&] {
+      Vec seen;
+      for (size_t k = 0; k < vectors_.size(); ++k) {
+        Point at = score_point(k);
+        const Vec own = broadcast(emitter_.value(at, visible), schedule_.lanes);
+        seen = seen ? seen | own : own;
+      }
+      return any(seen);
+    };
+    const Variable from = function_.variable(emitter_.scalar(first));
+    const Variable to = function_.variable(emitter_.scalar(end));
+    vars_[key_var_] = emitter_.name(emitter_.scalar(first), {0, keys_.range().hi - 1});
+    function_.when(~is_seen(), [&] {
+      from.set(emitter_.scalar(end));
+      to.set(emitter_.scalar(first));
+      for_each_key(first, end, [&](const Expr&) {
+        const Vec seen = is_seen();
+        const Vec key = emitter_.scalar(vars_[key_var_]);
+        from.set(select(seen, min(from.get(), key), from.get()));
+        to.set(select(seen, key + 1, to.get()));
+      });
+    });
+    const Range range{0, keys_.range().hi};
+    return {emitter_.name(from.get(), range), emitter_.name(to.get(), range)};
   }
 
   // From the first key that any of the panel's queries sees, to the end of the last.
@@ -217,7 +321,7 @@ class AttentionEmitter {
     for_each_key(first, end, [&](const Expr& row) {
       for (size_t k = 0; k < vectors_.size(); ++k) {
         const Pointer place = slot(scores_, row, static_cast<int64_t>(k));
-        Point at = point(k);
+        Point at = score_point(k);
         if (product_) at.values[*product_] = load(place);
         const Vec score = broadcast(emitter_.value(at, kernel_.body[attend_].operands[0]), schedule_.lanes);
         function_.store(place, score);
@@ -294,9 +398,11 @@ class AttentionEmitter {
   Pointer mixed_;                       // [feature][query in panel]
   std::optional<Pointer> wide_keys_;    // [key in tile][depth]
   std::optional<Pointer> wide_values_;  // [key in block][feature]
+  std::map<Id, Pointer> turned_;        // For each crossing load, [key in block][query in panel]
   std::optional<PairAttention> pairs_;
 
-  Coords vars_;                // Where the loops being emitted stand.
+  Coords vars_;  // Where the loops being emitted stand.
+  Expr block_start_ = 0;
   std::vector<Step> vectors_;  // Of the panel being emitted.
 };
 

@@ -116,4 +116,22 @@ void Emitter::store(const Point& point, const Instr& instr) {
   function_.scatter(base, broadcast(compute(point, to.offsets, index_type(to.offsets)), point.lanes), value, mask);
 }
 
+// False, with nothing emitted, unless the two stores together fill a run of memory.
+bool Emitter::store_interleaved(const Point& point, const Instr& first, const Instr& second) {
+  const Address to = address(point, first);
+  if (point.active == 1 || to.offsets != 2 * lane(point.active)) return false;
+  const Vec even = broadcast(point.values[first.operands[0]], point.lanes);
+  const Vec odd = broadcast(point.values[second.operands[0]], point.lanes);
+  for (int done = 0; done < 2 * point.active; done += point.lanes) {
+    std::vector<int> picks(point.lanes);
+    for (int k = 0; k < point.lanes; ++k) picks[k] = (done + k) / 2 + (done + k) % 2 * point.lanes;
+    const int left = 2 * point.active - done;
+    const Vec mask = point.missing == 0
+                         ? function_.first_lanes(std::min(left, point.lanes), point.lanes)
+                         : function_.ramp(DType::I32, point.lanes) < cast(scalar(left - 2 * point.missing), DType::I32);
+    function_.store(pointer(point, to.buffer, to.base + done), shuffle(even, odd, picks), mask);
+  }
+  return true;
+}
+
 }  // namespace spotweld::cpu

@@ -10,6 +10,7 @@
 
 #include "cpu/arith.h"
 #include "cpu/instructions.h"
+#include "cpu/paired_stores.h"
 #include "cpu/vec.h"
 #include "loops/analysis.h"
 #include "loops/signature.h"
@@ -55,6 +56,7 @@ Emitter::Emitter(Function& function, const loops::Kernel& kernel, const std::vec
       buffers_(buffers),
       faults_(fault_table(kernel)),
       short_nans_(find_short_nans(kernel.body)),
+      paired_stores_(paired_stores(kernel)),
       steps_(1) {
   const std::vector<int> written = buffers_written(kernel);
   int position = 0;
@@ -135,7 +137,16 @@ Vec Emitter::value(Point& point, Id id) {
 
 void Emitter::run(Point& point, std::span<const Id> ids) {
   for (const Id id : ids) kernel_.body[id].for_each_input([&](Id input) { value(point, input); });
-  for (const Id id : ids) value(point, id);
+  std::set<Id> interleaved;
+  for (const Id id : ids) {
+    const auto pair = paired_stores_.find(id);
+    if (pair != paired_stores_.end() && std::ranges::count(ids, pair->second) != 0 &&
+        store_interleaved(point, kernel_.body[id], kernel_.body[pair->second])) {
+      interleaved.insert(pair->second);
+    } else if (!interleaved.contains(id)) {
+      value(point, id);
+    }
+  }
 }
 
 void Emitter::supply(Point& point, Id id, std::span<const Vec> results) const {

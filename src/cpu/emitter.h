@@ -89,6 +89,7 @@ class Emitter {
   std::optional<Vec> load_nearby(const Point& point, const loops::Instr& instr, const Address& from);
   Vec gather(const Point& point, const loops::Instr& instr, const Address& from, const Vec& offsets);
   void store(const Point& point, const loops::Instr& instr);
+  bool store_interleaved(const Point& point, const loops::Instr& first, const loops::Instr& second);
 
   Function& function_;
   const loops::Kernel& kernel_;
@@ -97,6 +98,7 @@ class Emitter {
   std::vector<Fault> faults_;
   std::multimap<Id, Id> extra_results_;
   std::vector<bool> short_nans_;
+  std::map<Id, Id> paired_stores_;
   std::vector<Vec> steps_;               // The value of each Step variable.
   std::unordered_map<Expr, Vec> sizes_;  // Expressions of sizes alone, each computed once.
   Expr scratch_bytes_ = 0;

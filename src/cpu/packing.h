@@ -21,7 +21,7 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, bo
 Value plan_convolution(Builder& builder, LayoutGuesser& layouts, const op::Convolution& convolution, Value input,
                        Value weight, const Shape& result, const Target& target);
 // Appends the same op with a tile, on operands that lie as it needs them.
-Value plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
-                     const Target& target);
+std::vector<Value> plan_attention(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
+                                  const Target& target);
 
 }  // namespace spotweld::cpu

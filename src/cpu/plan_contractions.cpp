@@ -48,7 +48,7 @@ Graph plan_contractions(const Graph& graph, const Target& target) {
             return {{*product}};
           return {{plan_matmul(builder, layouts, in[0], in[1], returned[op.results[0].id], target)}};
         }
-        if (op.is<op::Attention>()) return {{plan_attention(builder, layouts, op, in, target)}};
+        if (op.is<op::Attention>()) return plan_attention(builder, layouts, op, in, target);
         if (op.is<op::Quantize>()) return plan_quantize(builder, layouts, in[0]);
         if (const auto* dot = op.as<op::QuantizedDot>()) return {{plan_quantized_dot(builder, *dot, in, target)}};
         const auto* convolution = op.as<op::Convolution>();

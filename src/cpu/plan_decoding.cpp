@@ -73,7 +73,7 @@ class DecodingPlanner {
     batch_.push_back(queries_.back());
   }
 
-  Value plan(const Op& op, const std::vector<Value>& operands, const Target& target) {
+  std::vector<Value> plan(const Op& op, const std::vector<Value>& operands, const Target& target) {
     const op::Attention& whole = *op.as<op::Attention>();
     const size_t first_span = operands.size() - (whole.spans ? 2 : 0);
     std::vector<Value> parts;
@@ -86,7 +86,10 @@ class DecodingPlanner {
     const op::Tile tile = tile_for_heads(group_.heads, arithmetic_type(builder_.dtype(operands[0])), target);
     const std::vector<Value> partial =
         builder_.attention(std::move(parts), {.spans = true, .partial = true, .tile = tile}, op.regions[0]);
-    return ungroup(join(partial, whole.zero_if_masked));
+    std::vector<Value> results = join(partial, whole.zero_if_masked);
+    results.resize(op.results.size());
+    for (Value& result : results) result = ungroup(result);
+    return results;
   }
 
  private:
@@ -148,23 +151,27 @@ class DecodingPlanner {
     return {start_of(piece), start_of(piece + 1)};
   }
 
-  // Rescales the pieces to their common largest score. The result has no piece dimension.
-  Value join(const std::vector<Value>& partial, bool zero_if_masked) {
+  // Rescales the pieces to their common largest score. Gives the mixed values, that score and the total, with no
+  // piece dimension.
+  std::vector<Value> join(const std::vector<Value>& partial, bool zero_if_masked) {
     const Shape shape = builder_.shape(partial[1]);
     const DType dtype = builder_.dtype(partial[1]);
-    const auto over_pieces = [&](op::Reduction kind, Value value) {
+    const auto for_each_piece = [&](Value value) {
       Coords map = dims_of(shape);
       map.erase(map.begin() + piece_dim_);
-      return builder_.view(builder_.reduce(kind, value, {piece_dim_}), shape, std::move(map));
+      return builder_.view(value, shape, std::move(map));
     };
     const auto replace = [&](Value value, const Scalar& special, int64_t replacement) {
       const Value found = builder_.apply(Arith::Eq, {value, builder_.constant(special, shape)});
       return builder_.apply(Arith::Select,
                             {found, builder_.constant(Scalar::of_int(dtype, replacement), shape), value});
     };
-    const Value shift = replace(over_pieces(op::Reduction::Max, partial[1]), Scalar::lowest(dtype), 0);
+    const Value largest = builder_.reduce(op::Reduction::Max, partial[1], {piece_dim_});
+    const Value shift = replace(for_each_piece(largest), Scalar::lowest(dtype), 0);
     const Value factors = builder_.apply(Arith::Exp, {builder_.apply(Arith::Sub, {partial[1], shift})});
-    Value total = over_pieces(op::Reduction::Sum, builder_.apply(Arith::Mul, {factors, partial[2]}));
+    const Value sum =
+        builder_.reduce(op::Reduction::Sum, builder_.apply(Arith::Mul, {factors, partial[2]}), {piece_dim_});
+    Value total = for_each_piece(sum);
     if (zero_if_masked) {
       total = replace(total, Scalar::of_int(dtype, 0), 1);
     } else if (keys_.range().lo <= 0) {  // With no keys at all, the result is zero.
@@ -172,17 +179,19 @@ class DecodingPlanner {
     }
     const Shape mixed = builder_.shape(partial[0]);
     const Value weights = builder_.view(builder_.apply(Arith::Div, {factors, total}), mixed, dims_of(shape));
-    return builder_.dot(partial[0], weights, {piece_dim_});
+    return {builder_.dot(partial[0], weights, {piece_dim_}), largest, sum};
   }
 
-  // From [groups..., query, head, feature] to the op's own [batch..., feature, query].
+  // From [groups..., query, head, feature] to the op's own [batch..., feature, query]. Statistics have no features.
   Value ungroup(Value mixed) {
     Shape shape = queries_;
-    shape.insert(shape.end() - 1, builder_.shape(mixed).back());
+    const bool has_features = builder_.shape(mixed).size() > batch_.size();
+    if (has_features) shape.insert(shape.end() - 1, builder_.shape(mixed).back());
     const Coords at = dims_of(shape);
-    Coords map(at.begin(), at.end() - 2);
+    Coords map(at.begin(), at.begin() + piece_dim_);
     if (group_.dim >= 0) map[group_.dim] = floor_div(map[group_.dim], group_.heads);
-    map.insert(map.end(), {at.back(), group_.dim >= 0 ? mod(at[group_.dim], group_.heads) : 0, at.end()[-2]});
+    map.insert(map.end(), {at.back(), group_.dim >= 0 ? mod(at[group_.dim], group_.heads) : 0});
+    if (has_features) map.push_back(at.end()[-2]);
     return builder_.view(mixed, shape, std::move(map));
   }
 
@@ -196,8 +205,8 @@ class DecodingPlanner {
 
 }  // namespace
 
-Value plan_decoding(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
-                    const Target& target) {
+std::vector<Value> plan_decoding(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
+                                 const Target& target) {
   // Values that are computed here may as well lie as the kernel reads them. A cache is never copied.
   const int rank = builder.graph().type(operands[2]).rank();
   const LayoutGuess values = layouts.guess(builder.graph(), operands[2]);

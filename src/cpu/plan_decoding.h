@@ -6,7 +6,7 @@
 namespace spotweld::cpu {
 
 // Appends partial attention over pieces of the keys, and what joins them, in place of the op.
-Value plan_decoding(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
-                    const Target& target);
+std::vector<Value> plan_decoding(Builder& builder, LayoutGuesser& layouts, const Op& op, std::vector<Value> operands,
+                                 const Target& target);
 
 }  // namespace spotweld::cpu

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <set>
 
+#include "cpu/paired_stores.h"
 #include "cpu/row_passes.h"
 #include "cpu/tile.h"
 #include "cpu/winograd.h"
@@ -37,7 +39,9 @@ constexpr int64_t kMaxTableLength = 64;
 class Estimator {
  public:
   Estimator(const Kernel& kernel, const std::vector<loops::Buffer>& buffers)
-      : kernel_(kernel), buffers_(buffers), depends_(dependences(kernel)), accesses_(accesses(kernel)) {}
+      : kernel_(kernel), buffers_(buffers), depends_(dependences(kernel)), accesses_(accesses(kernel)) {
+    for (const auto& [first, second] : paired_stores(kernel)) paired_.insert({first, second});
+  }
 
   // The accesses that `cross_var` would make contiguous.
   std::vector<Id> turned(int lane_var, int cross_var) const {
@@ -92,6 +96,7 @@ class Estimator {
     const int64_t stride = access.strides[schedule.lane_var];
     if (stride == 0) return 0;
     if (stride == 1 || std::ranges::count(schedule.turned, access.id) != 0) return kAccessCost;
+    if (stride == 2 && paired_.contains(access.id)) return kAccessCost + 1;
     if (access.writes) return kScatterCostPerLane * schedule.lanes;
     if (const Expr& length = buffers_[access.buffer].length; length.is_constant() && length.value() <= kMaxTableLength)
       return kLookupCost;
@@ -103,6 +108,7 @@ class Estimator {
   const std::vector<loops::Buffer>& buffers_;
   std::vector<loops::VarSet> depends_;
   std::vector<Access> accesses_;
+  std::set<Id> paired_;
 };
 
 // One register of F32, or of the 64-bit type if every access has one. Narrower types fill part of a register.

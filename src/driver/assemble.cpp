@@ -4,6 +4,7 @@
 
 #include "driver/memory.h"
 #include "graph/attributes.h"
+#include "graph/complex.h"
 #include "loops/analysis.h"
 #include "plan/abi.h"
 #include "plan/builtin_call.h"
@@ -15,6 +16,8 @@ namespace {
 
 using loops::Origin;
 using Control = loops::ControlStep::Kind;
+
+constexpr int64_t kBuiltinCyclesPerElement = 50;  // It only tells the host whether a call is long.
 
 std::vector<int> buffers_used(const loops::Task& task) {
   std::vector<int> buffers = buffers_read(task);
@@ -224,14 +227,15 @@ class Assembler {
   int number(int id) {
     if (numbers_[id] >= 0) return numbers_[id];
     const loops::Buffer& buffer = program_.buffers[id];
-    Buffer& added = plan_.buffers.emplace_back(
-        Buffer{storage(id), buffer.type.dtype, buffer.type.shape, {}, 0, buffer.name, buffer.value});
+    const Type type = as_the_host_sees(buffer.type);
+    Buffer& added =
+        plan_.buffers.emplace_back(Buffer{storage(id), type.dtype, type.shape, {}, 0, buffer.name, buffer.value});
     added.on_host = on_gpu() && added.storage == Storage::Tensor && is_passed_by_value(buffer);
     if (buffer.origin == Origin::Temporary) {
       added.shape = {buffer.length};
       if (is_allocated(id)) added.strides = {1};
-    } else if (buffer.type.layout) {
-      added.strides = buffer.type.layout->strides;
+    } else if (type.layout) {
+      added.strides = type.layout->strides;
     }
     return numbers_[id] = static_cast<int>(plan_.buffers.size()) - 1;
   }
@@ -268,7 +272,9 @@ class Assembler {
     }
     if (call.function.is_builtin()) {
       launch.kernel = static_cast<int>(plan_.kernels.size());
+      const Expr cycles = element_count(made.operands[0].shape) * kBuiltinCyclesPerElement;
       plan_.kernels.push_back({.name = call.function.builtin,
+                               .cycles = cycles,
                                .builtin = std::make_shared<const BuiltinCall>(
                                    BuiltinCall{call.function.options, std::move(made.operands)})});
       plan_.steps.emplace_back(std::move(launch));

@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "driver/host_calls.h"
 #include "driver/pack_weights.h"
 #include "graph/devices.h"
 #include "plan/features.h"
@@ -25,7 +26,8 @@ void refuse_pytorch(const Plan& plan) {
            "cannot save the program, because it has the collective {}, and a saved one has no process group",
            start->name);
     }
-    if (const auto* call = std::get_if<step::Opaque>(&any)) names.insert(call->name);
+    const auto* call = std::get_if<step::Opaque>(&any);
+    if (call != nullptr && (plan.architecture != 0 || !is_custom_operator(call->name))) names.insert(call->name);
   }
   if (names.empty()) return;
   fail(ErrorKind::Unsupported, "cannot save the program, because it leaves {} to eager, and a saved one has no PyTorch",
@@ -148,7 +150,7 @@ Lowered lower_and_pack(weld::Contents& contents, std::vector<Graph> graphs, cons
     if (for_gpu == (device_of(graph) == Device{})) {
       graph = on_device(graph, {for_gpu ? Device::Kind::Cuda : Device::Kind::Cpu});
     }
-    const SavedGraph whole{std::move(graph), variant.tensors};
+    const SavedGraph whole{with_host_calls(graph, contents.calls), variant.tensors};
     check_signature(entry, whole, &variant == entry.variants.data());
     saved.push_back(with_used_tensors(with_changing_state(whole, contents)));
   });

@@ -13,10 +13,10 @@ namespace spotweld::op {
 
 // In the order of Kind. An Elementwise op goes by the name of its operation instead.
 constexpr std::array<std::string_view, std::variant_size_v<Kind>> kKindNames = {
-    "constant",  "iota",      "random",  "",        "check",  "view",    "pad",       "concat",
-    "reduce",    "scan",      "sort",    "search",  "gather", "scatter", "matmul",    "convolution",
-    "attention", "pack",      "place",   "alias",   "write",  "call",    "undefined", "branch",
-    "loop",      "read_size", "require", "library", "start",  "wait",    "quantize",  "quantized_dot"};
+    "constant", "iota",  "random", "",         "check",         "view",   "pad",         "concat",    "reduce",
+    "scan",     "sort",  "search", "gather",   "scatter",       "matmul", "convolution", "attention", "pack",
+    "place",    "alias", "write",  "call",     "undefined",     "branch", "loop",        "read_size", "require",
+    "library",  "start", "wait",   "quantize", "quantized_dot", "codelet"};
 
 std::string_view name_of(const Kind& kind);
 // Equal kinds have equal hashes.

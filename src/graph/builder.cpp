@@ -253,6 +253,10 @@ std::vector<Value> Builder::scan(std::vector<Value> sources, op::Scan scan, Grap
   return append_unless_empty(draft(std::move(scan), std::move(sources), {}, {std::move(combine)}));
 }
 
+Value Builder::codelet(std::vector<Value> sources, Graph body) {
+  return append_unless_empty(draft(op::Codelet{}, std::move(sources), {}, {std::move(body)}))[0];
+}
+
 Value Builder::sort(Value keys, op::Sort sort) { return append_unless_empty(draft(sort, {keys}))[0]; }
 
 Value Builder::search(Value boundaries, Value values, bool right) {
@@ -331,8 +335,8 @@ Value Builder::pack(Value source, Expr address) {
   return append_unless_empty(draft(op::Pack{std::move(address)}, {source}))[0];
 }
 
-Value Builder::place(Value source, std::vector<Expr> strides) {
-  const Type type = {dtype(source), shape(source), Layout{std::move(strides)}};
+Value Builder::place(Value source, std::vector<Expr> strides, bool complex) {
+  const Type type = {dtype(source), shape(source), Layout{std::move(strides), 0, complex}};
   return append(draft(op::Place{}, {source}, type))[0];
 }
 

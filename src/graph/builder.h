@@ -51,6 +51,7 @@ class Builder {
   std::pair<Value, Value> arg_reduce(op::Reduction kind, Value source, std::vector<int> axes);
   Value dot(Value a, Value b, std::vector<int> axes, std::optional<op::Tile> tile = std::nullopt);
   std::vector<Value> scan(std::vector<Value> sources, op::Scan scan, Graph combine);
+  Value codelet(std::vector<Value> sources, Graph body);
   Value sort(Value keys, op::Sort sort);
   Value search(Value boundaries, Value values, bool right);
   Value gather(Value source, std::vector<Value> indices, op::Addressing from);
@@ -69,7 +70,7 @@ class Builder {
   std::vector<Value> loop(Value go, std::vector<Value> state, const std::vector<Value>& operands, Graph body);
 
   Value pack(Value source, Expr address);
-  Value place(Value source, std::vector<Expr> strides);
+  Value place(Value source, std::vector<Expr> strides, bool complex = false);
   Value alias(Value base, const Type& type, Expr byte_offset);
   void write(Value input, Value value);
   // Has the program raise `fault` unless low <= high. If both are constants, it is thrown now.

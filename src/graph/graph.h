@@ -20,13 +20,15 @@ struct Device {
 enum class Form : uint8_t {
   Tensor,
   Number,  // A Python bool, int or float known only at run time: a 0-d Bool, I64 or F64 that promotes weakly.
-  Object,  // Anything else that the host holds, such as a complex tensor. Only opaque Calls use it.
+  Object,  // Anything else that the host holds, such as a sparse tensor. Only opaque Calls use it.
 };
 
 // Where the elements of a tensor of the host's lie in its storage, in elements.
 struct Layout {
   std::vector<Expr> strides;
   Expr offset = 0;
+  // The last dimension has a real and an imaginary part, and the host sees a complex tensor without that dimension.
+  bool complex = false;
   bool operator==(const Layout&) const = default;
 };
 

@@ -106,6 +106,13 @@ struct Scan {
   bool operator==(const Scan&) const = default;
 };
 
+// (sources...) -> [outputs, shape...]: each output of the one region, for the sources' elements at each position. They
+// share a shape. The region holds only 0-d Constant and Elementwise ops, and its outputs share a dtype. It is always
+// one kernel, so that what the outputs have in common stays in registers, as in the butterflies of an FFT.
+struct Codelet {
+  bool operator==(const Codelet&) const = default;
+};
+
 enum class Ordering : uint8_t {
   Stable,       // Equal keys keep their order.
   Top,          // The first `count` positions, in order, with ties as in eager's topk.
@@ -322,7 +329,13 @@ struct Argument {
     int position = 0;
     bool operator==(const Region&) const = default;
   };
-  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, Region, std::vector<Argument>, Expr>
+  struct Complex {
+    double real = 0;
+    double imag = 0;
+    bool operator==(const Complex&) const = default;
+  };
+  std::variant<std::monostate, bool, int64_t, double, std::string, DType, Operand, Region, std::vector<Argument>, Expr,
+               Complex>
       value;
   bool operator==(const Argument&) const = default;
 };
@@ -349,6 +362,6 @@ struct Call {
 
 using Kind = std::variant<Constant, Iota, Random, Elementwise, Check, View, Pad, Concat, Reduce, Scan, Sort, Search,
                           Gather, Scatter, Matmul, Convolution, Attention, Pack, Place, Alias, Write, Call, Undefined,
-                          Branch, Loop, ReadSize, Require, Library, Start, Wait, Quantize, QuantizedDot>;
+                          Branch, Loop, ReadSize, Require, Library, Start, Wait, Quantize, QuantizedDot, Codelet>;
 
 }  // namespace spotweld::op

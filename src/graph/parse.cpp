@@ -188,6 +188,7 @@ class Parser {
       if (!in_.at("}") && !in_.at(";")) read_items(layout.strides);
       if (in_.accept(";")) read(layout.offset);
       in_.expect("}");
+      layout.complex = in_.accept_word("complex");
     }
     if (in_.accept_word("on")) {
       const std::string_view device = in_.word();
@@ -285,6 +286,7 @@ class Parser {
 
   void read(Scalar& value) {
     if (scalar_dtypes_.empty()) fail(ErrorKind::Value, "the op has more scalars than results");
+    if (is_complex(scalar_dtypes_.back())) fail(ErrorKind::Value, "a scalar is never complex");
     value = in_.scalar(scalar_dtypes_.back());
     scalar_dtypes_.pop_back();
   }
@@ -321,6 +323,9 @@ class Parser {
       value = op::Argument::Region{in_.number<int>()};
     } else if (word == "true" || word == "false") {
       value = in_.word() == "true";
+    } else if (in_.accept_word("complex")) {
+      const auto [real, imag] = read_pair<double>();
+      value = op::Argument::Complex{real, imag};
     } else if (parse_dtype(word)) {
       value = read_dtype();
     } else if (word.find_first_not_of("-0123456789") == std::string_view::npos) {

@@ -40,7 +40,7 @@ class Printer {
         text_ += "; ";
         write(type.layout->offset);
       }
-      text_ += '}';
+      text_ += type.layout->complex ? "} complex" : "}";
     }
     if (type.device != Device{}) {
       text_ += fmt::format(" on {}:{}", type.device.kind == Device::Kind::Cpu ? "cpu" : "cuda", type.device.index);
@@ -207,6 +207,10 @@ class Printer {
         Overloaded{[&](std::monostate) { text_ += "none"; }, [&](bool flag) { text_ += flag ? "true" : "false"; },
                    [&](op::Argument::Operand operand) { text_ += fmt::format("${}", operand.position); },
                    [&](op::Argument::Region region) { text_ += fmt::format("^{}", region.position); },
+                   [&](op::Argument::Complex number) {
+                     text_ += "complex";
+                     write(std::vector{number.real, number.imag});
+                   },
                    [&](const Expr& size) {
                      text_ += '(';
                      write(size);

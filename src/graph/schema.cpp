@@ -98,6 +98,7 @@ class Deriver {
         [](const std::string&) -> std::string { return "str"; },
         [](DType) -> std::string { return "ScalarType"; },
         [](op::Argument::Region) -> std::string { return "Any"; },
+        [](op::Argument::Complex) -> std::string { return "complex"; },
         [&](op::Argument::Operand operand) {
           schema_.named_operands = std::max<size_t>(schema_.named_operands, operand.position + 1);
           return type_name(graph_.type(operands_[operand.position]));

@@ -207,6 +207,24 @@ struct Rules {
     return types;
   }
 
+  Types operator()(const op::Codelet& /*codelet*/) const {
+    const Graph& body = scalar_region();
+    takes(body.inputs().size());
+    share_shape(0);
+    ensure(!body.outputs().empty(), "the region returns nothing");
+    const DType dtype = body.type(body.outputs()[0]).dtype;
+    for (size_t k = 0; k < operands.size(); ++k) {
+      ensure(same_elements(body.type(body.inputs()[k].value), {operand(k).dtype}),
+             "the region takes an element of each operand");
+    }
+    for (const Value output : body.outputs()) {
+      ensure(same_elements(body.type(output), {dtype}), "the region's outputs are 0-d, in one dtype");
+    }
+    Shape shape = operand(0).shape;
+    shape.insert(shape.begin(), std::ssize(body.outputs()));
+    return {tensor(dtype, std::move(shape))};
+  }
+
   Types operator()(const op::Sort& sort) const {
     const Type& keys = only_operand();
     check_axis(sort.axis, keys);
@@ -518,12 +536,14 @@ struct Rules {
 
 void check_primitive(const Graph& graph, const op::Kind& kind, std::span<const Value> operands, size_t regions) {
   ensure(regions == 0 || std::holds_alternative<op::Scan>(kind) || std::holds_alternative<op::Attention>(kind) ||
-             std::holds_alternative<op::Branch>(kind) || std::holds_alternative<op::Loop>(kind),
+             std::holds_alternative<op::Branch>(kind) || std::holds_alternative<op::Loop>(kind) ||
+             std::holds_alternative<op::Codelet>(kind),
          "this kind of op has no region");
   if (std::holds_alternative<op::Alias>(kind)) return;
   for (const Value value : operands) {
     const Op* producer = graph.producer(value);
     ensure(graph.type(value).form != Form::Object, "only calls take objects");
+    ensure(!is_complex(graph.type(value).dtype), "only calls take complex tensors");
     ensure(producer == nullptr || !producer->is<op::Alias>(), "kernels never read an alias");
     ensure(producer == nullptr || !producer->is<op::Start>() || std::holds_alternative<op::Wait>(kind),
            "only a wait takes what is in flight");
@@ -543,6 +563,9 @@ void check_type(const Type& type) {
   ensure(type.layout->strides.size() == type.shape.size(), "each dimension needs one stride");
   for (const Expr& stride : type.layout->strides) check_variables(stride, {});
   check_variables(type.layout->offset, {});
+  ensure(!type.layout->complex || (is_float(type.dtype) && !is_half(type.dtype) && type.rank() > 0 &&
+                                   type.shape.back() == 2 && type.layout->strides.back() == 1),
+         "a complex number is two adjacent floats");
 }
 
 std::vector<Type> result_types(const Graph& graph, const op::Kind& kind, std::span<const Value> operands,

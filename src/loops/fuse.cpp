@@ -7,6 +7,7 @@
 #include "loops/body_builder.h"
 #include "loops/merge_kernels.h"
 #include "loops/task_graph.h"
+#include "loops/unroll_pairs.h"
 
 namespace spotweld::loops {
 namespace {
@@ -147,6 +148,9 @@ bool is_fusion_barrier(const Task& task) {
 
 Program fuse(Program program) {
   Fuser(program).run();
+  for (Task& task : program.tasks) {  // Only now, since an unrolled loop would line up with no other.
+    if (auto* kernel = std::get_if<Kernel>(&task)) *kernel = unroll_pairs(std::move(*kernel));
+  }
   return program;
 }
 

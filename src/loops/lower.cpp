@@ -31,6 +31,7 @@ Rule rule_for(const op::Kind& kind) {
                         [](const op::Reduce&) { return lower_along_row; },
                         [](const op::Scan&) { return lower_along_row; },
                         [](const op::Sort&) { return lower_along_row; },
+                        [](const op::Codelet&) { return lower_codelet; },
                         [](const op::Scatter&) { return lower_scatter; },
                         [](const op::Attention&) { return lower_attention; },
                         [](const op::Quantize&) { return lower_quantize; },

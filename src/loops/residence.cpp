@@ -41,6 +41,7 @@ struct Demand {
   bool in_memory = false;   // A tile reads it in its innermost loop.
   bool rearranged = false;  // Something other than an elementwise op uses it.
   bool per_call = false;    // Something that is not constant uses it.
+  double scores = 0;        // If attention computes it for each score that it needs: the scores of one head.
 };
 
 // What it takes to compute one element of a value in place.
@@ -75,9 +76,9 @@ bool has_row(const Op& op) { return op.is<op::Reduce>() || op.is<op::Scan>() || 
 
 bool needs_own_kernel(const Graph& graph, const Op& op) {
   if (has_row(op)) return !is_unrolled(graph, op);
-  return is_tiled(op) || op.is<op::Quantize>() || op.is<op::Scatter>() || op.is<op::Pack>() || op.is<op::Place>() ||
-         op.is<op::Alias>() || op.is<op::Call>() || op.is<op::Library>() || op.is<op::Start>() || op.is<op::Wait>() ||
-         is_control(op);
+  return is_tiled(op) || op.is<op::Quantize>() || op.is<op::Codelet>() || op.is<op::Scatter>() || op.is<op::Pack>() ||
+         op.is<op::Place>() || op.is<op::Alias>() || op.is<op::Call>() || op.is<op::Library>() || op.is<op::Start>() ||
+         op.is<op::Wait>() || is_control(op);
 }
 
 void find_constants(const Graph& graph, const std::vector<bool>& inputs, bool conditional,
@@ -93,7 +94,9 @@ void find_constants(const Graph& graph, const std::vector<bool>& inputs, bool co
                           !op.is<op::Undefined>() && !op.is<op::Library>() && !is_control(op) &&
                           !(conditional && may_fail(op)) && !op::uses_sizes(op.kind) &&
                           std::ranges::all_of(op.operands, [&](Value v) { return residences[v.id].constant; });
-    const bool derived = std::ranges::any_of(op.operands, [&](Value v) { return from_inputs[v.id]; });
+    // A Codelet's table, such as an FFT's roots of unity, is worth keeping at any size.
+    const bool derived =
+        op.is<op::Codelet>() || std::ranges::any_of(op.operands, [&](Value v) { return from_inputs[v.id]; });
     for (const Value result : op.results) {
       from_inputs[result.id] = derived;
       residences[result.id].constant =
@@ -153,6 +156,26 @@ void protect_from_collectives(const Graph& graph, std::vector<Residence>& reside
   }
 }
 
+// The scores of one head, if the operand is at least as large and goes into each score. Planning has packed all such
+// values that are worth storing.
+double scores_served(const Graph& graph, const Op& op, size_t position, const Demand& own) {
+  const Type& type = graph.type(op.operands[position]);
+  if (const auto* attention = op.as<op::Attention>()) {
+    const bool is_side = position > 2 && position + (attention->spans ? 2 : 0) < op.operands.size();
+    if (attention->partial || !is_side) return 0;
+    const Op* view = graph.producer(op.operands[position]);
+    const auto changes_along = [&](int dim) {
+      return view == nullptr || !view->is<op::View>() ||
+             std::ranges::any_of(view->as<op::View>()->map, [&](const Expr& e) { return e.uses(VarKind::Dim, dim); });
+    };
+    if (!changes_along(type.rank() - 1) || !changes_along(type.rank() - 2)) return 0;
+    return static_cast<double>(estimate(type.shape.back() * type.shape.end()[-2]));
+  }
+  const bool passes_on =
+      op.is<op::View>() || op.is<op::Elementwise>() || op.is<op::Check>() || (op.is<op::Gather>() && position > 0);
+  return passes_on && own.reads == 0 && elements(type) >= own.scores ? own.scores : 0;
+}
+
 std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& residences) {
   std::vector<Demand> demands(graph.value_count());
   for (const Value output : graph.outputs()) {
@@ -169,8 +192,13 @@ std::vector<Demand> find_demands(const Graph& graph, std::vector<Residence>& res
       Demand& demand = demands[operand->id];
       residences[operand->id].used = true;
       const bool source = operand == op->operands.begin();
+      if (const double scores = scores_served(graph, *op, operand - op->operands.begin(), own); scores > 0) {
+        demand.scores = scores;
+        demand.per_call = true;
+        continue;
+      }
       if (op->is<op::View>()) {
-        demand.reads += own.reads;
+        demand.reads += own.reads + own.scores;
       } else {
         demand.reads += op->is<op::Gather>() && source ? elements(graph.type(op->results[0])) : elements(type);
       }
@@ -273,6 +301,7 @@ bool worth_storing(const Graph& graph, const Op& op, const Type& type, const Exp
       (residence.destination != nullptr || expense.work > kMaxConcatWork))
     return true;
   if (elements(type) <= 1) return false;  // It leaves every loop.
+  if (demand.scores > 0 && demand.reads == 0) return false;
   if (residence.constant && demand.per_call && expense.work > kMaxRepeatedWork) return true;
   if (expense.after_tile && demand.rearranged) return true;  // This is as far as the epilogue can reach.
   const double repeats = demand.reads / elements(type);

@@ -17,6 +17,12 @@ constexpr int64_t kMinKeys = 64;
 constexpr int kMaxScoreOps = 32;
 constexpr int kMaxMaskOperands = 24;  // Enough for a causal mask with a window and padding.
 
+std::vector<Value> renamed_operands(const Op& op, const std::vector<Value>& renamed) {
+  std::vector<Value> operands = op.operands;
+  for (Value& operand : operands) operand = renamed[operand.id];
+  return operands;
+}
+
 class Match {
  public:
   explicit Match(const Graph& graph) : graph_(graph), region_builder_(region_) {}
@@ -56,20 +62,31 @@ class Match {
            (scores_shape_.back().range().hi >= kMinKeys && depth.is_constant() && shape.back().is_constant());
   }
 
-  // Whether all that depends on the first product is used only on the way to `last`.
-  bool is_private(const Op& last, const std::vector<int>& uses) const {
+  // Whether all that depends on the first product is used only on the way to `last`. A library's softmax may also give
+  // away its largest score and its total, as for a log-sum-exp.
+  bool is_private(const Op& last, const std::vector<int>& uses) {
     std::map<Value, int> seen = {{first_.value().value, 0}};
+    std::set<Value> for_each_key = {first_.value().value};
     for (const Op* op : inside_) {  // In the graph's order.
       bool depends = false;
+      bool has_keys = false;
       for (const Value value : op->operands) {
         if (const auto entry = seen.find(value); entry != seen.end()) depends = ++entry->second > 0;
+        has_keys |= for_each_key.contains(value);
       }
       if (depends && op != &last) seen.emplace(op->results[0], 0);
+      if (has_keys && !op->is<op::Reduce>()) for_each_key.insert(op->results[0]);
     }
-    return std::ranges::all_of(seen, [&](const auto& entry) { return entry.second == uses[entry.first.id]; });
+    for (const auto& [value, count] : seen) {
+      if (count == uses[value.id]) continue;
+      if (for_each_key.contains(value) || !can_give_statistics()) return false;
+      gives_statistics_ = true;
+    }
+    return true;
   }
 
-  Value build(Builder& builder, const std::vector<Value>& renamed) {
+  // Also renames the statistics, and what is computed from them on the way to the result.
+  Value build(Builder& builder, std::vector<Value>& renamed) {
     const Site& first = first_.value();
     const Op& product = *graph_.producer(first.value);
     const auto factor = [&](int side) {
@@ -99,8 +116,11 @@ class Match {
     const std::vector<Value> spans = find_key_spans(
         graph_, {scores_shape_, score_, has_product, keys.value, values.value, zero_if_masked_}, builder, renamed);
     operands.insert(operands.end(), spans.begin(), spans.end());
-    const Value transposed =
-        builder.attention(std::move(operands), {zero_if_masked_, !spans.empty()}, std::move(region_))[0];
+    const op::Attention attention{
+        .zero_if_masked = zero_if_masked_, .spans = !spans.empty(), .statistics = gives_statistics_};
+    const std::vector<Value> results = builder.attention(std::move(operands), attention, std::move(region_));
+    if (gives_statistics_) rename_statistics(builder, results[1], results[2], renamed);
+    const Value transposed = results[0];
     Shape shape = builder.shape(transposed);
     std::swap(shape.end()[-2], shape.back());
     Coords map = dims_of(shape);
@@ -111,6 +131,30 @@ class Match {
  private:
   int rank() const { return static_cast<int>(dims_.size()); }
   int64_t query_count() const { return estimate(scores_shape_.end()[-2]); }
+
+  bool can_give_statistics() const {
+    const Coords queries(dims_.begin(), dims_.end() - 1);
+    const Shape shape(scores_shape_.begin(), scores_shape_.end() - 1);
+    return zero_if_masked_ && std::ranges::all_of(statistics_, [&](const Site& site) {
+             return site.coords == queries && graph_.type(site.value).shape == shape;
+           });
+  }
+
+  void rename_statistics(Builder& builder, Value largest, Value total, std::vector<Value>& renamed) const {
+    // The kernel's maximum passes over a NaN, which shows in the total. So does an infinite score.
+    const Value infinity = builder.constant(Scalar::highest(builder.dtype(largest)), builder.shape(largest));
+    const Value is_right = builder.apply(
+        Arith::Or, {builder.apply(Arith::Eq, {total, total}), builder.apply(Arith::Eq, {largest, infinity})});
+    renamed[statistics_[0].value.id] = builder.apply(Arith::Select, {is_right, largest, total});
+    renamed[statistics_[1].value.id] = total;
+    std::set<Value> changed = {statistics_[0].value, statistics_[1].value};
+    for (const Op* op : inside_) {
+      if (op->is<op::Reduce>() || std::ranges::none_of(op->operands, [&](Value v) { return changed.contains(v); }))
+        continue;
+      changed.insert(op->results[0]);
+      renamed[op->results[0].id] = copy_op(builder, graph_, *op, renamed_operands(*op, renamed))[0];
+    }
+  }
 
   // The kernel widens half types as it reads them, so a cache needs no wide copy.
   Site before_widening(const Site& site) const {
@@ -180,6 +224,7 @@ class Match {
         !reduces(largest, op::Reduction::Max, score) || !reduces(total, op::Reduction::Sum, weights)) {
       return false;
     }
+    statistics_ = {largest, total};
     const DType dtype = graph_.type(score.value).dtype;
     product_ = region_.add_input("product", {dtype});
     if (!leads_to_product(score) || dtype != arithmetic_type(graph_.type(values_).dtype)) return false;
@@ -269,6 +314,8 @@ class Match {
   Value values_;
   std::optional<Site> first_;  // The product of queries and keys.
   Site score_;
+  std::vector<Site> statistics_;  // The largest score and the total.
+  bool gives_statistics_ = false;
   bool zero_if_masked_ = false;
   int budget_ = 4 * kMaxScoreOps;
 
@@ -289,12 +336,12 @@ Graph find_attention(const Graph& graph) {
   for (const Value value : graph.outputs()) ++uses[value.id];
   std::vector<Value> renamed(graph.value_count());
   for (size_t k = 0; k < graph.inputs().size(); ++k) renamed[graph.inputs()[k].value.id] = {static_cast<int>(k)};
-  return rewrite(graph, [&](Builder& builder, const Op& op, const std::vector<Value>& operands) {
+  return rewrite(graph, [&](Builder& builder, const Op& op, const std::vector<Value>& /*operands*/) {
     Match match(graph);
     const bool found = (op.is<op::Matmul>() || op.kind == op::Kind(op::Elementwise{Arith::Mul})) && match.find(op) &&
                        match.is_private(op, uses);
     std::vector<Value> results =
-        found ? std::vector{match.build(builder, renamed)} : copy_op(builder, graph, op, operands);
+        found ? std::vector{match.build(builder, renamed)} : copy_op(builder, graph, op, renamed_operands(op, renamed));
     for (size_t k = 0; k < results.size(); ++k) renamed[op.results[k].id] = results[k];
     return std::optional(std::move(results));
   });

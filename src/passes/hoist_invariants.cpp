@@ -55,8 +55,9 @@ class Hoister {
   }
 
   static bool needs_memory(const Op& op) {
-    return op.is<op::Pack>() || op.is<op::Reduce>() || op.is<op::Scan>() || op.is<op::Sort>() || op.is<op::Scatter>() ||
-           op.is<op::Attention>() || op.is<op::Library>() || op.is<op::Quantize>() || op.is<op::QuantizedDot>();
+    return op.is<op::Pack>() || op.is<op::Codelet>() || op.is<op::Reduce>() || op.is<op::Scan>() || op.is<op::Sort>() ||
+           op.is<op::Scatter>() || op.is<op::Attention>() || op.is<op::Library>() || op.is<op::Quantize>() ||
+           op.is<op::QuantizedDot>();
   }
 
   // Whether the op's result may be far larger than the memory that it is computed from, as after a broadcast.

@@ -69,10 +69,12 @@ class SpanFinder {
         keys_(scores.shape.back()) {}
 
   std::vector<Value> run() {
-    if (keys_.range().lo <= 0 || !is_cache(graph_, scores_.keys, scores_.shape) ||
-        !is_cache(graph_, scores_.values, scores_.shape))
-      return causal_spans();
-    take_score_apart(scores_.score);
+    if (has_own_mask()) {
+      add_select(scores_.score, 1);
+    } else if (keys_.range().lo > 0 && is_cache(graph_, scores_.keys, scores_.shape) &&
+               is_cache(graph_, scores_.values, scores_.shape)) {
+      take_score_apart(scores_.score);
+    }
     if (mask_.conditions.empty() && !mask_.has_bias) return {};
     Bounds bounds{0, keys_};
     std::vector<Condition> unsolved;
@@ -101,13 +103,10 @@ class SpanFinder {
     return constant != nullptr ? std::optional(constant->value.as_float()) : std::nullopt;
   }
 
-  std::vector<Value> causal_spans() {
+  // Whether the last step is the mask of `is_causal` or of flex_attention.
+  bool has_own_mask() const {
     const Site& score = scores_.score;
-    if (!scores_.zero_if_masked || !is(score, Arith::Select) || !std::isinf(fill_of(score, 2).value_or(0))) return {};
-    const std::optional<Linear> margin = margin_of({operand(score, 0)});
-    Bounds bounds{0, keys_};
-    return margin && margin->data.empty() && solve({operand(score, 0)}, bounds) ? finish(bounds, 1)
-                                                                                : std::vector<Value>{};
+    return scores_.zero_if_masked && kept_operand(score) == size_t{1} && std::isinf(fill_of(score, 2).value());
   }
 
   // The constant with which a Select's operand hides keys.
@@ -243,8 +242,14 @@ class SpanFinder {
   // Tightens the bounds to the first and the last key for which a Bool is true.
   void search(Value visible, Bounds& bounds) {
     const Expr key = dims_of(scores_.shape).back();
-    bounds.firsts.push_back(over_keys(op::Reduction::Min, apply(Arith::Select, {visible, iota(key), iota(keys_)})));
-    bounds.ends.push_back(over_keys(op::Reduction::Max, apply(Arith::Select, {visible, iota(key + 1), iota(0)})));
+    const DType narrow = keys_.range().hi <= INT32_MAX ? DType::I32 : DType::I64;
+    const auto extreme = [&](op::Reduction kind, const Expr& own, const Expr& otherwise) {
+      const Value positions =
+          apply(Arith::Select, {visible, builder_.cast(iota(own), narrow), builder_.cast(iota(otherwise), narrow)});
+      return builder_.cast(over_keys(kind, positions), DType::I64);
+    };
+    bounds.firsts.push_back(extreme(op::Reduction::Min, key, keys_));
+    bounds.ends.push_back(extreme(op::Reduction::Max, key + 1, 0));
   }
 
   // The score, were the product zero.

@@ -26,7 +26,8 @@ bool is_cache(const Graph& graph, Value value, const Shape& scores);
 // value for each of the graph's.
 //
 // Eager multiplies a hidden value by zero, so a NaN there spreads. That is kept, by reading everything, but for
-// `is_causal`, where eager skips too, and for a cache, whose hidden slots are unfilled or stale.
+// `is_causal`, where eager skips too, for flex_attention, whose purpose is to skip, and for a cache, whose hidden slots
+// are unfilled or stale.
 std::vector<Value> find_key_spans(const Graph& graph, const Scores& scores, Builder& builder,
                                   const std::vector<Value>& renamed);
 

@@ -6,7 +6,9 @@
 #include <optional>
 #include <utility>
 
+#include "runtime/builtins.h"
 #include "runtime/execution.h"
+#include "runtime/host_threads.h"
 #include "runtime/loader.h"
 
 namespace spotweld::runtime {
@@ -101,6 +103,7 @@ class CpuExecution final : public Execution {
                         times.empty() ? times : times.subspan(first, count)};
       std::optional<KernelsOnly> scope;
       if (!looping_) scope.emplace(pass_.host, cycles_);
+      if (jobs_[first].function == nullptr) return run_builtin(run, times);
       if (const auto fault = run_batch(batch, pass_.host)) raise(run.first_job + first + fault->job, fault->number);
     };
     if (!is_profiled_) return run_jobs(0, jobs_.size());
@@ -109,6 +112,14 @@ class CpuExecution final : public Execution {
       const int kernel = pass_.schedule.launches[run.first_job + job].kernel;
       pass_.host.profile(pass_.plan.kernels[kernel].name, [&] { run_jobs(job, 1); });
     }
+  }
+
+  void run_builtin(const LaunchRun& run, std::span<int64_t> times) {
+    const auto start = times.empty() ? std::chrono::steady_clock::time_point() : std::chrono::steady_clock::now();
+    HostThreads threads(pass_.host, scratch_);
+    call_builtin(pass_.plan.kernels[pass_.schedule.launches[run.first_job].kernel],
+                 std::span(arguments_).subspan(run.first_argument, run.argument_count), pass_.sizes, threads);
+    if (!times.empty()) times[0] += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
   }
 
   void read(int buffer, std::span<std::byte> to) override {

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "runtime/builtins.h"
 #include "support/file.h"
 
 namespace spotweld::runtime {
@@ -19,6 +20,7 @@ void name_for_perf(std::span<const CompiledKernel> kernels, std::span<const Kern
   if (wanted == nullptr || std::string_view(wanted) != "1") return;
   std::string lines;
   for (size_t k = 0; k < kernels.size(); ++k) {
+    if (kernels[k].builtin) continue;
     std::string name = kernels[k].name;
     std::ranges::replace_if(name, [](unsigned char byte) { return byte < ' '; }, '_');
     const auto start = reinterpret_cast<uintptr_t>(functions[k]) - kernels[k].code.entry;
@@ -43,6 +45,11 @@ LoadedCode load(std::span<const CompiledKernel> kernels) {
   LoadedCode code{.memory = Mapping(bytes)};
   std::byte* next = code.memory.data();
   for (const CompiledKernel& kernel : kernels) {
+    if (kernel.builtin) {
+      check_builtin(kernel);
+      code.functions.push_back(nullptr);
+      continue;
+    }
     std::memcpy(next, kernel.code.bytes.data(), kernel.code.bytes.size());
     code.functions.push_back(reinterpret_cast<KernelFunction>(next + kernel.code.entry));
     next += room_for(kernel);

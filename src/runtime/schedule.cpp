@@ -87,6 +87,7 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, const Expr
   const Overloaded add{
       [&](const step::Launch& launch) {
         const CompiledKernel& kernel = plan.kernels[launch.kernel];
+        if (kernel.builtin) end_run();  // It starts threads itself, so it is a run of its own.
         schedule.launches.push_back(launch);
         const bool sized = is_sized(kernel);
         if (sized) add_sized(run, launch.kernel);
@@ -97,6 +98,9 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, const Expr
         run.job_count += 1;
         run.argument_count += launch.buffers.size();
         run.cycles += schedule.jobs.back().cycles;
+        if (!kernel.builtin) return;
+        schedule.wants_threads = true;
+        end_run();
       },
       [&](const step::Allocate& allocate) {
         release_spent();

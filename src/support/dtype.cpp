@@ -54,10 +54,12 @@ std::optional<DType> parse_dtype(std::string_view name, std::string_view DTypeTr
 
 DType promote(DType a, DType b) {
   if (a == b) return a;
+  if (is_complex(a) || is_complex(b)) return complex_type(promote(part_type(a), part_type(b)));
   if (is_float(a) != is_float(b)) return is_float(a) ? a : b;
   const DTypeTraits* narrowest = nullptr;
   for (const DTypeTraits& row : kDTypes) {
-    if (is_float(row.dtype) != is_float(a) || !holds(row, traits_of(a)) || !holds(row, traits_of(b))) continue;
+    if (is_complex(row.dtype) || is_float(row.dtype) != is_float(a)) continue;
+    if (!holds(row, traits_of(a)) || !holds(row, traits_of(b))) continue;
     if (narrowest == nullptr || row.bytes < narrowest->bytes) narrowest = &row;
   }
   if (narrowest == nullptr) broken_invariant("any two dtypes have a common one");
@@ -88,6 +90,8 @@ Scalar Scalar::of_int(DType dtype, int64_t value) {
     case DType::BF16:
     case DType::F32: return of_float(dtype, static_cast<float>(value));
     case DType::F64: break;
+    case DType::C64:
+    case DType::C128: broken_invariant("a scalar is real");
   }
   return of_float(dtype, static_cast<double>(value));
 }

@@ -169,7 +169,7 @@ void Arguments::conform(size_t position, bool is_addressed) {
   const Tensor& given = given_[position];
   std::vector<int64_t> strides = layout_of(expected(position), sizes_).strides;
   if (lies_as(given, strides)) {
-    if (given.gpu >= 0 || reinterpret_cast<intptr_t>(given.data) % byte_size(given.dtype) == 0) return;
+    if (given.gpu >= 0 || reinterpret_cast<intptr_t>(given.data) % byte_size(part_type(given.dtype)) == 0) return;
   } else if (is_addressed) {
     refuse(expected(position),
            "has strides {}, but the program was captured for {}, and depends on them, as with as_strided.\n"

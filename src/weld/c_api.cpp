@@ -6,6 +6,7 @@
 #include "runtime/threads.h"
 #include "spotweld/runtime.h"
 #include "support/memory.h"
+#include "weld/c_functions.h"
 #include "weld/catalog.h"
 #include "weld/fork_gate.h"
 #include "weld/generation/generator.h"
@@ -15,7 +16,8 @@ using namespace spotweld;
 
 struct SpotweldSession {
   weld::Session session;
-  std::shared_ptr<std::atomic<int>> threads;  // The program's setting.
+  std::shared_ptr<std::atomic<int>> threads;    // The program's setting.
+  std::shared_ptr<weld::CFunctions> functions;  // Likewise.
   bool is_own = false;
   weld::SeedSequence seeds = {};
   std::mutex generator_mutex = {};  // Whoever holds it has a ForkDelay too.
@@ -24,8 +26,11 @@ struct SpotweldSession {
 
 struct SpotweldProgram {
   SpotweldProgram(const char* path, weld::Loading how)
-      : own{weld::Session(std::make_shared<weld::Module>(path, how)), std::make_shared<std::atomic<int>>(), true},
-        catalog(*own.session.module()) {}
+      : own{weld::Session(std::make_shared<weld::Module>(path, how)), std::make_shared<std::atomic<int>>(), nullptr,
+            true},
+        catalog(*own.session.module()) {
+    own.functions = std::make_shared<weld::CFunctions>(own.session.module()->contents().calls);
+  }
 
   SpotweldSession own;
   weld::Catalog catalog;
@@ -113,7 +118,9 @@ void run(SpotweldSession& session, const char* entry_name, const char* const* na
   }
   const std::vector<DLTensor> arguments = entry.complete(inputs, names_in(names, inputs.size()));
   weld::check_storage_offsets(entry.saved().arguments, arguments);
-  const weld::Caller caller{.threads = *session.threads, .draw_seed = std::cref(session.seeds)};
+  const weld::Caller caller{.threads = *session.threads,
+                            .draw_seed = std::cref(session.seeds),
+                            .find_function = std::cref(*session.functions)};
   weld::Results results = session.session.run(entry, arguments, caller);
   std::vector<std::unique_ptr<Managed>> managed;
   for (weld::Tensor& tensor : results.tensors)
@@ -246,6 +253,24 @@ SpotweldStatus spotweld_run(SpotweldProgram* program, const DLTensor* inputs, si
   });
 }
 
+size_t spotweld_function_count(const SpotweldProgram* program) {
+  return program != nullptr ? program->own.functions->names().size() : 0;
+}
+
+const char* spotweld_function_name(const SpotweldProgram* program, size_t position) {
+  return position < spotweld_function_count(program) ? program->own.functions->names()[position].c_str() : nullptr;
+}
+
+SpotweldStatus spotweld_register_function(SpotweldProgram* program, const char* name, SpotweldFunction function,
+                                          void* context) {
+  return attempt(SPOTWELD_INTERNAL, [&] {
+    require(program, "program");
+    require(name, "name");
+    require(reinterpret_cast<const void*>(function), "function");
+    program->own.functions->set(name, function, context);
+  });
+}
+
 SpotweldStatus spotweld_set_threads(SpotweldProgram* program, int threads) {
   return attempt(SPOTWELD_INTERNAL, [&] {
     require(program, "program");
@@ -270,7 +295,8 @@ SpotweldStatus spotweld_session_create(SpotweldProgram* program, SpotweldSession
     require(session, "session");
     *session = nullptr;
     require(program, "program");
-    *session = new SpotweldSession{weld::Session(program->own.session.module()), program->own.threads};
+    *session =
+        new SpotweldSession{weld::Session(program->own.session.module()), program->own.threads, program->own.functions};
   });
 }
 
@@ -279,7 +305,7 @@ SpotweldStatus spotweld_session_copy(const SpotweldSession* original, SpotweldSe
     require(session, "session");
     *session = nullptr;
     require(original, "original");
-    *session = new SpotweldSession{original->session, original->threads};
+    *session = new SpotweldSession{original->session, original->threads, original->functions};
   });
 }
 

@@ -1,5 +1,6 @@
 #include "weld/call.h"
 
+#include <algorithm>
 #include <random>
 
 #include "runtime/gpu/device.h"
@@ -85,8 +86,29 @@ void* Call::alias(const step::Alias& alias) {
   return bind(alias.buffer, std::move(view));
 }
 
-void Call::call(const step::Opaque& call, std::span<void*> /*addresses*/) {
+const HostCall& Call::described(const step::Opaque& call) const {
+  if (call.id >= 0 && call.id < std::ssize(calls_) && plan_.architecture == 0) return calls_[call.id];
   fail(ErrorKind::Unsupported, "{} needs PyTorch, so a saved program cannot run it", call.name);
+}
+
+void Call::expect(std::span<const HostCall> calls) {
+  calls_ = calls;
+  for (const Step& any : plan_.steps) {
+    if (const auto* call = std::get_if<step::Opaque>(&any))
+      registered_function(caller_.find_function, described(*call));
+  }
+}
+
+void Call::call(const step::Opaque& call, std::span<void*> /*addresses*/) {
+  const HostCall& wanted = described(call);
+  const auto tensors = [&](const std::vector<int>& buffers) {
+    std::vector<Tensor> list(buffers.size());
+    std::ranges::transform(buffers, list.begin(), [&](int buffer) { return tensor(buffer); });
+    return list;
+  };
+  for (const int result : call.results) allocate({result});
+  registered_function(caller_.find_function, wanted)(wanted, values_of(wanted, tensors(call.operands)),
+                                                     tensors(call.results));
 }
 
 void Call::check_interrupt() {

@@ -9,6 +9,7 @@
 #include "runtime/host.h"
 #include "runtime/openmp.h"
 #include "runtime/sizes.h"
+#include "weld/host_functions.h"
 #include "weld/tensor.h"
 
 namespace spotweld::weld {
@@ -35,6 +36,7 @@ struct Caller {
   // For a GPU. Without them, the call goes to the default stream of its arguments' device, with the driver's memory.
   std::optional<runtime::GpuPlace> place = {};
   std::function<std::shared_ptr<void>(int64_t bytes)> borrow = {};
+  FindFunction find_function = {};
 };
 
 // `source` is in the CPU's memory or that GPU's. The copy has its layout.
@@ -44,6 +46,9 @@ class Call final : public runtime::Host {
  public:
   Call(const Plan& plan, const runtime::Sizes& sizes, const Caller& caller, runtime::WorkspacePool& workspaces,
        const runtime::GpuPlace& place);
+
+  // For a plan with Opaque steps. Raises a Guard error unless the caller has a function for each.
+  void expect(std::span<const HostCall> calls);
 
   std::span<void*> addresses() { return addresses_; }
   Tensor tensor(int buffer) const;
@@ -71,6 +76,8 @@ class Call final : public runtime::Host {
   void leave_kernels() override {}
 
  private:
+  const HostCall& described(const step::Opaque& call) const;
+
   const Plan& plan_;
   const runtime::Sizes& sizes_;
   const Caller& caller_;
@@ -79,6 +86,7 @@ class Call final : public runtime::Host {
   std::vector<std::optional<Tensor>> tensors_;  // None for one that was lent.
   std::vector<void*> addresses_;
   std::span<const step::Launch> abandoned_;
+  std::span<const HostCall> calls_;
 };
 
 }  // namespace spotweld::weld

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "weld/host_functions.h"
 #include "weld/tensor.h"
 
 namespace spotweld::weld {
@@ -74,6 +75,7 @@ struct Contents {
   std::vector<Entry> entries = {};
   std::vector<Code> code = {};
   std::vector<Attachment> attachments = {};
+  std::vector<HostCall> calls = {};
   uint64_t version = kFormatVersion;  // Of the file that it was read from.
 
   // These take a number from Variant::tensors.

@@ -27,9 +27,10 @@ class ManifestWriter {
   explicit ManifestWriter(SectionList& sections) : sections_(sections) {}
 
   std::vector<std::byte> finish(const Contents& contents) {
-    const auto& [producer, weights, state, entries, code, attachments, version] = contents;
+    const auto& [producer, weights, state, entries, code, attachments, calls, version] = contents;
     // Braces keep this order, so the sections lie in it.
-    const std::tuple fields{write(weights), write(state), write(entries), write(code), write(attachments)};
+    const std::tuple fields{write(weights), write(state),       write(entries),
+                            write(code),    write(attachments), write(calls)};
     std::vector<stored::Section> sections;
     for (const Section& section : sections_.sections()) sections.emplace_back(section.offset, section.bytes);
     const std::tuple first{write(producer), out_.CreateVectorOfStructs(sections)};
@@ -81,6 +82,21 @@ class ManifestWriter {
     return stored::CreateAttachment(out_, write(name), write(bytes));
   }
 
+  Offset<stored::HostValue> write(const HostValue& value) {
+    const auto& [operand, is_number, dtype, bits] = value;
+    return stored::CreateHostValue(out_, operand, is_number, write(std::string(traits_of(dtype).torch_name)), bits);
+  }
+
+  Offset<stored::HostArgument> write(const HostArgument& argument) {
+    const auto& [name, values, is_list, text] = argument;
+    return stored::CreateHostArgument(out_, write(name), write(values), is_list, text ? write(*text) : 0);
+  }
+
+  Offset<stored::HostCall> write(const HostCall& call) {
+    const auto& [function, arguments] = call;
+    return stored::CreateHostCall(out_, write(function), write(arguments));
+  }
+
   flatbuffers::FlatBufferBuilder out_;
   SectionList& sections_;
 };
@@ -110,7 +126,8 @@ class ManifestReader {
 
   Contents read() {
     Contents contents{read(manifest_.producer()), read(manifest_.weights()), read(manifest_.state()),
-                      read(manifest_.entries()),  read(manifest_.code()),    read(manifest_.attachments())};
+                      read(manifest_.entries()),  read(manifest_.code()),    read(manifest_.attachments()),
+                      read(manifest_.calls())};
     for (uint32_t k = 0; k < sections_.size(); ++k) section(k, "the section", std::to_string(k));
     return contents;
   }
@@ -168,6 +185,21 @@ class ManifestReader {
   Attachment read(const stored::Attachment& attachment) const {
     return {read(attachment.name()), section(attachment.data(), "the attachment", read(attachment.name()))};
   }
+
+  static HostValue read(const stored::HostValue& value) {
+    const std::optional<DType> dtype = parse_dtype(read(value.dtype()), &DTypeTraits::torch_name);
+    if (dtype != DType::Bool && dtype != DType::I64 && dtype != DType::F64) {
+      fail(ErrorKind::Value, "a function's argument has the dtype '{}'", read(value.dtype()));
+    }
+    return {value.operand(), value.is_number(), *dtype, value.bits()};
+  }
+
+  HostArgument read(const stored::HostArgument& argument) {
+    return {read(argument.name()), read(argument.values()), argument.is_list(),
+            argument.text() != nullptr ? std::optional(read(argument.text())) : std::nullopt};
+  }
+
+  HostCall read(const stored::HostCall& call) { return {read(call.function()), read(call.arguments())}; }
 
   const stored::Manifest& manifest_;
   std::vector<Section> sections_;

@@ -55,6 +55,7 @@ Results Session::run(const LoadedEntry& entry, std::span<const DLTensor> argumen
   auto [variant, checked] = entry.choose(arguments);
   Call call(variant.plan(), checked.sizes(), caller, module_->workspaces(),
             caller.place.value_or(runtime::GpuPlace{checked.gpu().value_or(0)}));
+  if (const auto& calls = module_->contents().calls; !calls.empty()) call.expect(calls);
   for (size_t i = 0; i < arguments.size(); ++i) call.bind(variant.plan().inputs[i], checked.for_kernels(i));
   const runtime::Prepared& prepared = module_->bind_weights(variant, caller, call);
 

@@ -38,7 +38,8 @@ void copy_from(size_t dim, const Tensor& source, const std::byte* from, const Te
     case 1: return copy_row<1>(from, from_step, to, to_step, count);
     case 2: return copy_row<2>(from, from_step, to, to_step, count);
     case 4: return copy_row<4>(from, from_step, to, to_step, count);
-    default: return copy_row<8>(from, from_step, to, to_step, count);
+    case 8: return copy_row<8>(from, from_step, to, to_step, count);
+    default: return copy_row<16>(from, from_step, to, to_step, count);
   }
 }
 
@@ -139,6 +140,7 @@ bool lies_as(const Tensor& tensor, const std::vector<int64_t>& strides) {
 DLDataType to_dlpack(DType dtype) {
   uint8_t code = is_signed(dtype) ? kDLInt : kDLUInt;
   if (is_float(dtype)) code = dtype == DType::BF16 ? kDLBfloat : kDLFloat;
+  if (is_complex(dtype)) code = kDLComplex;
   return {dtype == DType::Bool ? kDLPackBool : code, static_cast<uint8_t>(8 * byte_size(dtype)), 1};
 }
 

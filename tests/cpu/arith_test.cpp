@@ -244,6 +244,7 @@ TEST(Arith, CastsAsScalarsDoAlsoThereAndBack) {
     std::vector<Case> cases;
     for (const DTypeTraits& row : kDTypes) {
       const DType to = row.dtype;
+      if (is_complex(to)) continue;
       cases.push_back({fmt::format("to {}", name_of(to)), [=](const Vec& a, const Vec&) { return cast(a, to); },
                        [=](const Scalar& a, const Scalar&) { return a.cast(to); }});
       cases.push_back({fmt::format("by way of {}", name_of(to)),

@@ -15,6 +15,7 @@ inline void for_each_shape(std::initializer_list<int> lane_counts,
   for (const Target& target : runnable_targets()) {
     for (const DTypeTraits& row : kDTypes) {
       const DType dtype = row.dtype;
+      if (is_complex(dtype)) continue;
       for (const int lanes : lane_counts) {
         SCOPED_TRACE(fmt::format("{} lanes of {} on {}", lanes, name_of(dtype), to_string(target)));
         test(target, dtype, lanes);

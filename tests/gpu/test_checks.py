@@ -4,7 +4,7 @@ import contextlib
 import unittest
 
 import pytest
-from checks import corpus, libraries, runtime, schedules, workloads
+from checks import corpus, libraries, programs, runtime, schedules, workloads
 from fuzz.program import Program, Step
 from planting import edited
 
@@ -17,7 +17,7 @@ ARCHITECTURES = ("sm_80", "sm_90", "sm_100")
 LEFT_OUT = {f"rows_{seed}" for seed in range(len(schedules.ROW_PROGRAMS), schedules.ROW_SEEDS)}
 ALL = [
     pytest.param(check, id=name)
-    for module in (runtime, libraries, schedules)
+    for module in (runtime, libraries, schedules, programs)
     for name, check in module.CHECKS.items()
     if name not in LEFT_OUT
 ]

@@ -43,7 +43,7 @@ TEST(Text, KeepsEveryBitOfAScalar) {
                                 Scalar::of_float(DType::F64, std::bit_cast<double>(0xfff8000000000123))};
   std::mt19937_64 random(1);
   for (int k = 0; k < 5000; ++k) {
-    const DType dtype = kDTypes[k % kDTypes.size()].dtype;
+    const DType dtype = part_type(kDTypes[k % kDTypes.size()].dtype);
     const uint64_t bits = random();
     const double real =
         dtype == DType::F64 ? std::bit_cast<double>(bits) : std::bit_cast<float>(static_cast<uint32_t>(bits));

@@ -10,7 +10,8 @@ namespace {
 
 TEST(DType, KeepsTheNumbersThatFilesStore) {
   int number = 0;
-  for (const std::string_view name : {"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"}) {
+  for (const std::string_view name :
+       {"bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64", "c64", "c128"}) {
     EXPECT_EQ(parse_dtype(name), static_cast<DType>(number++)) << name;
   }
 }
@@ -18,6 +19,7 @@ TEST(DType, KeepsTheNumbersThatFilesStore) {
 TEST(DType, IsFoundByAnyOfItsNames) {
   for (const DTypeTraits& row : kDTypes) {
     EXPECT_EQ(parse_dtype(row.torch_name, &DTypeTraits::torch_name), row.dtype);
+    if (row.safetensors_name.empty()) continue;
     EXPECT_EQ(parse_dtype(row.safetensors_name, &DTypeTraits::safetensors_name), row.dtype);
   }
   EXPECT_EQ(parse_dtype("float32"), std::nullopt);

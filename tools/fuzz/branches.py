@@ -17,7 +17,7 @@ class _Work(TorchFunctionMode):
     """Counts the elements that eager would make, and ends a program that makes too many."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._elements = 0
         self._iterations = 1
 

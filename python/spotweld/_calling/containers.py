@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import is_tensor
 from spotweld._base.errors import CaptureError
 from spotweld._calling import trees
 from spotweld._calling.trees import Kind, Style, Tree
-from spotweld._torch.api import pytrees
+from spotweld._torch.api import pytrees, sparse
 from spotweld._torch.api.dtensors import (
     LOCAL_TENSOR,
     distribute_like,
@@ -18,6 +19,7 @@ from spotweld._torch.api.dtensors import (
     is_dtensor_type,
     local_tensor,
 )
+from spotweld._torch.api.numpy_arrays import TracedArray, array_of, is_array, tensor_of
 
 
 def registered(cls: type, context: Any, keys: Sequence[Any] | None, children: Sequence[Tree]) -> Tree:
@@ -57,6 +59,38 @@ def distributed(dtensor: Any, local: Tree) -> Tree:
     )
 
 
+def sparse_matrix(form: tuple[Any, ...], parts: Sequence[Tree]) -> Tree:
+    """It is made of its parts again inside the trace."""
+
+    def split(value: Any) -> Sequence[Any] | None:
+        own = sparse.parts_of(value)
+        return own.tensors if own is not None and sparse.form_of(value) == form else None
+
+    return Tree(
+        Kind.OTHER,
+        (),
+        tuple(parts),
+        Style.ATTRIBUTES,
+        sparse.PART_NAMES[form[0]],
+        value=form,
+        split=split,
+        make=lambda items: sparse.assemble(form, items),
+        family="sparse",
+    )
+
+
+def _array(value: Any, tensor: Tree) -> Tree:
+    is_scalar = type(value) is TracedArray and value.is_scalar
+    return Tree(
+        Kind.OTHER,
+        (sys.modules["numpy"].ndarray, TracedArray),
+        (tensor,),
+        split=lambda other: None if (own := tensor_of(other)) is None else [own],
+        make=lambda items: array_of(items[0], is_scalar),
+        family="array",
+    )
+
+
 def _is_only_items(value: Any, is_argument: bool) -> bool:
     """An argument may also have private attributes, if code that reads one where it is missing gets an error."""
     if not issubclass(type(value), collections.UserDict) or not any(is_tensor(x) for x in value.data.values()):
@@ -76,6 +110,10 @@ def describe(value: Any, leaf: Callable[[Any], Tree | None], is_argument: bool =
     cls = type(value)
     if is_dtensor_type(cls):
         return distributed(value, *each([local_tensor(value)]))
+    if (cls is TracedArray or (is_argument and is_array(value))) and (tensor := tensor_of(value)) is not None:
+        return _array(value, *each([tensor]))
+    if is_argument and (parts := sparse.parts_of(value)) is not None:
+        return sparse_matrix(sparse.form_of(value), each(parts.tensors))
     if cls is dict:
         return Tree(Kind.DICT, (dict,), tuple(each(value.values())), Style.KEYS, tuple(value))
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and hasattr(cls, "_make"):

@@ -65,6 +65,8 @@ def _write_value(value: Any) -> Any:
 
 
 def _write_tree(tree: Tree, name: str) -> dict[str, Any]:
+    if tree.is_array:
+        return _write_tree(tree.children[0], name)
     written: dict[str, Any] = {"kind": tree.kind.name.lower()}
     try:
         if tree.kind is Kind.NUMBER:
@@ -76,7 +78,8 @@ def _write_tree(tree: Tree, name: str) -> dict[str, Any]:
     except _NoForm as error:
         raise UnsupportedError(f"cannot save the program, because {name} holds {error}, which a file cannot") from None
     if tree.kind is Kind.OTHER:
-        written |= {"class": _class_name(tree.types[0]), "style": tree.style.value, "family": tree.family}
+        cls = ["torch", "Tensor"] if tree.family == "sparse" else _class_name(tree.types[0])
+        written |= {"class": cls, "style": tree.style.value, "family": tree.family}
     if tree.kind not in (Kind.TENSOR, Kind.NUMBER, Kind.CONSTANT):
         written["children"] = list(map(_write_tree, tree.children, tree.child_names(name)))
     return written
@@ -156,6 +159,10 @@ def _read_other(written: dict[str, Any], keys: tuple[Any, ...], children: tuple[
             return named_tuple(cls, children)
         if family == "record":
             return record(cls, keys, children)
+        if family == "sparse":
+            from spotweld._calling import containers
+
+            return containers.sparse_matrix(_read_value(written["value"]), children)
         if family == "registered" and sys.modules.get("torch"):
             from spotweld._calling import containers
             from spotweld._torch.api import pytrees

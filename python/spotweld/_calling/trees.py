@@ -49,7 +49,14 @@ class Tree:
     def is_leaf(self) -> bool:
         return self.kind in (Kind.TENSOR, Kind.NUMBER)
 
+    @property
+    def is_array(self) -> bool:
+        """A NumPy array. Its one child is a tensor, which takes its name, and its place in a saved file."""
+        return self.family == "array"
+
     def child_names(self, name: str) -> list[str]:
+        if self.is_array:
+            return [name]
         if self.style is Style.POSITIONS:
             return [f"{name}[{position}]" for position in range(len(self.children))]
         if self.style is Style.ATTRIBUTES or not name:
@@ -61,6 +68,12 @@ class Tree:
             yield name, self
         for child_name, child in zip(self.child_names(name), self.children, strict=True):
             yield from child.leaves(child_name)
+
+    def arrays(self, name: str) -> Iterator[str]:
+        if self.is_array:
+            yield name
+        for child_name, child in zip(self.child_names(name), self.children, strict=True):
+            yield from child.arrays(child_name)
 
     def map_leaves(self, function: Callable[["Tree"], "Tree"]) -> "Tree":
         if self.is_leaf:
@@ -171,6 +184,11 @@ def pair_leaves(tree: Tree, value: Any, name: str) -> Iterator[Pair]:
     else:
         assert tree.split is not None
         items = tree.split(value)
+    if items is None and tree.family == "sparse":
+        layout, shape, is_coalesced = tree.value
+        raise Mismatch(name, "has another form", f"{'a coalesced' if is_coalesced else 'a'} {layout} matrix {[*shape]}")
+    if items is None and tree.is_array:
+        raise Mismatch(name, f"has dtype {value.dtype}", "another")
     if items is None:
         raise Mismatch(name, "has other fields", str(list(tree.keys)))
     if len(items) != len(tree.children):

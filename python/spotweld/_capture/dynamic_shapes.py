@@ -119,7 +119,7 @@ def _marks(spec: Any, value: Any, name: str) -> Marks:
 
 
 def _leaf_specs(tree: Tree, spec: Any, name: str) -> Iterator[Any]:
-    if tree.is_leaf:
+    if tree.is_leaf or tree.is_array:
         yield spec
         return
     specs: Sequence[Any]

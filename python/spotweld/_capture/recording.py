@@ -92,17 +92,15 @@ class Recording:
             self._describe_parameter(parameter, value)
             for parameter, value in zip(call.signature.parameters.values(), arguments, strict=True)
         ]
-        self.names = [
-            name
-            for tree, own in zip(self.parameters, binding.names_of(call.signature), strict=True)
-            for name, _ in tree.leaves(own)
-        ]
+        trees_by_name = [*zip(self.parameters, binding.names_of(call.signature), strict=True)]
+        self.names = [name for tree, own in trees_by_name for name, _ in tree.leaves(own)]
         # Each argument is passed as the user did, because decorators may look at that.
         self.keywords = {*call.kwargs} | {
             name for name, tree in zip(call.signature.parameters, self.parameters, strict=True) if any(tree.leaves(""))
         }
         self._tracer = Tracer(locations.current_stack, call.reads_constants)
-        self.values = PythonValues(self._tracer)
+        self._arrays = {name for tree, own in trees_by_name for name in tree.arrays(own)}
+        self.values = PythonValues(self._tracer, takes_arrays=bool(self._arrays))
         self.settings = Settings(None if bakes_floats else self.values, len(self.leaves))
         self.sizes = SizedInputs(call.shapes, dict(named), self._tracer, call.is_example, call.hints)
         self.assumptions = Assumptions(self._tracer, self.values, Recording.trace.__code__)
@@ -142,6 +140,7 @@ class Recording:
     def tensor_tree(self, tensor: torch.Tensor) -> Tree:
         """The guards on a tensor, beyond its dtype and layout."""
         probes: list[tuple[Callable[[Any], object], object]] = [(torch.Tensor.is_neg, tensor.is_neg())]
+        probes += [(torch.Tensor.is_conj, tensor.is_conj())] * tensor.is_complex()
         if self.modes.grad or self.values.uses_gradients or self.values.reads_requires_grad:
             probes.append((operator.attrgetter("requires_grad"), tensor.requires_grad))
             probes += [(operator.attrgetter("is_leaf"), tensor.is_leaf)] * tensor.requires_grad
@@ -175,7 +174,7 @@ class Recording:
                 self.leaves.append(item)
                 return Tree(Kind.NUMBER, (float,))
             if hasattr(type(item), "__array_interface__") and type(item).__hash__ is None:
-                raise CaptureError(f"argument {parameter.name!r} holds a NumPy array; pass torch.from_numpy of it")
+                raise CaptureError(f"argument {parameter.name!r} holds a kind of NumPy array that no tensor matches")
             self._roots.append((parameter.name, item))
             return trees.constant(item)
 
@@ -229,6 +228,9 @@ class Recording:
             return describe(result)
 
         changes = self._invoke(values, describe_result)
+        for name, input in zip(self.names, inputs, strict=True):
+            if name in self._arrays and input.is_written:  # A call may have to pass a copy.
+                raise CaptureError(f"the function writes to the NumPy array {name!r}; copy it first, or pass a tensor")
         refuse_new_settings(changes)
         check_generators(changes, self._tracer, self.state)
         changes += self._gradients_of_arguments(traced)

@@ -82,7 +82,8 @@ class Builder:
 
     def add_input(self, name: str, traced: Any, given: Any, constant: bool) -> Value:
         type_of = self.propagator.type_of
-        if host.is_native(given):
+        # The dispatcher reads no address from an argument that was traced as something that kernels cannot read.
+        if host.is_native(given) and (host.is_native(traced) or not isinstance(traced, torch.Tensor)):
             general = self.sizes is not None and self.outermost and host.is_native(traced)
             fake = traced if general else self.propagator.fake_for(given, traced)
             return TensorValue(self.graph.add_input(name, type_of(fake), constant), traced, fake)
@@ -248,7 +249,7 @@ def _kind_of(traced: object) -> str:
         return f"a tensor of more than {_core.MAX_RANK} dimensions"
     plain = traced.dtype in host.DTYPES and traced.layout == torch.strided and traced.device.type in ("cpu", "cuda")
     described = f"a {traced.dtype} {traced.layout} tensor on {traced.device}"
-    return "a lazily negated or wrapped tensor" if plain else described
+    return "a lazily conjugated, negated or wrapped tensor" if plain else described
 
 
 def _obstacle(site: Site, results: Results) -> str | None:

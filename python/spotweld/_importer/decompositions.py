@@ -5,12 +5,14 @@ from typing import Any
 
 from spotweld import _core
 from spotweld._importer import quantized, transformer
+from spotweld._torch.api import flex_attention
 from spotweld._torch.api.operators import Operator, composite_kernel, decomposition_tables, prim_in_aten
 
 _HAS_RULE = frozenset(_core.operator_names())
 _OWN: dict[str, Callable[..., Any]] = {
     "aten._native_multi_head_attention.default": transformer.multi_head_attention,
     "aten._transformer_encoder_layer_fwd.default": transformer.encoder_layer,
+    "flex_lib.zeros_and_scatter.default": flex_attention.add_into_zeros,
 }
 
 

@@ -14,6 +14,7 @@ from spotweld import _core
 from spotweld._base.errors import InternalError
 from spotweld._base.layouts import may_overlap_itself
 from spotweld._base.nests import leaves, map_leaves
+from spotweld._importer import expansions
 from spotweld._importer.builder import Builder
 from spotweld._importer.propagation import Results
 from spotweld._importer.sites import NotFunctional, Refusal, Site, locate, spell_argument
@@ -193,7 +194,9 @@ def _as_value(builder: Builder, output: Any) -> Value:
 
 
 class _Call:
-    def __init__(self, visitor: "Visitor", site: Site, traced: Any) -> None:
+    def __init__(self, visitor: "Visitor", site: Site, traced: Any, unknown: str) -> None:
+        """`unknown` is why it runs in eager, if it is no control flow."""
+        self._unknown = unknown
         self._visitor, self._builder = visitor, visitor.builder
         self._fakes = self._builder.propagator.fakes
         self._stack = site.stack
@@ -305,7 +308,7 @@ class _Call:
 
     def _obstacle(self, regions: Sequence[_Region]) -> str | None:
         if self._name not in _NATIVE:
-            return "Spotweld does not know this higher-order operator"
+            return self._unknown
         for region in regions:
             inner = region.builder
             if region.obstacle is not None:
@@ -346,5 +349,11 @@ class _Call:
 
 def evaluate(visitor: "Visitor", site: Site, traced: Any) -> Any:
     """The call's results, nested as `traced` is."""
-    results = iter(list(_Call(visitor, site, traced).run()))
+    unknown = "Spotweld does not know this higher-order operator"
+    if expansions.has_definition(site):
+        try:
+            return expansions.expand(visitor, site, traced)
+        except expansions.CannotExpand as reason:
+            unknown = str(reason)
+    results = iter(list(_Call(visitor, site, traced, unknown).run()))
     return None if traced is None else map_leaves(lambda _: next(results), traced)

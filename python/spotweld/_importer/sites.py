@@ -162,7 +162,7 @@ class NotFunctional(Exception):
 
 
 def spell_argument(argument: Any, positions: dict[Value, int], lenient: bool) -> Any:
-    if argument is None or isinstance(argument, bool | float | str | _core.Size):
+    if argument is None or isinstance(argument, bool | float | complex | str | _core.Size):
         return argument
     if isinstance(argument, Value):
         return _core.Operand(positions[argument])

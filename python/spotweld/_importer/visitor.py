@@ -8,7 +8,7 @@ import torch
 
 from spotweld._base.errors import InternalError
 from spotweld._base.nests import leaves, map_leaves
-from spotweld._importer import higher_order, positions
+from spotweld._importer import higher_order, lazy_views, positions
 from spotweld._importer.builder import Builder
 from spotweld._importer.sites import NUMBER_CHECKS, SIZE_QUERIES, NotFunctional, Site, addresses_storage, makes_view
 from spotweld._importer.sizes.from_data import DataSizes, is_used_as_size
@@ -19,6 +19,7 @@ from spotweld._torch.api.tensors import is_fake
 from spotweld._torch.distributed.collective import Collective, collective_operator
 
 aten = torch.ops.aten
+_CHECK_INFO = aten._linalg_check_errors.default
 
 
 class Visitor:
@@ -94,6 +95,8 @@ class Visitor:
             may_copy = self.builder.enclosed or not makes_view(node.target)
             if positions.is_placed_by_data(site, traced) and (may_copy or not _shows_its_memory(node)):
                 self.values[node] = positions.gather_or_scatter(self.builder, site, traced)
+            elif lazy_views.may_compute(self.builder, node, site):
+                self.values[node] = lazy_views.compute(self.builder, site, traced)
             else:
                 self.values[node] = self.evaluate(site, traced)
             self._read_if_size(node, site)
@@ -116,6 +119,9 @@ class Visitor:
             return site.run()
         if target is collective_operator:
             Collective.of(site.args).check()
+        if is_higher_order(target) and target.name() == "with_effects" and site.args[1] is _CHECK_INFO:
+            self.evaluate(Site(_CHECK_INFO, site.args[2:], site.kwargs, site.stack), None)
+            return site.args[0], None  # Kernels keep their faults in order without the token.
         if target is aten._assert_tensor_metadata.default:  # The trace has checked it.
             return None
         if self._data and target in NUMBER_CHECKS and self._data.check(site):

@@ -54,7 +54,7 @@ def _readable(torch: ModuleType, name: str, tensor: Any, on_gpu: bool) -> Any:
             f"argument '{name}' requires grad, but a loaded program computes no gradients.\n"
             "Call it under torch.no_grad(), or detach the argument."
         )
-    return tensor.resolve_neg()
+    return tensor.resolve_conj().resolve_neg()
 
 
 class FlatEntry(NamedTuple):
@@ -112,9 +112,10 @@ class FlatCaller:
         for i in tensors:
             readable[i] = _readable(torch, self._names[i], flat[i], i in (self._on_gpu or ()))
             if readable[i] is not flat[i] and i in self._returned:
+                how, method = ("conjugated", "resolve_conj") if flat[i].is_conj() else ("negated", "resolve_neg")
                 raise GuardError(
-                    f"argument '{self._names[i]}' is a negated view, and the program returns a view of it.\n"
-                    "Pass the result of its resolve_neg()."
+                    f"argument '{self._names[i]}' is a {how} view, and the program returns a view of it.\n"
+                    f"Pass the result of its {method}()."
                 )
         written = [i for i in self._written if i in tensors]
         try:

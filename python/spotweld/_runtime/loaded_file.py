@@ -103,4 +103,4 @@ def _unpickle_state(file: LoadedFile, changes: list[tuple[int, bytes]]) -> State
 def _readable(value: Any) -> Any:
     torch = sys.modules.get("torch")
     is_tensor = torch is not None and isinstance(value, torch.Tensor) and not value.is_meta
-    return value.detach().cpu().resolve_neg() if is_tensor else value
+    return value.detach().cpu().resolve_conj().resolve_neg() if is_tensor else value

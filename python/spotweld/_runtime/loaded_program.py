@@ -131,6 +131,11 @@ class Module(Session):
         """The bytes that were saved with the programs, by name."""
         return Attachments(self._file)
 
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """The names that `register_function` must be given before the entries that call them can run."""
+        return tuple(self._file.module.functions)
+
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         """The one that a model for generation was saved with."""

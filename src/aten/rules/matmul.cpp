@@ -86,6 +86,15 @@ Results attention(const Arguments& args) {
   return {mixed * (1 / row.total), row.shift + log(row.total)};
 }
 
+// What flex_attention does with the results of its score and mask functions.
+Results attend_to_visible(const Arguments& args) {
+  const Tensor values = args.tensor("value");
+  require_float(values);
+  const MaskedWeights row = masked_weights(where(args.tensor("visible"), args.tensor("scores"), -kInfinity), 3);
+  const Tensor mixed = matmul(row.weights.to(values.dtype()), values);
+  return {mixed * (1 / row.total), row.largest + log(row.total), row.largest};
+}
+
 // The weights are found again from the scores and each row's logarithm of their total.
 Results attention_backward(const Arguments& args) {
   const Tensor query = args.tensor("query");
@@ -124,6 +133,7 @@ void add_matmul_rules(Rules& rules) {
   });
   rules.add("dot", [](Args args) { return times_vector(args.self(), args.tensor("tensor")); });
   rules.add("vdot", [](Args args) { return times_vector(args.self(), args.tensor("other")); });
+  rules.add("spotweld.attend.default", attend_to_visible);
   rules.add("_scaled_dot_product_flash_attention_for_cpu", attention);
   rules.add("_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward);
 }

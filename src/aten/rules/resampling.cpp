@@ -15,6 +15,7 @@ namespace {
 // The slope parameters of eager's cubic kernels.
 constexpr double kCubicSlope = -0.75;
 constexpr double kAntialiasedCubicSlope = -0.5;
+constexpr int kMaxFractionBits = 22;  // Of the weights with which eager resizes bytes.
 
 Tensor cubic_near(const Tensor& t, double a) { return ((a + 2) * t - (a + 3)) * t * t + 1; }
 Tensor cubic_far(const Tensor& t, double a) { return ((a * t - 5 * a) * t + 8 * a) * t - 4 * a; }
@@ -37,13 +38,18 @@ struct Resize {
 
 using ResizeAxis = std::function<Tensor(const Tensor&, const Resize&)>;
 
+// The lengths whose ratio is the step, unless the caller gave a scale.
+std::pair<Expr, Expr> spanned_lengths(const Resize& resize) {
+  if (!resize.align_corners) return {resize.from, resize.to};
+  return {(resize.from - 1) * min(resize.to - 1, 1), max(resize.to - 1, 1)};
+}
+
 // Source pixels for each pixel of the result, as a 0-d tensor in the precision that eager finds it in.
 Tensor step_of(const Tensor& x, const Resize& resize) {
   const DType exact = x.dtype() == DType::F64 ? DType::F64 : DType::F32;
   const auto known = [&](double step) { return full(x.builder(), Scalar::of_float(exact, step)); };
   if (!resize.align_corners && resize.scale > 0) return known(1 / resize.scale);
-  const Expr from = resize.align_corners ? (resize.from - 1) * min(resize.to - 1, 1) : resize.from;
-  const Expr to = resize.align_corners ? max(resize.to - 1, 1) : resize.to;
+  const auto [from, to] = spanned_lengths(resize);
   if (from.is_constant() && to.is_constant())
     return known(static_cast<double>(from.value()) / static_cast<double>(to.value()));
   return size_like(known(0), from) / size_like(known(0), to);
@@ -71,10 +77,14 @@ bool uses_channels_last_kernel(const Arguments& args) {
 }
 
 // Every method is separable. The last axis goes first, since its reads are the scattered ones.
-Rules::Rule resize_with(const ResizeAxis& method, bool interpolates) {
-  return [method, interpolates](const Arguments& args) {
-    if (interpolates || args.dtype() != DType::U8) require_float(args.self());
-    Tensor x = interpolates ? args.promoted("self") : args.self();
+Rules::Rule resize_with(const ResizeAxis& for_floats, bool interpolates, const ResizeAxis& for_bytes = nullptr) {
+  return [for_floats, interpolates, for_bytes](const Arguments& args) {
+    const bool has_bytes = args.dtype() == DType::U8 && (!interpolates || for_bytes != nullptr);
+    if (!has_bytes) require_float(args.self());
+    if (has_bytes && interpolates && args.results()[0].device != Device{})
+      fail(ErrorKind::Unsupported, "eager interpolates bytes only on the CPU");
+    const ResizeAxis& method = has_bytes && interpolates ? for_bytes : for_floats;
+    Tensor x = interpolates && !has_bytes ? args.promoted("self") : args.self();
     constexpr std::array kScaleNames = {"scales_w", "scales_h", "scales_d"};
     for (int axis = x.rank() - 1; axis >= 2; --axis) {
       const double scale = args.real(x.rank() == 3 ? "scales" : kScaleNames.at(x.rank() - 1 - axis), 0);
@@ -127,6 +137,13 @@ Tensor source_coordinates(const Tensor& x, const Resize& resize) {
   return resize.align_corners ? i * step_of(x, resize) : fma(i + 0.5, step_of(x, resize), -0.5);
 }
 
+// Eager leaves an axis alone if its length stays the same, whatever the scale.
+Tensor unless_same_length(const Tensor& x, const Resize& resize, const Tensor& resized) {
+  if (!may_equal(resize.from, resize.to)) return resized;
+  const Tensor copied = x.remap(resize.axis, resize.to, [&](const Expr& i) { return min(i, resize.from - 1); });
+  return where(eq(iota(x.builder(), {}, resize.from - resize.to), 0), copied, resized);
+}
+
 Tensor linear(const Tensor& x, const Resize& resize) {
   if (resize.from == resize.to) return x;
   const Tensor coordinate = maximum(source_coordinates(x, resize), 0);
@@ -134,10 +151,7 @@ Tensor linear(const Tensor& x, const Resize& resize) {
   const Tensor t = minimum(coordinate - below, 1).along(resize.axis, x.rank());
   const Tensor index = below.to(DType::I32);
   const Tensor first = take_slices(x, resize.axis, index) * (1 - t);
-  const Tensor blended = fma(take_slices(x, resize.axis, index + 1), t, first);
-  if (!may_equal(resize.from, resize.to)) return blended;
-  const Tensor copied = x.remap(resize.axis, resize.to, [&](const Expr& i) { return min(i, resize.from - 1); });
-  return where(eq(iota(x.builder(), {}, resize.from - resize.to), 0), copied, blended);
+  return unless_same_length(x, resize, fma(take_slices(x, resize.axis, index + 1), t, first));
 }
 
 Tensor cubic(const Tensor& x, const Resize& resize) {
@@ -152,37 +166,108 @@ Tensor cubic(const Tensor& x, const Resize& resize) {
   return result;
 }
 
-// Stretches a filter of this radius over the source pixels that one pixel of the result covers.
-ResizeAxis antialiased(int radius, Tensor (*filter)(const Tensor& distance)) {
-  return [radius, filter](const Tensor& x, const Resize& resize) {
+struct Filter {
+  int radius = 1;
+  Tensor (*weight)(const Tensor& distance) = nullptr;
+};
+
+// What each pixel of the result is made of. All are [pixel, tap].
+struct Footprints {
+  Tensor pixels;
+  Tensor weights;
+  Tensor peaks;  // The weights, before any that share a pixel are added up.
+};
+
+// Stretches the filter over the source pixels that one pixel of the result covers. `like` has the weights' dtype.
+Footprints stretched_footprints(const Tensor& like, const Resize& resize, const Filter& filter) {
+  const Tensor step = step_of(like, resize);
+  const Tensor stretch = maximum(step, 1);
+  const Tensor support = stretch * filter.radius;
+  const auto [from, to] = spanned_lengths(resize);
+  const Expr reach = step.constant()
+                         ? static_cast<int64_t>(std::ceil(filter.radius * std::max(known_step(like, resize), 1.0)))
+                         : max(ceil_div(filter.radius * from, max(to, 1)), filter.radius);
+  const Tensor center = (arange(like.builder(), resize.to).to(like.dtype()).unsqueeze(1) + 0.5) * step;
+  const Tensor first = maximum(floor(center - support + 0.5), 0);
+  const Tensor end = minimum(floor(center + support + 0.5), size_like(like, resize.from));
+  const Tensor source = first + arange(like.builder(), 2 * reach + 1).to(like.dtype());
+  const Tensor weights = where(source < end, filter.weight(abs((source - center + 0.5) * (1 / stretch))), 0);
+  const Tensor total = sum(weights, {1});
+  const Tensor shares = weights / where(eq(total, 0), 1, total);
+  // Spare taps repeat the last pixel, so that a NaN beyond the filter stays out of the sum.
+  return {minimum(source, end - 1).to(DType::I32), shares, shares};
+}
+
+// Without antialiasing. Taps beyond the border repeat its pixel, and the last of those gets the weight of all.
+Footprints plain_footprints(const Tensor& like, const Resize& resize, const Filter& filter) {
+  Tensor coordinate = source_coordinates(like, resize).unsqueeze(1);
+  if (filter.radius == 1) coordinate = maximum(coordinate, 0);
+  const Tensor last = size_like(like, resize.from - 1);
+  const Tensor below = minimum(floor(coordinate), last);
+  const Tensor t = minimum(coordinate - below, 1);
+  std::vector<Tensor> pixels;
+  std::vector<Tensor> weights;
+  std::vector<Tensor> peaks;
+  for (int offset = 1 - filter.radius; offset <= filter.radius; ++offset) {
+    const Tensor pixel = clamp(below + offset, 0, last);
+    Tensor weight = filter.weight(abs(offset - t));
+    if (!pixels.empty()) {
+      const Tensor repeats = eq(pixel, pixels.back());
+      weight = weight + where(repeats, weights.back(), 0);
+      weights.back() = where(repeats, 0, weights.back());
+    }
+    pixels.push_back(pixel);
+    weights.push_back(weight);
+    peaks.push_back(weight);
+  }
+  return {concat(pixels, 1).to(DType::I32), concat(weights, 1), concat(peaks, 1)};
+}
+
+Tensor weighted_sum(const Tensor& x, int axis, const Tensor& pixels, const Tensor& weights) {
+  const Tensor samples = take_slices(x, axis, pixels).to(weights.dtype());
+  return sum(samples * weights.along(axis, x.rank() + 1), {axis + 1}).select(axis + 1, 0);
+}
+
+ResizeAxis antialiased(const Filter& filter) {
+  return [filter](const Tensor& x, const Resize& resize) {
     if (resize.from == resize.to) return x;
-    const double step = known_step(x, resize);
-    const double stretch = std::max(step, 1.0);
-    const double support = radius * stretch;
-    const Tensor center = (arange(x.builder(), resize.to).to(x.dtype()).unsqueeze(1) + 0.5) * step;
-    const Tensor first = maximum(floor(center - support + 0.5), 0);
-    const Tensor end = minimum(floor(center + support + 0.5), resize.from.value());
-    const Tensor source = first + arange(x.builder(), 2 * static_cast<int64_t>(std::ceil(support)) + 1).to(x.dtype());
-    const Tensor inside = source < end;
-    const Tensor weights = where(inside, filter(abs((source - center + 0.5) * (1 / stretch))), 0);
-    const Tensor total = sum(weights, {1});
-    const Tensor shares = (weights / where(eq(total, 0), 1, total)).along(resize.axis, x.rank() + 1);
-    // Spare taps repeat the last pixel, so that a NaN beyond the filter stays out of the sum.
-    const Tensor samples = take_slices(x, resize.axis, minimum(source, end - 1).to(DType::I32));
-    return sum(samples * shares, {resize.axis + 1}).select(resize.axis + 1, 0);
+    const Footprints footprints = stretched_footprints(x, resize, filter);
+    return unless_same_length(x, resize, weighted_sum(x, resize.axis, footprints.pixels, footprints.weights));
+  };
+}
+
+// Eager weighs bytes in fixed point, with as many fraction bits as let the largest weight fit an int16, and rounds to
+// bytes after each axis.
+ResizeAxis in_fixed_point(Footprints (*find)(const Tensor&, const Resize&, const Filter&), const Filter& filter) {
+  return [find, filter](const Tensor& x, const Resize& resize) {
+    if (resize.from == resize.to) return x;
+    const Footprints footprints = find(full(x.builder(), Scalar::of_float(DType::F64, 0)), resize, filter);
+    const auto power_of_two = [](const Tensor& bits) { return (1 << bits).to(DType::F64); };
+    const Tensor largest = amax(footprints.peaks, {0, 1}).reshape({1});
+    const Tensor fits = largest * power_of_two(arange(x.builder(), kMaxFractionBits) + 1) + 0.5 < 1 << 15;
+    const Tensor bits = sum(fits.to(DType::I32), {0}).reshape({});
+    const Tensor scaled = footprints.weights * power_of_two(bits);
+    const Tensor weights = (scaled + copysign(literal(scaled, 0.5), scaled)).to(DType::I32);
+    const Tensor total = weighted_sum(x, resize.axis, footprints.pixels, weights) + (1 << (bits - 1));
+    return unless_same_length(x, resize, clamp(total >> bits, 0, 255).to(DType::U8));
   };
 }
 
 Tensor triangle_filter(const Tensor& t) { return maximum(1 - t, 0); }
 
-Tensor cubic_filter(const Tensor& t) {
-  return where(t < 1, cubic_near(t, kAntialiasedCubicSlope), where(t < 2, cubic_far(t, kAntialiasedCubicSlope), 0));
+Tensor cubic_filter(const Tensor& t, double slope) {
+  return where(t < 1, cubic_near(t, slope), where(t < 2, cubic_far(t, slope), 0));
 }
 
 Tensor lanczos_filter(const Tensor& t) {
   const Tensor angle = t * std::numbers::pi;
   return where(eq(t, 0), 1, where(t < 3, sin(angle) * sin(angle / 3) * 3 / (angle * angle), 0));
 }
+
+constexpr Filter kTriangle{1, triangle_filter};
+constexpr Filter kCubic{2, [](const Tensor& t) { return cubic_filter(t, kCubicSlope); }};
+constexpr Filter kAntialiasedCubic{2, [](const Tensor& t) { return cubic_filter(t, kAntialiasedCubicSlope); }};
+constexpr Filter kLanczos{3, lanczos_filter};
 
 // The values of eager's arguments to grid_sampler.
 enum class Interpolation : uint8_t { Linear, Nearest, Cubic };
@@ -267,11 +352,14 @@ void add_resampling_rules(Rules& rules) {
   rules.add("upsample_nearest1d upsample_nearest2d upsample_nearest3d", resize_with(nearest(false), false));
   rules.add("_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
             resize_with(nearest(true), false));
-  rules.add("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", resize_with(linear, true));
-  rules.add("upsample_bicubic2d", resize_with(cubic, true));
-  rules.add("_upsample_bilinear2d_aa", resize_with(antialiased(1, triangle_filter), true));
-  rules.add("_upsample_bicubic2d_aa", resize_with(antialiased(2, cubic_filter), true));
-  rules.add("_upsample_lanczos2d_aa", resize_with(antialiased(3, lanczos_filter), true));
+  rules.add("upsample_linear1d upsample_trilinear3d", resize_with(linear, true));
+  rules.add("upsample_bilinear2d", resize_with(linear, true, in_fixed_point(plain_footprints, kTriangle)));
+  rules.add("upsample_bicubic2d", resize_with(cubic, true, in_fixed_point(plain_footprints, kCubic)));
+  for (const auto& [name, filter] :
+       {std::pair("bilinear", kTriangle), std::pair("bicubic", kAntialiasedCubic), std::pair("lanczos", kLanczos)}) {
+    rules.add(fmt::format("_upsample_{}2d_aa", name),
+              resize_with(antialiased(filter), true, in_fixed_point(stretched_footprints, filter)));
+  }
   rules.add("grid_sampler_2d grid_sampler_3d", grid_sample);
 }
 

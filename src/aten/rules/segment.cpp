@@ -290,6 +290,10 @@ void add_segment_rules(Rules& rules) {
   rules.add("histogram.bin_ct histogram.bins_tensor", histogram);
   rules.add("histc", histogram_of_range);
   rules.add("repeat_interleave.Tensor", repeat_interleave);
+  rules.add("repeat_interleave.Tensor.length", [](const Arguments& args) {
+    const Tensor repeats = args.tensor("repeats").to(DType::I64).flatten();
+    return sum(check(repeats, repeats >= 0, ErrorKind::Runtime, "repeats can not be negative"), {0});
+  });
   rules.add("nonzero_static", first_nonzeros);
 }
 

@@ -14,18 +14,29 @@ void lower_inlinable(Lowering& lowering, const Op& op) {
 void lower_concat(Lowering& lowering, const Op& op) {
   if (!lowering.residence(op.results[0]).stored) return;
   const int axis = op.as<op::Concat>()->axis;
+  const Shape& joined = lowering.graph().type(op.results[0]).shape;
+  // Two parts that alternate in memory, as a complex number's do, are stored by one kernel.
+  const bool alternate =
+      op.operands.size() == 2 && axis == std::ssize(joined) - 1 &&
+      std::ranges::all_of(op.operands, [&](Value part) { return lowering.graph().type(part).shape.back() == 1; });
+  const size_t together = alternate ? 2 : 1;
   Home home;
   Expr start = 0;
-  for (const Value part : op.operands) {
+  for (size_t first = 0; first < op.operands.size(); first += together) {
     Draft draft = lowering.draft();
     draft.note(op.location);
-    const Shape& shape = lowering.graph().type(part).shape;
-    Coords coords = draft.parallel_loops(shape);
-    const Id element = draft.element(part, coords);
+    const Shape& shape = lowering.graph().type(op.operands[first]).shape;
+    const Coords coords = draft.parallel_loops(shape);
+    std::vector<Id> elements;
+    for (size_t k = first; k < first + together; ++k) elements.push_back(draft.element(op.operands[k], coords));
     if (!home) home = lowering.choose_home(op.results[0], draft, coords);
-    coords[axis] = coords[axis] + start;
-    start = start + shape[axis];
-    lowering.finish(draft, home, coords, element);
+    for (const Id element : elements) {
+      Coords at = coords;
+      at[axis] = at[axis] + start;
+      start = start + shape[axis];
+      draft.builder().store(home.buffer, home.at(at), element);
+    }
+    lowering.emit(draft);
   }
   lowering.home(op.results[0]) = home;
 }
@@ -83,6 +94,21 @@ void lower_along_row(Lowering& lowering, const Op& op) {
     draft.builder().store(
         home.buffer, home.at(coords),
         number == 0 ? first : draft.builder().add({ins::Result{number}, lowering.graph().type(result).dtype, {first}}));
+  }
+  lowering.emit(draft);
+}
+
+void lower_codelet(Lowering& lowering, const Op& op) {
+  Draft draft = lowering.draft();
+  draft.note(op.location);
+  Coords coords = draft.parallel_loops(lowering.graph().type(op.operands[0]).shape);
+  std::vector<Id> arguments;
+  for (const Value operand : op.operands) arguments.push_back(draft.element(operand, coords));
+  coords.insert(coords.begin(), 0);
+  const Home& home = lowering.home(op.results[0]) = lowering.choose_home(op.results[0], draft, coords);
+  for (const Id output : draft.call(op.regions[0], arguments)) {
+    draft.builder().store(home.buffer, home.at(coords), output);
+    coords[0] = coords[0] + 1;
   }
   lowering.emit(draft);
 }
@@ -151,7 +177,8 @@ void lower_attention(Lowering& lowering, const Op& op) {
   const Id mixed =
       draft.builder().add({ins::Attend{attention.zero_if_masked, attention.partial}, type.dtype, std::move(operands)});
   for (int number = 0; const Value result : op.results) {
-    const Coords at(coords.begin(), coords.begin() + lowering.graph().type(result).rank());
+    Coords at = coords;
+    if (number > 0) at.erase(at.end() - (attention.partial ? 1 : 2));  // Statistics have no features.
     const Home& home = lowering.home(result) = lowering.choose_home(result, draft, at);
     draft.builder().store(home.buffer, home.at(at),
                           number == 0 ? mixed : draft.builder().add({ins::Result{number}, type.dtype, {mixed}}));

@@ -13,6 +13,7 @@ void lower_inlinable(Lowering& lowering, const Op& op);  // An op that needs a k
 void lower_concat(Lowering& lowering, const Op& op);
 void lower_copy(Lowering& lowering, const Op& op);       // Place and Pack.
 void lower_along_row(Lowering& lowering, const Op& op);  // Reduce, Scan and Sort.
+void lower_codelet(Lowering& lowering, const Op& op);
 void lower_scatter(Lowering& lowering, const Op& op);
 void lower_attention(Lowering& lowering, const Op& op);
 

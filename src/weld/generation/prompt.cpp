@@ -55,7 +55,7 @@ std::vector<Source> sources_of_features(const TextModel& model, const DLTensor& 
 
 Table table_of(const DLTensor& given, std::string_view name) {
   const DType dtype = find_dtype(given.dtype).value_or(DType::F32);
-  if (!is_in_cpu_memory(given) || is_float(dtype) || given.ndim != 2) {
+  if (!is_in_cpu_memory(given) || is_float(dtype) || is_complex(dtype) || given.ndim != 2) {
     fail(ErrorKind::Value, "'{}' must be integers of shape [batch, length] in the CPU's memory", name);
   }
   const Tensor tensor = from_dlpack(given, [&] { return fmt::format("'{}'", name); });

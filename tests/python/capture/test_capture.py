@@ -194,8 +194,8 @@ def test_what_cannot_be_repeated_is_refused():
         spotweld.capture(torch.sin, x)
     with pytest.raises(ValueError, match="freeze"):
         spotweld.capture(torch.sin, (x,), frozen=True)
-    with pytest.raises(spotweld.UnsupportedError, match="fft"):
-        capture(lambda x: torch.fft.fft(x).real, x)
+    with pytest.raises(spotweld.UnsupportedError, match="eig"):
+        capture(lambda x: torch.linalg.eigvals(x.diag_embed()).real, x)
 
 
 @pytest.mark.filterwarnings("ignore::spotweld.FallbackWarning")

@@ -52,9 +52,9 @@ def one_warning(f, *args, **options):
 
 
 def test_one_warning_names_every_operator_and_its_line():
-    message = one_warning(lambda x: torch.fft.rfft(double(x.sin())).abs().cos(), torch.randn(16))
+    message = one_warning(lambda x: torch.linalg.eigvals(double(x.sin()).diag_embed()).abs().cos(), torch.randn(16))
     assert "frontend.double.default" in message
-    assert "aten._fft_r2c.default" in message
+    assert "linalg_eig" in message
     assert f"{__file__}:" in message
     assert "aten.sin" not in message
 
@@ -130,13 +130,15 @@ def mutate_with_custom_operator(x):
     return before, x.cos()
 
 
-def write_complex(x, z):
-    z.mul_(x.exp())
-    return z.abs() + 1
+def write_float8(x, z):
+    z.copy_(x.exp())
+    return z.float() + 1
 
 
 def branch(x):
-    return torch.cond(x.sum() > 0, lambda v: torch.fft.fft(v).abs(), lambda v: v.cos(), (x * 2,)) + 1
+    return (
+        torch.cond(x.sum() > 0, lambda v: torch.linalg.eigvals(v.diag_embed()).abs(), lambda v: v.cos(), (x * 2,)) + 1
+    )
 
 
 def size_from_data(x):
@@ -148,12 +150,12 @@ def size_from_data(x):
     ("f", "make"),
     [
         (mutate_with_custom_operator, lambda: [torch.randn(9)]),
-        (write_complex, lambda: [torch.randn(9), torch.randn(9, dtype=torch.complex64)]),
+        (write_float8, lambda: [torch.randn(9), torch.randn(9).to(torch.float8_e4m3fn)]),
         (branch, lambda: [torch.randn(9)]),
         (size_from_data, lambda: [torch.randn(9)]),
-        (lambda x, z: z.conj().imag + x.exp(), lambda: [torch.randn(9), torch.randn(9, dtype=torch.complex64)]),
+        (lambda x, z: (z.conj().imag, x.exp()), lambda: [torch.randn(9), torch.randn(9, dtype=torch.complex64)]),
         (lambda x: (x + 1).to(torch.float8_e4m3fn).float() * 2, lambda: [torch.randn(9)]),
-        (lambda x: (x.exp() * 1j).imag + 1, lambda: [torch.randn(9)]),
+        (lambda x: (x.exp() * 1j).logcumsumexp(0).imag + 1, lambda: [torch.randn(9)]),
     ],
 )
 @pytest.mark.parametrize("dynamic", [False, True])

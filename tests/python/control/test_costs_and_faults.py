@@ -158,16 +158,20 @@ def test_ctrl_c_stops_an_endless_loop(saved, tmp_path):
 
 def test_a_region_with_an_unknown_operator_falls_back_whole():
     def f(n, x, y):
-        return repeat(n, lambda i, a: (torch.fft.fft(a).real * y[1:].add_(1).sum(),), x.sin())[0] + 1
+        return (
+            repeat(n, lambda i, a: (torch.linalg.eigvals(a.diag_embed()).real * y[1:].add_(1).sum(),), x.sin())[0] + 1
+        )
 
     given = torch.tensor(2), torch.randn(6), torch.randn(4)
     ours, theirs = ([x.clone() for x in given] for _ in range(2))
-    with pytest.warns(spotweld.FallbackWarning, match=r"higher_order.while_loop .*: it holds aten._fft_r2c"):
+    with pytest.warns(spotweld.FallbackWarning, match=r"higher_order.while_loop .*: it holds aten._?linalg_eig"):
         got = spotweld.capture(f, given)(*ours)
     torch.testing.assert_close((got, ours), (f(*theirs), theirs))
 
 
-@pytest.mark.parametrize("finish", [torch.sum, lambda a: torch.fft.fft(a).abs()], ids=["native", "eager"])
+@pytest.mark.parametrize(
+    "finish", [torch.sum, lambda a: torch.linalg.eigvals(a.diag_embed()).abs()], ids=["native", "eager"]
+)
 def test_a_written_operand_may_have_no_alias(finish):
     def f(x):
         return cond(x.sum() > 0, lambda a, b: finish(a.add_(1) + b), lambda a, b: finish(a), (x[1:], x[:-1]))

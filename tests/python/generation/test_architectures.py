@@ -59,8 +59,10 @@ def test_a_branch_on_data_is_refused_with_its_line():
 
 def test_an_operator_that_does_not_compile_is_refused_with_its_line():
     model = one_layer()
-    model.model.norm.register_forward_hook(lambda module, inputs, output: torch.fft.fft(output).real)
-    with pytest.raises(spotweld.UnsupportedError, match=r"(?s)fft.*test_architectures.py:\d+"):
+    model.model.norm.register_forward_hook(
+        lambda module, inputs, output: torch.linalg.eigvals(output.diag_embed()).real
+    )
+    with pytest.raises(spotweld.UnsupportedError, match=r"(?s)eig.*test_architectures.py:\d+"):
         spotweld.for_generation(model)
 
 

@@ -27,6 +27,9 @@ import spotweld
 spotweld.capture(lambda x: x.logsumexp(0), (torch.randn(4, 4),), fallback=False)
 ```
 
+[Complex numbers and FFTs](signals.md), [linear algebra](linear-algebra.md) and operators whose
+[sizes depend on data](dynamic-shapes.md#sizes-that-depend-on-data) have their own pages.
+
 Each is tested against eager in the dtypes shown, on transposed, strided, expanded and channels-last operands, special
 values and empty tensors. The last column gives the [level of agreement](numerics.md) with eager for float results,
 or several levels if that depends on the arguments.

@@ -29,6 +29,19 @@ ELSEWHERE = {
     "aten._assert_async.default": "operators/test_numbers.py",
     "aten._assert_async.msg": "operators/test_numbers.py",
     "aten._assert_tensor_metadata.default": "operators/test_numbers.py",
+    "aten.unfold_backward.default": "complex/test_fft.py",
+    "spotweld.attend.default": "kernels/test_flex_attention.py",
+    "aten.repeat_interleave.Tensor.length": "operators/test_vision_and_graphs.py",
+}
+# Likewise, by the start of their names.
+FAMILIES_ELSEWHERE = {
+    "complex/test_complex_tensors.py": "_conj conj_physical _neg_view complex. polar. view_as_",
+    "complex/test_fft.py": "_fft_",
+    "linalg/test_factorizations.py": """
+        _linalg_ linalg_cholesky linalg_householder linalg_inv linalg_ldl linalg_lu linalg_matrix_sqrth linalg_pinv
+        linalg_polar linalg_qr linalg_solve cholesky_ geqrf lu_unpack ormqr triangular_solve
+    """,
+    "operators/test_vision_and_graphs.py": "_unique unique_ bincount grouped_nms nms. roi_align _roi_align",
 }
 
 
@@ -56,6 +69,8 @@ def test_every_row_runs_and_every_rule_has_a_row_and_the_manual_lists_them():
 
     covered = set(ELSEWHERE).union(*(names for _, names in surveys.values()))
     covered |= set().union(*map(backward_families.backward_calls, backward_families.FAMILIES))
+    starts = tuple(" ".join(FAMILIES_ELSEWHERE.values()).split())
+    covered |= {name for name in testing.operator_names() if name.partition(".")[2].startswith(starts)}
     covered |= {f"aten.{name}" if "." in name else f"aten.{name}.default" for name in DRAWS}
     assert [
         name

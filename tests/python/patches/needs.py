@@ -140,6 +140,51 @@ def _():
         program(torch.tensor([0, 5]))
 
 
+@needs("istft")
+def _():
+    spectrum = torch.ones(3, 4, dtype=torch.complex64)
+    program = capture(lambda window: torch.istft(spectrum, 4, 2, window=window), torch.ones(4))
+    with pytest.raises(RuntimeError, match="window overlap add min"):
+        program(torch.zeros(4))
+
+
+@needs("unique slices")
+def _():
+    captured_like_eager(lambda x: x.unique(dim=-1), small(2, 30))
+
+
+@needs("lstsq")
+def _():
+    a, b = torch.eye(3, 2), small(3)
+    assert_close(capture(torch.linalg.lstsq, a, b)(a, b), torch.linalg.lstsq(a, b))
+
+
+@needs("saved sparse matrices")
+@torch.enable_grad()
+def _():
+    def f(values):
+        matrix = torch.sparse_coo_tensor(torch.tensor([[0, 1], [1, 1]]), values, (2, 2), check_invariants=False)
+        return torch.autograd.grad(torch.sparse.mm(matrix.coalesce(), torch.ones(2, 3)).sum(), values)
+
+    captured_like_eager(f, torch.ones(2, requires_grad=True))
+
+
+@needs("batched_nms")
+def _():
+    ops = pytest.importorskip("torchvision.ops")
+
+    def f(boxes, scores):
+        return ops.batched_nms(boxes[scores > 0], scores[scores > 0], (scores > 1)[scores > 0].long(), 0.5)
+
+    captured_like_eager(f, torch.rand(9, 4).sort().values, torch.arange(9.0) / 4)
+
+
+@needs("NumPy arguments")
+def _():
+    x = small(3)
+    assert_close(capture(lambda array: torch.from_numpy(array) + 1, x.numpy())(x.numpy()), x + 1)
+
+
 @needs("gradient of index_fill")
 def _():
     index = torch.tensor([0, 2, 0])

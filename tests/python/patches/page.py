@@ -14,8 +14,8 @@ HEADINGS = {
     "In Spotweld's tracer": Stage.TRACER,
     "In AOTAutograd": Stage.AOT | Stage.SHARING,
     "In every trace": Stage.TRACER | Stage.AOT,
-    "While your function runs under `capture`": Stage.CAPTURE,
-    "With dynamic shapes": ~(Stage.TRACER | Stage.AOT | Stage.SHARING | Stage.CAPTURE),
+    "While your function runs under `capture`": Stage.CAPTURE | Stage.ARRAYS,
+    "With dynamic shapes": ~(Stage.TRACER | Stage.AOT | Stage.SHARING | Stage.CAPTURE | Stage.ARRAYS),
 }
 
 

@@ -36,11 +36,11 @@ def listed_places():
                     yield owner, name
 
 
-def test_every_target_exists_and_is_pytorchs():
-    """But for the modules of other libraries' optimisers, which import a function of PyTorch's."""
+def test_every_target_exists_and_is_in_a_tensor_library():
+    """But for the modules that have imported such a function by name."""
     for owner, name in listed_places():
         module = owner.__name__ if isinstance(owner, types.ModuleType) else owner.__module__
-        assert module.split(".")[0] == "torch" or name == "_get_value", (owner, name)
+        assert module.split(".")[0] in ("torch", "numpy") or name in ("_get_value", "batched_nms"), (owner, name)
 
 
 def pytorchs_code():

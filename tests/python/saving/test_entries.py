@@ -100,7 +100,7 @@ def test_bad_arguments_are_named_and_leave_the_file(saved, tmp_path):
     loaded, before = saved(**{"négatif 1": program}), path.read_bytes()
     assert loaded(torch.ones(2)).tolist() == [-1, -1]
     with pytest.warns(spotweld.FallbackWarning):
-        partly_eager = spotweld.capture(lambda x: torch.fft.fft(x).real + 1, (torch.ones(2),))
+        partly_eager = spotweld.capture(lambda x: torch.linalg.eigvals(x.diag_embed()).real + 1, (torch.ones(2),))
     for programs, error, words in [
         ({}, ValueError, "no programs"),
         ([program], TypeError, "not a list"),

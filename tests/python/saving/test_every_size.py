@@ -209,7 +209,7 @@ def test_a_loop_over_a_size_is_refused_soon_with_its_line(saved, tmp_path):
     ("other", "error", "words"),
     [
         (lambda x: x if x.sum() > 0 else -x, spotweld.CaptureError, r"x.sum\(\) > 0.*x.shape\[0\] is 9"),
-        (lambda x: torch.fft.fft(x).real, spotweld.UnsupportedError, r"fft.*x.shape\[0\] is 9"),
+        (lambda x: torch.linalg.eigvals(x.diag_embed()).real, spotweld.UnsupportedError, r"eig.*x.shape\[0\] is 9"),
         (lambda x: (x, x), spotweld.UnsupportedError, "type, length or keys of the result"),
     ],
 )

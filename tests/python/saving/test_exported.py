@@ -179,7 +179,7 @@ def test_batch_norm_in_training_mode_updates_its_statistics(tmp_path):
 def test_a_refusal_names_the_line_that_was_exported(command):
     class Spectrum(nn.Module):
         def forward(self, x):
-            return torch.fft.fft(x).real
+            return torch.linalg.eigvals(x.diag_embed()).real
 
     torch.export.save(export(Spectrum(), (torch.ones(3),)), "f.pt2")
     assert f"test_exported.py:{Spectrum.forward.__code__.co_firstlineno + 1})" in command("f.pt2", fails=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import assert_identical, native, partly_eager
+from programs import assert_identical, native
 
 VIEWS = {
     "narrower": lambda x: x.expand((x.shape[0],)).view(torch.int8),
@@ -26,8 +26,7 @@ def test_as_complex_numbers():
         return x[: x.shape[0] // 2 * 2].view(torch.complex64)
 
     x = torch.randn(9)
-    with pytest.warns(match="eager"):
-        view = partly_eager(f, dynamic=True)(x)
+    view = native(f, dynamic=True)(x)
     assert torch.equal(view, f(x)) and view.data_ptr() == x.data_ptr()
 
 

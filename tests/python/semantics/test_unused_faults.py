@@ -146,7 +146,7 @@ def test_after_a_users_pass():
 
 def test_an_unused_operator_that_runs_in_eager_still_raises():
     def f(x, i):
-        torch.fft.fft(x).index_select(0, i)
+        torch.linalg.eigvals(x.diag_embed()).index_select(0, i)
         return x + 1
 
     with pytest.warns(spotweld.FallbackWarning):

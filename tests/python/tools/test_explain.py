@@ -17,7 +17,7 @@ HOSTILE = "</title></svg><img src=x onerror=alert(1)>\x1b[2J&amp;"
 
 def mixed(x, w):
     hidden = (x @ w).relu()
-    spectrum = torch.fft.rfft(hidden).abs()
+    spectrum = torch.linalg.eigvals(hidden.diag_embed()).abs()
     return spectrum.softmax(-1), hidden.sort().values
 
 
@@ -34,7 +34,7 @@ def test_the_text_tells_lines_work_obstacles_and_fallbacks():
         r"test_explain.py:\d+  hidden = \(x @ w\).relu\(\)",
         r"not fused with \d, which feeds it: a sort runs one element at a time",
         r"not fused with \d, which feeds it: one runs in eager",
-        r"Fell back to eager:\n  aten._fft_r2c.default \(.*test_explain.py:\d+\): ",
+        r"Fell back to eager:\n  aten._?linalg_eig\w*.default \(.*test_explain.py:\d+\): ",
     ):
         assert re.search(expected, text), text
     (product,) = [step for step in steps_of(explanation) if step.name.startswith("dot")]
@@ -76,10 +76,10 @@ def test_a_backward_pass_and_graph_breaks_are_graphs_of_their_own():
 
 
 def test_a_whole_graph_in_eager_is_told_in_every_call():
-    compiled = torch.compile(lambda x: torch.fft.fft(x), backend="spotweld")
-    compiled(torch.ones(4))
-    text = str(spotweld.explain(compiled, torch.ones(4)))
-    assert "nothing ran in a compiled graph" in text and "aten._fft_r2c.default" in text
+    compiled = torch.compile(lambda x: torch.linalg.eigvals(x), backend="spotweld")
+    compiled(torch.eye(4))
+    text = str(spotweld.explain(compiled, torch.eye(4)))
+    assert "nothing ran in a compiled graph" in text and "linalg_eig" in text
 
 
 def test_what_cannot_be_explained(tmp_path):

@@ -18,6 +18,7 @@ from spotweld._base.limits import MAX_VARIANTS
 from spotweld._capture.dynamic_shapes import Hints
 from spotweld._capture.saving.declared import Declared
 from spotweld._capture.saving.draft import Draft
+from spotweld._capture.saving.host_calls import still_refused
 from spotweld._capture.saving.remainder import Remainder
 from spotweld._capture.saving.solver import Box, Point, Undecided, find, holds_at, narrow
 from spotweld._capture.saving.source import Source
@@ -127,9 +128,9 @@ class Coverage:
     def _import(self, hints: Hints, trace: Trace) -> _Region:
         draft = self._draft(hints, trace)
         builder, reason = draft.imported()
-        if builder.refusals:
-            names = sorted({refusal.site.name for refusal in builder.refusals})
-            details = "".join(f"\n  {x}" for x in {x.subject: x for x in describe(builder.refusals)}.values())
+        if refusals := still_refused(builder.refusals):
+            names = sorted({refusal.site.name for refusal in refusals})
+            details = "".join(f"\n  {x}" for x in {x.subject: x for x in describe(refusals)}.values())
             raise UnsupportedError(f"cannot save the program, because it leaves {', '.join(names)} to eager:{details}")
         declared, traced = self.declared, draft.trace.sizes
         conditions, accepted = list(draft.conditions), []

@@ -47,13 +47,20 @@ class Draft:
     def of(source: Source, hints: Hints, trace: Trace) -> "Draft":
         inputs = source.inputs(trace)
         count = len(inputs) - len(trace.lifted)
+        graph, used = copy.deepcopy(trace.module.graph), []
+        nodes = graph.find_nodes(op="placeholder")[count:]
+        for node, (name, path), x in zip(nodes, trace.lifted, inputs[count:], strict=True):
+            if x.layout == torch.strided or node.users:
+                used.append(Used(name, path, x))
+            else:  # The program reads only this sparse matrix's parts.
+                graph.erase_node(node)
         return Draft(
             source,
             hints,
             trace,
-            torch.fx.GraphModule(trace.module, copy.deepcopy(trace.module.graph)),
+            torch.fx.GraphModule(trace.module, graph),
             {k: float(x) for k, x in enumerate(inputs[:count]) if isinstance(x, float)},
-            [Used(name, path, x) for (name, path), x in zip(trace.lifted, inputs[count:], strict=True)],
+            used,
             trace.result,
             trace.input_views,
             list(trace.sizes.conditions),

@@ -14,6 +14,7 @@ from spotweld._capture.state.contents import ALL_ITEMS, CLASS_DICT, is_constant,
 from spotweld._capture.state.execution import Execution
 from spotweld._capture.state.places import ABSENT, Place, store
 from spotweld._capture.state.search import Snapshot, State
+from spotweld._torch.patches.patching import is_switch
 from spotweld._torch.tracing import tracer
 
 # Python and Dynamo leave these on the objects that they meet.
@@ -59,7 +60,7 @@ def _differences(snapshot: Snapshot) -> Iterator[Change]:
             old, new = before.get(key, ABSENT), now.get(key, ABSENT)
             if old is new or is_same(old, new):
                 continue
-            if place.is_namespace and str(key).startswith(_MARKS):
+            if is_switch(old) or (place.is_namespace and str(key).startswith(_MARKS)):
                 before.pop(key) if new is ABSENT else before.update({key: new})
             else:
                 is_in_class = place.parent is not None and place.key is CLASS_DICT
@@ -144,7 +145,7 @@ def forget_patches(state: State) -> None:
         for key in snapshot.followed_items if snapshot.place.is_namespace else ():
             old, now = snapshot.items.get(key), snapshot.place.value.get(key, ABSENT)
             was_wrapped = type(old) is types.FunctionType and getattr(old, "__wrapped__", None) is now
-            if was_wrapped or snapshot.author > Author.LIBRARY:
+            if was_wrapped or is_switch(old) or snapshot.author > Author.LIBRARY:
                 snapshot.items.pop(key, None) if now is ABSENT else snapshot.items.update({key: now})
 
 

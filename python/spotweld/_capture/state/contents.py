@@ -25,6 +25,7 @@ import torch
 from spotweld._base.locations import Author, author_of, author_of_module
 from spotweld._calling.routes import Access
 from spotweld._capture.state.places import ABSENT
+from spotweld._torch.api import sparse
 from spotweld._torch.api.dtensors import LOCAL_TENSOR, is_dtensor_type
 
 _ATOMS = frozenset((bool, int, float, complex, str, bytes, type(None), range, torch.dtype, torch.device))
@@ -96,6 +97,7 @@ ALL_ITEMS = Reading(list, _refill)
 CLASS_DICT = Reading(lambda cls: gc.get_referents(vars(cls))[0], gives_namespace=True, is_guarded=False)  # Held.
 RANDOM_STATE = Reading(_read_random_state, _write_random_state, is_guarded=False)
 _ELEMENTS = Reading(lambda x: (x.dtype.str, x.shape, x.strides, x.tobytes()), _write_elements)
+_SPARSE_PARTS = [Reading(functools.partial(sparse.part_of, position)) for position in range(3)]
 _READINGS: dict[Any, Reading] = {
     type: CLASS_DICT,
     set: Reading(frozenset, _refill),
@@ -199,6 +201,7 @@ def fields_of(value: Any, kind: Kind) -> dict[str | Reading, Any]:
     cls, names = type(value), [*kind.fields, *kind.slots]
     if issubclass(cls, torch.Tensor):
         names += ["requires_grad", *GRADIENT_FIELDS] if value.is_leaf and not value.is_inference() else []
+        names += _SPARSE_PARTS * (sparse.layout_of(value) is not None)
     elif cls is types.FunctionType:
         is_own = author_of(value.__code__.co_filename) is Author.USER
         names = ["__dict__", "__code__", "__defaults__", "__kwdefaults__"] if is_own else []

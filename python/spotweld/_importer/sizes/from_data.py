@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from spotweld._core import Size
+from spotweld._base.nests import leaves
+from spotweld._core import Size, operator_names
 from spotweld._importer.builder import Builder
 from spotweld._importer.propagation import Results
 from spotweld._importer.sites import NUMBER_CHECKS, Site, locate
@@ -16,6 +17,15 @@ from spotweld._torch.api.tensors import is_mask
 from spotweld._torch.patches.shapes import expression
 
 aten = torch.ops.aten
+_MEASURED = frozenset(name.removesuffix(".length") for name in operator_names() if name.endswith(".length"))
+
+
+class _Length(Site):
+    """Gives the length of the first result that its operator would give. Only the compiler has such a call."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.target}.length"
 
 
 def is_used_as_size(node: torch.fx.Node) -> bool:
@@ -83,6 +93,8 @@ class DataSizes:
 
     def prepare(self, site: Site, traced: Any, may_read: bool) -> None:
         """Finds the sizes of the site's result, where they follow from its operands."""
+        if may_read and site.name in _MEASURED:
+            self._measure(site, leaves(traced)[0])
         if not host.is_native(traced) or not all(isinstance(x, TensorValue) for x in site.operands):
             return
         if site.target in (aten.slice.Tensor, aten.select.int):
@@ -97,6 +109,18 @@ class DataSizes:
             indices = [(dim, index) for dim, index in enumerate(site.args[1]) if index is not None]
             if len(indices) == 1 and is_mask(indices[0][1].fake):
                 self._count(indices[0][1], traced.shape[indices[0][0]], site)
+
+    def _measure(self, site: Site, traced: torch.Tensor) -> None:
+        """If the compiler refuses, eager runs the operator, and `adopt` finds the size."""
+        dim = site.arguments.get("dim") or 0
+        if site.arguments.get("output_size") is not None or not symints.symbols(traced.shape[dim]):
+            return
+        fake = self._builder.propagator.fakes.make(torch.int64, (), (), 0)
+        length = self._builder.add_native(
+            _Length(site.target, site.args, site.kwargs, site.stack), Results([fake], [fake], [-1])
+        )
+        if not isinstance(length, str):
+            self.read(Value(length[0], None), traced.shape[dim], site)
 
     def _count(self, mask: Value, number: int | torch.SymInt, site: Site) -> None:
         fake = self._builder.propagator.fakes.make(torch.int64, (), (), 0)

@@ -57,7 +57,8 @@ _OUTGROWN = ("one_hot", "compiling flag")
 def may_lack(target: str) -> bool:
     """Whether this PyTorch is expected to do without a patch's target. Any other missing target is an error."""
     is_unbuilt = "_distributed_c10d" in target and not torch.distributed.is_available()
-    return is_unbuilt or (IS_OLDER and _OPTIONAL.fullmatch(target) is not None)
+    is_unused = target.startswith("torchvision.")  # It is not imported for a patch's sake.
+    return is_unbuilt or is_unused or (IS_OLDER and _OPTIONAL.fullmatch(target) is not None)
 
 
 def is_for_older(patch: str) -> bool:

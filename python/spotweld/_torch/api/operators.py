@@ -28,6 +28,7 @@ _ENUMERATIONS: dict[str, list[Any]] = {
     "MemoryFormat": [torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d],
     "Layout": [torch.strided],
 }
+_OWN_NAMESPACES = ("aten", "prims", "inductor", "profiler", "sparse", "spotweld")
 
 
 def is_operator(target: object) -> bool:
@@ -66,6 +67,16 @@ def bind(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 
 def mutates(target: Any) -> bool:
     return is_operator(target) and bool(target._schema.is_mutable)
+
+
+def is_built_in(op: Operator) -> bool:
+    """Whether it is PyTorch's or Spotweld's own, and so no user's to implement."""
+    return op.namespace.startswith(("_", "c10d", "mkl", "onednn", "quantized")) or op.namespace in _OWN_NAMESPACES
+
+
+def returns_new_tensors(op: Operator) -> bool:
+    """And nothing else."""
+    return all(x.alias_info is None and str(x.type) in ("Tensor", "List[Tensor]") for x in op._schema.returns)
 
 
 def written_arguments(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch.utils._pytree as pytree
 
+from spotweld._torch.api import block_masks
+
 flatten: Callable[[Any], tuple[list[Any], Any]] = pytree.tree_flatten
 unflatten: Callable[[list[Any], Any], Any] = pytree.tree_unflatten
 
@@ -16,6 +18,8 @@ class Container(NamedTuple):
 
 
 def registered_container(cls: type) -> Container | None:
+    if block_masks.is_block_mask(cls):
+        return Container(block_masks.flatten, block_masks.unflatten, lambda _: None)
     node = pytree.SUPPORTED_NODES.get(cls)
     if node is None:
         return None

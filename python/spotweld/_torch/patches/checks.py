@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from spotweld._torch.api.operators import is_higher_order, is_operator
+from spotweld._torch.api.operators import Operator, bind, is_higher_order, is_operator
 from spotweld._torch.api.symints import has_example
 
 aten = torch.ops.aten
@@ -16,9 +16,11 @@ _CHECK_INDICES = """
     scatter_reduce take multi_margin_loss multilabel_margin_loss_forward nll_loss2d_forward nll_loss_forward
 """
 _CHECK_VALUES = """
-    _assert_async _ctc_loss _linalg_check_errors bernoulli binary_cross_entropy bincount cholesky histc histogram
-    masked_scatter multinomial normal poisson repeat_interleave segment_reduce
+    _assert_async _ctc_loss _linalg_check_errors _linalg_eigh _linalg_svd bernoulli binary_cross_entropy bincount
+    cholesky cholesky_inverse histc histogram linalg_pinv masked_scatter multinomial normal poisson repeat_interleave
+    segment_reduce
 """
+_LEAST_ENVELOPE = 1e-11  # Of the overlapping windows' squares, as in eager.
 _CHECKING = frozenset(f"aten::{name}" for name in (_CHECK_INDICES + _CHECK_VALUES).split())
 _DIVIDING = frozenset(f"aten::{name}" for name in ("div", "floor_divide", "fmod", "remainder"))
 
@@ -70,6 +72,23 @@ def one_hot(_op: object, labels: torch.Tensor, num_classes: Any = -1) -> torch.T
     aten._assert_async.msg((labels >= 0).all(), "Class values must be non-negative.")
     aten._assert_async.msg((labels < num_classes).all(), "Class values must be smaller than num_classes.")
     return (labels.unsqueeze(-1) == torch.arange(num_classes, device=labels.device)).to(torch.int64)
+
+
+def istft(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own, with eager's check that the windows leave no gap in the signal."""
+    result = torch._refs.istft(*args, **kwargs)
+    given = bind(op, args, kwargs)
+    spectrum, size, window, length = given["self"], given["n_fft"], given["window"], given["length"]
+    hop = size // 4 if given["hop_length"] is None else given["hop_length"]
+    width = size if given["win_length"] is None else given["win_length"]
+    squares = spectrum.new_ones(width, dtype=torch.float32) if window is None else window.detach().pow(2)
+    squares = aten.constant_pad_nd(squares, ((size - width) // 2, (size - width + 1) // 2))
+    frames = spectrum.shape[-1]
+    whole, margin = size + hop * (frames - 1), size // 2 * given["center"]
+    envelope = aten.unfold_backward(squares.expand(frames, size), [whole], 0, size, hop)
+    end = whole - margin if length is None else torch.sym_min(margin + length, whole)
+    aten._assert_async.msg(~(envelope[margin:end].abs() < _LEAST_ENVELOPE).any(), "istft: window overlap add min")
+    return result
 
 
 def is_unused_check(node: torch.fx.Node) -> bool:

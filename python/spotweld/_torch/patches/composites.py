@@ -1,11 +1,12 @@
-"""Chooses the operators that a trace writes interpolations with."""
+"""Chooses the operators that a trace writes interpolations and `unique` with."""
 
 from typing import Any
 
 import torch
 import torch._decomp
 
-from spotweld._torch.api.operators import Operator
+from spotweld._torch.api.operators import Operator, bind
+from spotweld._torch.patches.patching import AUTOGRAD
 
 
 def resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
@@ -15,3 +16,13 @@ def resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
     if isinstance(image.shape[0], int) and image.shape[0] == 0:  # Eager takes an empty batch, but fake tensors fail.
         return image.new_empty(0, image.shape[1], *size)
     return op.overloadpacket.default(image, size, *flags, *(scales or ()))
+
+
+def unique_slices(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    """Eager moves the dimension to the front, and back."""
+    arguments = bind(op, args, kwargs)
+    if not (dim := arguments["dim"]):
+        return op._op_dk(AUTOGRAD, *args, **kwargs)
+    arguments |= {"self": arguments["self"].movedim(dim, 0), "dim": 0}
+    values, inverse, counts = op._op_dk(AUTOGRAD, *arguments.values())
+    return values.movedim(0, dim), inverse, counts

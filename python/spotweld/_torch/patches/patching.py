@@ -38,6 +38,7 @@ class Stage(enum.Flag):
     AOT = enum.auto()  # AOTAutograd runs.
     SHARING = enum.auto()  # It runs again, for arguments that share memory.
     CAPTURE = enum.auto()  # The function that was given to `capture` runs.
+    ARRAYS = enum.auto()  # It has NumPy arrays among its arguments.
     SIZES = enum.auto()  # The tracer has symbolic sizes.
     SMALL_SIZES = enum.auto()  # They may be 0 or 1.
     IMPORT = enum.auto()  # The importer runs operators on symbolic sizes.
@@ -84,6 +85,11 @@ class _ForThread:
 
     def __delitem__(self, key: Any) -> None:
         del self._chosen()[key]
+
+
+def is_switch(value: object) -> bool:
+    """Whether a patch has put it in its target's place."""
+    return type(value) is _ForThread
 
 
 def _stored(owner: Any, name: str) -> Any:

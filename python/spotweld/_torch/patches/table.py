@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from spotweld._torch.api import frames
+from spotweld._torch.api import frames, numpy_arrays, sparse
 from spotweld._torch.distributed import process_groups
 from spotweld._torch.patches import (
     attention,
@@ -18,12 +18,14 @@ from spotweld._torch.patches import (
     checks,
     composites,
     custom_operators,
+    detection,
     draws,
     fast_recording,
     functional_bodies,
     generic_scan,
     gradients,
     inference_mode,
+    least_squares,
     optimizers,
     plain_numbers,
     recurrences,
@@ -117,6 +119,12 @@ TABLE = [
         Kernel(f"{_ATEN}.scaled_dot_product_attention.default", attention.attend, [COMPOSITE]),
     ),
     Patch(
+        "istft",
+        _EVERY_TRACE,
+        "It would divide by zero where its windows leave a gap, and not raise.",
+        Kernel(f"{_ATEN}.istft.default", checks.istft, [COMPOSITE]),
+    ),
+    Patch(
         "interpolation",
         _EVERY_TRACE,
         "It would become gathers, whose rounding and strides are not eager's.",
@@ -165,6 +173,12 @@ TABLE = [
         _EVERY_TRACE,
         "The result's size would be bounded by the input's size before broadcasting.",
         Kernel(f"{_ATEN}.masked_select.default", gradients.masked_select, [AUTOGRAD]),
+    ),
+    Patch(
+        "unique slices",
+        _EVERY_TRACE,
+        "Along any dimension but the first, the result would lack eager's strides, and along -1 its shape.",
+        Kernel(f"{_ATEN}.unique_{{dim,consecutive}}.default", composites.unique_slices, [AUTOGRAD]),
     ),
     Patch(
         "gradient of while_loop",
@@ -378,6 +392,31 @@ TABLE = [
         "Dynamo interprets the bodies of control flow, and the Python state that they read needs guards too.",
         Wrap("torch._dynamo.convert_frame.CatchErrorsWrapper.__call__", frames.compile_unseen),
         Wrap("torch._dynamo.symbolic_convert.InstructionTranslatorBase.run", frames.note_interpreted),
+    ),
+    Patch(
+        "lstsq",
+        Stage.CAPTURE,
+        "Fake tensors cannot run it.",
+        Kernel(f"{_ATEN}.linalg_lstsq.default", least_squares.solve, [AUTOGRAD]),
+    ),
+    Patch(
+        "saved sparse matrices",
+        Stage.CAPTURE,
+        "Fake tensors would fail when autograd saves a sparse matrix.",
+        Override(f"{_FAKE}.dispatch", FakeMode.operators, sparse.copy_for_alias),
+    ),
+    Patch(
+        "batched_nms",
+        Stage.CAPTURE,
+        "torchvision's function branches on the number of boxes, which data often decides, and loops over classes.",
+        Wrap("torchvision.ops.boxes.batched_nms", detection.batched_nms, detection.importers),
+    ),
+    Patch(
+        "NumPy arguments",
+        Stage.ARRAYS,
+        "These would refuse what stands for an array in the trace. They change only if an argument is an array.",
+        Wrap("torch.from_numpy", numpy_arrays.from_numpy),
+        Wrap("numpy.{array,asarray,ascontiguousarray}", numpy_arrays.convert),
     ),
     # Symbolic sizes.
     Patch(

@@ -90,6 +90,18 @@ def _as_a_whole_graph() -> contextlib.AbstractContextManager[object]:
     return torch._guards.TracingContext.patch(fakify_first_call=False)
 
 
+def _expect_resolved(module: torch.fx.GraphModule) -> list[int]:
+    """The arguments of a backward graph that may be conjugated or negated lazily. The caller must resolve them."""
+    positions = []
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if isinstance(traced := node.meta.get("val"), torch.Tensor):
+            is_lazy = traced.is_conj() or traced.is_neg()
+            positions += [position] * (is_lazy or node.name.startswith("tangents"))
+            if is_lazy:
+                node.meta["val"] = traced.resolve_conj().resolve_neg()
+    return positions
+
+
 def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """Tells AOTAutograd that it takes its arguments as a list."""
     function._boxed_call = True  # type: ignore[attr-defined]
@@ -125,10 +137,14 @@ def functionalize(
 
     @hidden_from_dynamo
     def backward(functional: torch.fx.GraphModule, _examples: object) -> Callable[..., Any]:
+        lazy = _expect_resolved(functional)
         compiled: dict[AutocastState, Any] = {(): compiler(FunctionalGraph(functional))}
 
         @hidden_from_dynamo
         def boxed(arguments: list[Any]) -> Any:
+            for position in lazy:
+                if arguments[position] is not None:
+                    arguments[position] = arguments[position].resolve_conj().resolve_neg()
             if (state := autocast_state()) not in compiled:
                 with_casts = under_autocast(functional)
                 compiled[state] = compiled[()] if with_casts is None else compiler(FunctionalGraph(with_casts))

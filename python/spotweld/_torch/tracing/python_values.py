@@ -14,13 +14,16 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from spotweld._base.nests import leaves, map_leaves
 from spotweld._torch.api.fakes import Untraceable
+from spotweld._torch.api.numpy_arrays import TracedArray
 from spotweld._torch.api.symints import Symbolic
 from spotweld._torch.patches.patching import Stage
 from spotweld._torch.patches.plain_numbers import PlainNumbers, ReadsData, is_pytorchs
 from spotweld._torch.patches.shapes import floats_beside_sizes
 from spotweld._torch.patches.table import patched
 from spotweld._torch.tracing.layout_questions import QUESTIONS, LayoutQuestions
+from spotweld._torch.tracing.sparse_products import SparseProducts
 from spotweld._torch.tracing.tracer import Input, Tracer
 
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
@@ -49,14 +52,16 @@ def _needs_operators(data: Any) -> bool:
 
 
 class PythonValues(TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, takes_arrays: bool = False) -> None:
         super().__init__()
+        self._stages = Stage.CAPTURE | Stage.ARRAYS if takes_arrays else Stage.CAPTURE
         self.uses_gradients = False  # Whether it ran a backward pass or touched a `.grad`.
         self.reads_requires_grad = False
         self.seen: set[int] = set()  # The ids of all that PyTorch's functions were given.
         self.layouts = LayoutQuestions()
         self.numbers = PlainNumbers()
         self._tracer = tracer
+        self._sparse = SparseProducts(lambda x: id(x) in tracer.lifted and tracer.lifted[id(x)].input.is_written)
         self._floats: dict[Any, int] = {}  # The position of each float argument among the inputs, by its symbol.
         self._branching: set[Any] = set()
         self._guards = tracer.shape_env.guards
@@ -65,7 +70,7 @@ class PythonValues(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         """Around the user's function."""
         try:
-            with patched(Stage.CAPTURE, self.numbers), self, self._tracer.shape_env.guarding_errors():
+            with patched(self._stages, self.numbers), self, self._tracer.shape_env.guarding_errors():
                 yield
         finally:
             self.numbers.shadows.show(False)
@@ -142,11 +147,24 @@ class PythonValues(TorchFunctionMode):
             exported.flags.writeable = False
         return exported
 
+    def _as_array(self, tensor: torch.Tensor, force: bool = False) -> TracedArray | None:
+        """None if Python may have its values, or if eager would refuse."""
+        if not force and (not tensor.is_cpu or (tensor.requires_grad and torch.is_grad_enabled())):
+            return None
+        known, traced = self._tracer.known, tensor.detach().cpu()
+        has_values = known is not None and known.of(traced) is not NotImplemented
+        return None if has_values or tensor.dtype is torch.bfloat16 else TracedArray(traced)
+
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.seen.update(map(id, (*args, *kwargs.values())))
         self.reads_requires_grad |= getattr(func, "__self__", func) in _REQUIRES_GRAD
         if getattr(func, "__self__", None) is torch.Tensor.data and len(args) == 2:
             raise Untraceable("it assigns to a tensor's .data; use copy_ instead")
+        if Stage.ARRAYS in self._stages:
+            if func is torch.Tensor.numpy and (array := self._as_array(args[0], **kwargs)) is not None:
+                return array
+            if func in (*_FROM_DATA, torch.Tensor.__getitem__) and any(type(x) is TracedArray for x in leaves(args)):
+                args = map_leaves(lambda x: x.tensor.detach() if type(x) is TracedArray else x, args)
         if func in _EXPORTS or (func is torch.Tensor.tolist and args[0].numel() > _MAX_LISTED):
             return self._export(func, args, kwargs)
         # These would read memory without the dispatcher.
@@ -157,6 +175,9 @@ class PythonValues(TorchFunctionMode):
         if func in _FROM_DATA and args and _needs_operators(args[0]):
             return torch._refs.tensor(*args, **{name: x for name, x in kwargs.items() if name != "copy"})
         self.uses_gradients |= func in _BACKWARD or getattr(func, "__self__", None) is torch.Tensor.grad
+        if (product := self._sparse.replace(func, args, kwargs)) is not None:
+            return product
         result = func(*args, **kwargs)
+        self._sparse.note(func, args, kwargs, result)
         self.layouts.note_call(func, args, kwargs, result)
         return result

@@ -31,8 +31,8 @@ from spotweld._torch.tracing.lifting import Lifting
 from spotweld._torch.tracing.shape_environment import ShapeEnvironment
 
 aten = torch.ops.aten
-# Forward-mode gradients ask these. The trace has the answer, and guards on any sizes that it rests on.
-_SHAPE_QUESTIONS = (aten.is_same_size.default, aten._has_same_storage_numel.default)
+# Forward-mode gradients and sparse tensors ask these. The trace has the answer, and guards on any sizes behind it.
+_SHAPE_QUESTIONS = (aten.is_same_size.default, aten._has_same_storage_numel.default, aten.is_coalesced.default)
 
 
 @dataclasses.dataclass(eq=False)
