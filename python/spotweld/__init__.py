@@ -18,6 +18,7 @@ from spotweld._calling.program import Program
 from spotweld._graph.dumping import dump_graphs
 from spotweld._graph.graph import Graph, Node, Value
 from spotweld._graph.schema import Schema
+from spotweld._runtime import functions as _functions
 from spotweld._runtime import loaded_program as _loaded_program
 from spotweld._runtime.loaded_program import Module, Session
 from spotweld._tools.explain.explanation import Explanation
@@ -45,6 +46,7 @@ __all__ = [
     "for_generation",
     "load",
     "register_decomposition",
+    "register_function",
     "save",
 ]
 
@@ -83,15 +85,18 @@ def save(
     captured_program.save(path, programs, targets, {} if attachments is None else attachments)
 
 
-def for_generation(model: _Any, max_length: int | None = None, *, example: _Any = None, **options: _Any) -> _Any:
+def for_generation(
+    model: _Any, max_length: int | None = None, *, example: _Any = None, preprocess: _Any = None, **options: _Any
+) -> _Any:
     """Compiles a transformers model for every prompt and batch. The result has its `generate`, and saves as one file.
 
     `max_length` bounds a prompt together with its answer; by default it is the model's own limit. `options` are those
     of `capture`. `example` is an encoder's input, for a model whose configuration does not give that shape.
+    `preprocess` is compiled in front of the encoder, and `example` is then its input.
     """
     from spotweld._generation import model as generation
 
-    return generation.for_generation(model, max_length, example, options)
+    return generation.for_generation(model, max_length, example, preprocess, options)
 
 
 def register_decomposition(operator: _Any, function: _Any = None) -> _Any:
@@ -105,6 +110,20 @@ def register_decomposition(operator: _Any, function: _Any = None) -> _Any:
 
     def register(function: _Any) -> _Any:
         custom_operators.register(overload, function)
+        return function
+
+    return register if function is None else register(function)
+
+
+def register_function(name: str, function: _Any = None) -> _Any:
+    """Has loaded programs call `function` for the custom operator of that name, such as "mine::softsign".
+
+    It takes the operator's arguments in order, and returns its results. Without `function`, this is a decorator.
+    """
+    _functions.check_name(name)
+
+    def register(function: _Any) -> _Any:
+        _functions.register(name, function)
         return function
 
     return register if function is None else register(function)

@@ -12,17 +12,16 @@ _METHODS = ("assistant_", "num_assistant_", "cache_", "max_cache_", "compile_", 
 _DECODER_PROMPT = ("forced_decoder_ids", "language", "task", "lang_to_id", "task_to_id", "no_timestamps_token_id")
 
 
-def _settings(model: Any) -> dict[str, Any]:
+def settings_of(model: Any) -> dict[str, Any]:
     """Entries that are no settings of transformers' are data for a model's own `generate`."""
     known = {*vars(transformers.GenerationConfig()), *_DECODER_PROMPT * model.config.is_encoder_decoder}
     given = generating.settings_in(model.generation_config)
     return {name: value for name, value in given.items() if name in known and not name.startswith(_METHODS)}
 
 
-def _returns_prompt(model: Any, source: str | None) -> bool:
+def returns_prompt(model: Any, source: str | None) -> bool:
     """A model of speech with a `generate` of its own returns only the text."""
-    original: Any = type(model).__bases__[-1]
-    return source != "input_features" or original.generate is generation.GenerationMixin.generate
+    return source != "input_features" or type(model).generate is generation.GenerationMixin.generate
 
 
 def _tokenizer_files(given: Any) -> dict[str, bytes]:
@@ -44,8 +43,5 @@ def _tokenizer_files(given: Any) -> dict[str, bytes]:
 
 def for_file(model: Any, description: dict[str, Any], tokenizer: Any) -> dict[str, bytes]:
     files = {} if tokenizer is None else _tokenizer_files(tokenizer)
-    whole = description | {
-        "settings": _settings(model),
-        "returns_prompt": _returns_prompt(model, description["source"]),
-    }
+    whole = description | {"settings": settings_of(model)}
     return {generating.DESCRIPTION: generating.to_json(whole).encode()} | files

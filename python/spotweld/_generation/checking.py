@@ -34,8 +34,7 @@ def check_steps(model: Any, steps: Steps) -> bool:
     given = {f"{prefix}input_ids": tokens, f"{prefix}attention_mask": mask.long(), "use_cache": False}
     memory = [x.repeat_interleave(2, 0) for x in steps.memory]
     if (source := steps.source) is not None:
-        rows = (x.repeat_interleave(2, 0) for x in source.example())
-        given |= dict(zip((source.name, "attention_mask"), rows, strict=False))
+        given |= source.for_encoder(*(x.repeat_interleave(2, 0) for x in source.example()))
     want = reference(**given, return_dict=True).logits
 
     positions = torch.arange(_TOKENS).repeat(2, 1)

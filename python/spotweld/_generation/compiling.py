@@ -16,10 +16,11 @@ from spotweld._base.options import Options, parse_options, read_environment
 from spotweld._capture import captured_program
 from spotweld._capture.saving.writing import check_targets
 from spotweld._compile import program_cache
+from spotweld._generation import attachments
 from spotweld._generation.checking import check_steps
 from spotweld._generation.lengths import choose_length
 from spotweld._generation.samples import calibration_for
-from spotweld._generation.sources import source_of
+from spotweld._generation.sources import SourceForm
 from spotweld._generation.steps import CHUNK, Steps
 from spotweld._runtime import contents
 from spotweld._runtime.generating import DESCRIPTION, to_json
@@ -81,12 +82,11 @@ def _naming(model: Any) -> Iterator[None]:
         ) from error
 
 
-def compile_model(model: Any, length: int | None, example: Any, options: Mapping[str, Any]) -> Compiled:
+def compile_model(model: Any, length: int | None, source: SourceForm | None, options: Mapping[str, Any]) -> Compiled:
     common = {name: value for name, value in options.items() if name not in ("mode", "calibration")}
     chosen = parse_options(common, options.get("mode"))
     if options.get("freeze") is False:
         raise ValueError("for_generation compiles the weights in as they are now, so it cannot go with freeze=False")
-    source = source_of(model, example)
     with torch.inference_mode(False), torch.no_grad(), progress.doing("preparing"), _naming(model):
         steps = Steps(model, source, halves_cache=chosen.quantize is not None)
         max_length = choose_length(model, steps, length)
@@ -103,6 +103,11 @@ def compile_model(model: Any, length: int | None, example: Any, options: Mapping
         file.entries = [_specialized(entry, source is not None) for entry in file.entries]
         description = {"version": 1, "source": source and source.name, "positions_skip_padding": skips_padding}
         description["ignores_source_mask"] = steps.ignores_source_mask()
+        description["returns_prompt"] = attachments.returns_prompt(model, None if source is None else source.name)
         compiling = Options(cache=chosen.cache)
-        native = file.compile({DESCRIPTION: to_json(description).encode()}, compiling)
+        # Without transformers' own `generate` in front of it, the runtime needs the model's settings.
+        attached = {DESCRIPTION: to_json(description).encode()}
+        if source is not None and source.preprocess is not None:
+            attached = attachments.for_file(model, description, None)
+        native = file.compile(attached, compiling)
     return Compiled(native, compiling, description)

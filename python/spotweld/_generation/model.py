@@ -19,6 +19,7 @@ from spotweld._base.errors import UnsupportedError
 from spotweld._generation import attachments
 from spotweld._generation.compiling import Compiled, compile_model
 from spotweld._generation.library import ModelOutput, generation, outputs, transformers
+from spotweld._generation.sources import source_of
 from spotweld._generation.steps import copy_with
 from spotweld._generation.translation import translate
 from spotweld._runtime import generating
@@ -225,10 +226,19 @@ class _EncoderDecoder(CompiledModel):
         return _Encoder(str(self._generator.source))
 
 
+class _WithPreprocessing(_EncoderDecoder):
+    @hidden_from_dynamo
+    def generate(self, inputs: Any = None, generation_config: Any = None, streamer: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As a loaded file's, since the model's own would take the input for its features."""
+        own = attachments.settings_of(self) if generation_config is None else {}
+        changed = {name: value for name, value in own.items() if value != self._generator.settings.get(name)}
+        return self._generator.generate(inputs, streamer, generation_config, changed | kwargs)
+
+
 @functools.cache
-def _compiled_class(original: type, has_encoder: bool) -> type:
+def _compiled_class(original: type, base: type) -> type:
     """Pipelines go by the name."""
-    return type(original.__name__, (_EncoderDecoder if has_encoder else _Decoder, original), {"__module__": __name__})
+    return type(original.__name__, (base, original), {"__module__": __name__})
 
 
 def _without_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -249,12 +259,14 @@ def _check_model(model: Any) -> None:
 
 
 @hidden_from_dynamo
-def for_generation(model: Any, max_length: int | None, example: Any, options: dict[str, Any]) -> Any:
+def for_generation(model: Any, max_length: int | None, example: Any, preprocess: Any, options: dict[str, Any]) -> Any:
     model = uncompiled(model)
     _check_model(model)
-    compiled = compile_model(model, max_length, example, options)
+    source = source_of(model, example, preprocess)
+    compiled = compile_model(model, max_length, source, options)
     result = copy_with(model, _without_memory)
-    result.__class__ = _compiled_class(model.__class__, bool(model.config.is_encoder_decoder))
+    base = _Decoder if source is None else _EncoderDecoder if preprocess is None else _WithPreprocessing
+    result.__class__ = _compiled_class(model.__class__, base)
     vars(result).pop("forward", None)
     for hooks in (result._forward_pre_hooks, result._forward_hooks):  # They are in the trace.
         hooks.clear()

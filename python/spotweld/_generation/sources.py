@@ -23,6 +23,11 @@ class SourceForm:
     dtype: torch.dtype
     shape: tuple[int, ...]
     has_mask: bool
+    preprocess: Callable[[torch.Tensor], torch.Tensor] | None = None  # From this input to the encoder's own.
+
+    def for_encoder(self, source: torch.Tensor, *mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        own = source if self.preprocess is None else self.preprocess(source)
+        return dict(zip((self.name, "attention_mask"), (own, *mask), strict=False))
 
     @functools.cached_property
     def _length(self) -> Any:
@@ -30,7 +35,7 @@ class SourceForm:
 
     def example(self) -> tuple[torch.Tensor, ...]:
         if not self.has_mask:
-            return (torch.linspace(-1, 1, math.prod(self.shape), dtype=self.dtype).view(1, *self.shape),)
+            return (torch.linspace(-1, 1, math.prod(self.shape)).to(self.dtype).view(1, *self.shape),)
         return torch.arange(self.shape[0])[None] % 3, torch.ones(1, *self.shape, dtype=torch.bool)
 
     def marks(self) -> tuple[Any, ...]:
@@ -54,7 +59,13 @@ def _usual_shape(name: str, encoder: Any) -> tuple[int, ...] | None:
     return None
 
 
-def source_of(model: Any, example: torch.Tensor | None) -> SourceForm | None:
+def source_of(model: Any, example: torch.Tensor | None, preprocess: Any) -> SourceForm | None:
+    if preprocess is not None:
+        if not model.config.is_encoder_decoder or model.main_input_name == "input_ids":
+            raise ValueError("preprocess= makes the features or images for an encoder, and this model takes tokens")
+        if not callable(preprocess) or not isinstance(example, torch.Tensor) or example.dim() < 2:
+            raise TypeError("preprocess must be a function, and example= a batch of what it takes, as a tensor")
+        return SourceForm(model.main_input_name, example.dtype, tuple(example.shape[1:]), False, preprocess)
     if not model.config.is_encoder_decoder:
         if example is not None:
             raise ValueError("example= is the input of an encoder, and this model has none")

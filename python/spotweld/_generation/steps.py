@@ -82,8 +82,7 @@ class Steps:
 
     def _run_encoder(self, source: torch.Tensor, *mask: torch.Tensor) -> Any:
         assert self.source is not None
-        given = {self.source.name: source} | ({"attention_mask": mask[0]} if mask else {})
-        return self.model.get_encoder()(**given, return_dict=True)
+        return self.model.get_encoder()(**self.source.for_encoder(source, *mask), return_dict=True)
 
     def _memory_of(self, encoded: torch.Tensor, *mask: torch.Tensor) -> list[torch.Tensor]:
         """The decoder computes cross-attention's keys and values in its first call. The compiler drops the rest."""
@@ -103,7 +102,7 @@ class Steps:
 
     def ignores_source_mask(self) -> bool:
         """For features, whose mask is not compiled in. That is right only if the encoder makes nothing of it."""
-        if self.source is None or self.source.has_mask:
+        if self.source is None or self.source.has_mask or self.source.preprocess is not None:
             return False
         (features,) = self.source.example()
         try:

@@ -96,7 +96,7 @@ def _compile_pretrained(arguments: argparse.Namespace, output: Path) -> None:
     with progress.doing(f"reading {arguments.model!r}"):
         model, tokenizer = pretrained.load(arguments.model, arguments.dtype or (arguments.quantize and "float32"))
     options = {"quantize": arguments.quantize, "calibration": False if arguments.no_calibration else None}
-    compiled = for_generation(model, arguments.max_length, None, options)
+    compiled = for_generation(model, arguments.max_length, None, None, options)
     del model
     compiled.save(output, arguments.targets, tokenizer=tokenizer)
     if tokenizer is None:

@@ -103,6 +103,20 @@ def test_an_example_gives_the_shape_of_other_features_and_their_mask_is_never_ig
     assert torch.equal(speech[1].generate(**settings), speech[0].generate(**settings))
 
 
+def test_a_front_end_is_compiled_in_front_of_the_encoder(speech, tmp_path):
+    def features(audio):
+        return torch.stft(audio, 14, 4, window=torch.hann_window(14), return_complex=True)[..., :24].abs().log1p()
+
+    model, audio, settings = speech[0], torch.randn(2, 96), {"language": "de", "max_new_tokens": 7}
+    compiled = spotweld.for_generation(model, max_length=40, example=audio, preprocess=features)
+    compiled.save(tmp_path / "f.weld", ["avx2"])
+    want = model.generate(features(audio), **settings).tolist()
+    assert compiled.generate(audio, **settings).tolist() == want
+    assert spotweld.load(tmp_path / "f.weld").generate(audio.numpy(), **settings).tolist() == want
+    with pytest.raises(TypeError, match="example="):
+        spotweld.for_generation(model, preprocess=features)
+
+
 def test_each_mistake_is_named(text, speech):
     features = torch.zeros(1, 8, 24)
     for act, message in [
