@@ -21,6 +21,7 @@ Rules make_rules() {
   add_activation_rules(rules);
   add_arithmetic_rules(rules);
   add_assembly_rules(rules);
+  add_attention_rules(rules);
   add_convolution_rules(rules);
   add_creation_rules(rules);
   add_detection_rules(rules);

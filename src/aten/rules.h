@@ -59,6 +59,7 @@ void require_same_dtype(const Tensor& a, const Tensor& b);
 void add_activation_rules(Rules& rules);
 void add_arithmetic_rules(Rules& rules);
 void add_assembly_rules(Rules& rules);
+void add_attention_rules(Rules& rules);
 void add_convolution_rules(Rules& rules);
 void add_creation_rules(Rules& rules);
 void add_detection_rules(Rules& rules);

@@ -1,5 +1,6 @@
 // PyTorch writes `cache[layer, :, i] = x` as an update of a view, which is then put back between the other slices.
-// Taken literally, that copies all of the cache.
+// Taken literally, that copies all of the cache. So does a write through a reshaping view, and each `out[i] = x` of a
+// loop.
 #include <algorithm>
 #include <set>
 
@@ -8,6 +9,12 @@
 
 namespace spotweld {
 namespace {
+
+// Updates of one tensor in a row. Fewer fuse with their readers, or become one kernel for each part.
+constexpr int kMinChain = 4;
+// A reshaped tensor's elements for each one that is updated. That scatter is serial, where a copy has threads and
+// vectors.
+constexpr int64_t kMinElementsPerUpdate = 8;
 
 size_t position_of_input(const Graph& graph, Value value) {
   return std::ranges::find(graph.inputs(), value, &Input::value) - graph.inputs().begin();
@@ -48,9 +55,10 @@ class Updater {
  public:
   Updater(Builder& builder, Value base) : builder_(builder), base_(base), result_(base) {}
 
-  // The base with the parts in place of its elements, if some of those are what they replace.
-  std::optional<Value> run(const std::vector<Value>& parts, int axis) {
-    put_parts(parts, axis, dims_of(builder_.shape(base_)));
+  // The base with the parts in place of its elements, if some of those are what they replace. Element d of the joined
+  // parts goes to at(d).
+  std::optional<Value> run(const std::vector<Value>& parts, int axis, const Coords& at) {
+    put_parts(parts, axis, at);
     return kept_ ? std::optional(result_) : std::nullopt;
   }
 
@@ -119,20 +127,126 @@ class Updater {
   bool kept_ = false;
 };
 
+// The tensors of this shape that the Concat's first and last parts are views of.
+std::vector<Value> bases_of(const Graph& graph, const std::vector<Value>& parts, const Shape& shape) {
+  std::vector<Value> bases;
+  for (const Value part : {parts.front(), parts.back()}) {
+    const Op* view = graph.producer(part);
+    if (view != nullptr && view->is<op::View>() && graph.type(view->operands[0]).shape == shape)
+      bases.push_back(view->operands[0]);
+  }
+  return bases;
+}
+
+// For each value, whether it is one of a long chain of Concats, each made of the one before.
+std::vector<bool> find_chains(const Graph& graph) {
+  std::vector<int> lengths(graph.value_count());
+  std::vector<std::pair<Value, Value>> links;
+  for (const Op& op : graph.ops()) {
+    if (!op.is<op::Concat>()) continue;
+    for (const Value base : bases_of(graph, op.operands, graph.type(op.results[0]).shape)) {
+      lengths[op.results[0].id] = std::max(lengths[op.results[0].id], lengths[base.id] + 1);
+      links.emplace_back(op.results[0], base);
+    }
+  }
+  std::vector<bool> is_chained(graph.value_count());
+  std::ranges::reverse(links);
+  for (const auto& [result, base] : links) {
+    if (is_chained[result.id] || lengths[result.id] >= kMinChain) is_chained[result.id] = is_chained[base.id] = true;
+  }
+  return is_chained;
+}
+
+bool is_reshape(const Graph& graph, const Op* op) {
+  if (op == nullptr || !op->is<op::View>()) return false;
+  const Shape& from = graph.type(op->operands[0]).shape;
+  const Shape& to = graph.type(op->results[0]).shape;
+  return element_count(from) == element_count(to) &&
+         linearize(op->as<op::View>()->map, from) == linearize(dims_of(to), to);
+}
+
+// The same scatter on the tensor that it has reshaped. An index that is out of range gives one that is too.
+Value scatter_before_reshape(Builder& builder, const Op& op, Value base) {
+  const op::Scatter& scatter = *op.as<op::Scatter>();
+  const Shape viewed = builder.shape(op.results[0]);
+  const Shape shape = builder.shape(op.operands[1]);
+  const auto number = [&](const Expr& value) { return builder.iota(shape, value); };
+  const auto apply = [&](Arith arith, Value a, const Expr& b) { return builder.apply(arith, {a, number(b)}); };
+  Value position = number(0);
+  Value is_valid = builder.constant(Scalar::of_int(DType::Bool, 1), shape);
+  auto next = op.operands.begin() + 2;
+  for (size_t dim = 0; dim < viewed.size(); ++dim) {
+    const std::optional<Expr>& direct = scatter.to.map[dim];
+    Value index = direct ? number(*direct) : builder.cast(*next++, DType::I64);
+    if (!direct) {
+      const Value wrapped = scatter.to.wrap ? apply(Arith::Add, index, viewed[dim]) : index;
+      const Value given = builder.apply(Arith::Select, {apply(Arith::Lt, index, 0), wrapped, index});
+      index = apply(Arith::Max, apply(Arith::Min, given, viewed[dim] - 1), 0);
+      is_valid = builder.apply(Arith::And, {is_valid, builder.apply(Arith::Eq, {index, given})});
+    }
+    position = builder.apply(Arith::Add, {apply(Arith::Mul, position, viewed[dim]), index});
+  }
+  const Shape sizes = builder.shape(base);
+  std::vector<Value> indices(sizes.size());
+  for (size_t dim = sizes.size(); dim-- > 0;) {
+    indices[dim] = apply(Arith::Rem, position, sizes[dim]);
+    position = apply(Arith::TruncDiv, position, sizes[dim]);
+  }
+  if (scatter.to.fault) indices[0] = builder.apply(Arith::Select, {is_valid, indices[0], number(-1)});
+  const op::Addressing to{.map = std::vector<std::optional<Expr>>(sizes.size()), .fault = scatter.to.fault};
+  return builder.scatter(base, op.operands[1], std::move(indices), {to, scatter.combine});
+}
+
+// For an update of a reshaped state that is reshaped back to `shape`.
+std::optional<Value> update_before_reshape(Builder& builder, Value updated, const Shape& shape,
+                                           const std::set<size_t>& written) {
+  const Graph& graph = builder.graph();
+  if (graph.producer(updated) == nullptr || shape.empty() || element_count(shape).range().lo <= 0) return std::nullopt;
+  const Op op = *graph.producer(updated);  // The graph grows.
+  const auto is_few = [&](const Expr& count) {
+    return estimate(count) * kMinElementsPerUpdate <= estimate(element_count(shape));
+  };
+  if (op.is<op::Scatter>()) {
+    const Op* view = graph.producer(op.operands[0]);
+    if (!is_reshape(graph, view) || !is_few(element_count(builder.shape(op.operands[1])))) return std::nullopt;
+    const Value base = view->operands[0];
+    if (builder.shape(base) != shape || !is_state(graph, base, written)) return std::nullopt;
+    return scatter_before_reshape(builder, op, base);
+  }
+  if (!op.is<op::Concat>()) return std::nullopt;
+  const Shape viewed = builder.shape(updated);
+  for (const Value base : bases_of(graph, op.operands, shape)) {
+    Expr changed = 0;
+    for (const Value part : op.operands) {
+      if (bases_of(graph, {part}, shape).empty()) changed = changed + element_count(builder.shape(part));
+    }
+    if (!is_few(changed) || !is_state(graph, base, written)) continue;
+    const Coords at = delinearize(linearize(dims_of(viewed), viewed), shape);
+    if (const auto result = Updater(builder, base).run(op.operands, op.as<op::Concat>()->axis, at)) return result;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Graph find_updates(const Graph& graph) {
   const std::set<size_t> written = written_inputs(graph);
+  const std::vector<bool> is_chained = find_chains(graph);
   const auto rule = [&](Builder& builder, const Op& op,
                         const std::vector<Value>& parts) -> std::optional<std::vector<Value>> {
+    if (is_reshape(graph, &op)) {
+      const auto updated = update_before_reshape(builder, parts[0], graph.type(op.results[0]).shape, written);
+      return updated ? std::optional(std::vector{*updated}) : std::nullopt;
+    }
     if (!op.is<op::Concat>()) return std::nullopt;
-    for (const Value part : {parts.front(), parts.back()}) {
-      const Op* view = builder.graph().producer(part);
-      if (view == nullptr || !view->is<op::View>()) continue;
-      const Value base = view->operands[0];
-      if (builder.shape(base) != graph.type(op.results[0]).shape) continue;
-      if (!is_state(builder.graph(), base, written)) continue;
-      if (const auto updated = Updater(builder, base).run(parts, op.as<op::Concat>()->axis)) return {{*updated}};
+    const Shape& shape = graph.type(op.results[0]).shape;
+    for (const Value base : bases_of(builder.graph(), parts, shape)) {
+      const bool is_worth_it = is_chained[op.results[0].id] || is_state(builder.graph(), base, written);
+      // `x[i] += y` ends by assigning the slice to itself, which leaves the base.
+      const auto is_own = [&](Value part) { return !bases_of(builder.graph(), {part}, shape).empty(); };
+      if (!is_worth_it && !std::ranges::all_of(parts, is_own)) continue;
+      const auto updated = Updater(builder, base).run(parts, op.as<op::Concat>()->axis, dims_of(shape));
+      if (updated && (is_worth_it || updated == base)) return {{*updated}};
     }
     return std::nullopt;
   };

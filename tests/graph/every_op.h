@@ -80,6 +80,11 @@ input %3: object f32[] on cuda:1
   input %0: f32[]
   return %0
 }
+%52: f32[2, 4, 6] = codelet %0 {
+  input %0: f32[]
+  %1: f32[] = add %0, %0
+  return %0, %1
+}
 read_size %2 s1 runtime:"bad size"
 require s0 - s1 index:"too long"
 call "aten.check" (size=[(2*s1 + 1), 3])

@@ -12,6 +12,15 @@ except ImportError:
     switch = None  # older_pytorch.py lists the tests that then fail.
 
 
+@torch.library.custom_op("tests::distinct", mutates_args=())
+def distinct(x: torch.Tensor) -> torch.Tensor:
+    """It runs in eager, and data decides its size."""
+    return x.unique()
+
+
+distinct.register_fake(lambda x: x.new_empty(torch.library.get_ctx().new_dynamic_size()))
+
+
 def native(f, dynamic=None, **options):
     return torch.compile(f, backend="spotweld", fullgraph=True, dynamic=dynamic, options={"fallback": False} | options)
 

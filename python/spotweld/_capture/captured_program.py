@@ -35,8 +35,9 @@ from spotweld._runtime import forking
 from spotweld._torch.api.dynamo import hidden_from_dynamo, uncompiled
 from spotweld._torch.tracing.tracer import is_tracing
 
-MAX_TRACES = 16  # For other strides, other Python state or sizes that take other branches.
-# The first is kept, and the most recent.
+# For other strides, other Python state or sizes that take other branches. The first is kept, and the most recent.
+# There is room for one more whenever a graph comes back that was dropped.
+_FIRST_CAPACITY, _MAX_CAPACITY = 16, 256
 _RESTLESS = 8  # So many traces for changes of one value mean that it will go on changing.
 _ATTEMPTS = 3  # Another thread may change the state during a trace.
 
@@ -49,6 +50,8 @@ class CapturedProgram(Program):
         self._reporter = Reporter(options)
         self._lock = forking.lock()
         self._traces: list[Trace] = []
+        self._capacity = _FIRST_CAPACITY
+        self._dropped: collections.deque[int] = collections.deque(maxlen=_MAX_CAPACITY)  # Their fingerprints.
         self._causes: collections.Counter[str] = collections.Counter()  # How often each change has taken a trace.
         trace = self._add_trace(call)
         if samples is not None:
@@ -71,10 +74,20 @@ class CapturedProgram(Program):
         with progress.doing("tracing"):
             new = [Trace(call, recording, self._options, self._reporter, self._lock) for recording in record(call)]
         new[0].sequel = next(iter(new[1:]), None)
+        if self._dropped and new[0].fingerprint() in self._dropped:
+            self._make_room(len(new))
         traces = [*self._traces, *new]
-        self._traces = [traces[0], *traces[1:][1 - MAX_TRACES :]]
+        end = max(len(traces) + 1 - self._capacity, 1)
+        self._dropped.extend(dropped.fingerprint() for dropped in traces[1:end])
+        self._traces = [traces[0], *traces[end:]]
         self._set_routes(tuple(known.route for known in self._traces if known.update is None))
         return new[0]
+
+    def _make_room(self, count: int) -> None:
+        if self._capacity == _MAX_CAPACITY:
+            message = f"The captured function needs over {_MAX_CAPACITY} variants, so it is traced again and again."
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
+        self._capacity = min(self._capacity + count, _MAX_CAPACITY)
 
     def _calibrate(self, samples: Iterable[Any]) -> None:
         """Before any trace has compiled."""

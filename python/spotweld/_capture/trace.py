@@ -233,6 +233,10 @@ class Trace:
         difference = self.route.difference(arguments)
         return difference and self._guards.name(*difference)
 
+    def fingerprint(self) -> int:
+        """Equal for two traces of the same call in the same state, and seldom otherwise."""
+        return hash((self.module.code, repr(self._geometries)))
+
     def computes_like(self, other: "Trace") -> bool:
         """False may be mistaken, and True is not."""
 

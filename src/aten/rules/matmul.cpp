@@ -1,6 +1,4 @@
-// Matrix products and attention.
-#include <cmath>
-
+// Matrix products.
 #include "aten/formulas.h"
 #include "aten/rules.h"
 
@@ -49,72 +47,6 @@ Tensor sum_of_products(const Arguments& args) {
   return add_product(args, matmul(a.transpose(0, 1).reshape({a.size(1), inner}), b.reshape({inner, b.size(2)})));
 }
 
-// Query, key and value are [batch, head, position, feature]. Several of the query's heads may share one of the others'.
-Tensor for_each_head(const Arguments& args, std::string_view name) {
-  const Tensor shared = args.tensor(name);
-  const Expr heads = args.tensor("query").size(1);
-  const Expr group = floor_div(heads, shared.size(1));
-  return shared.remap(1, heads, [&](const Expr& head) { return floor_div(head, group); });
-}
-
-Tensor attention_scale(const Arguments& args) {
-  if (args.has("scale")) return args.parameter("scale");
-  const Tensor query = args.tensor("query");
-  const DType dtype = arithmetic_type(query.dtype());
-  const Tensor features = iota(args.builder(), {}, query.size(-1)).to(DType::F64);
-  const std::optional<Scalar> known = features.constant();
-  return known ? full(args.builder(), Scalar::of_float(dtype, 1 / std::sqrt(known->as_float())))
-               : (1 / sqrt(features)).to(dtype);
-}
-
-Tensor attention_scores(const Arguments& args) {
-  if (args.real("dropout_p") != 0) fail(ErrorKind::Unsupported, "eager has no dropout in this kernel");
-  const Tensor query = args.tensor("query");
-  require_float(query);
-  Tensor scores = matmul(query, for_each_head(args, "key").transpose(-1, -2));
-  scores = scores * attention_scale(args);
-  if (args.flag("is_causal")) scores = where(positions(scores, -1) <= positions(scores, -2), scores, -kInfinity);
-  if (!args.has("attn_mask")) return scores;
-  require_float(args.tensor("attn_mask"));
-  return scores + args.parameter("attn_mask");
-}
-
-Results attention(const Arguments& args) {
-  // Dividing after the second product saves a pass over the scores, and rounds half types where eager does.
-  const MaskedWeights row = masked_weights(attention_scores(args), 3);
-  const Tensor mixed = matmul(row.weights.to(args.tensor("query").dtype()), for_each_head(args, "value"));
-  return {mixed * (1 / row.total), row.shift + log(row.total)};
-}
-
-// What flex_attention does with the results of its score and mask functions.
-Results attend_to_visible(const Arguments& args) {
-  const Tensor values = args.tensor("value");
-  require_float(values);
-  const MaskedWeights row = masked_weights(where(args.tensor("visible"), args.tensor("scores"), -kInfinity), 3);
-  const Tensor mixed = matmul(row.weights.to(values.dtype()), values);
-  return {mixed * (1 / row.total), row.largest + log(row.total), row.largest};
-}
-
-// The weights are found again from the scores and each row's logarithm of their total.
-Results attention_backward(const Arguments& args) {
-  const Tensor query = args.tensor("query");
-  const Tensor gradient = args.tensor("grad_out");
-  const Tensor weights = exp(attention_scores(args) - args.tensor("logsumexp").unsqueeze(3));
-  const Tensor expected = sum(gradient.widened() * args.tensor("out").widened(), {3});
-  const Tensor surplus = matmul(gradient, for_each_head(args, "value").transpose(-1, -2)) - expected;
-  const Tensor scores = (weights * surplus).to(query.dtype());
-  // The heads of a group are one longer run of queries.
-  const auto over_queries = [&](const Tensor& left, const Tensor& right) {
-    const Expr heads = args.tensor("key").size(1);
-    const Expr queries = floor_div(query.size(1), heads) * query.size(2);
-    const auto grouped = [&](const Tensor& x) { return x.reshape({x.size(0), heads, queries, x.size(3)}); };
-    return matmul(grouped(left).transpose(-1, -2), grouped(right));
-  };
-  const Tensor scale = attention_scale(args);
-  return {matmul(scores, for_each_head(args, "key")) * scale, over_queries(scores, query) * scale,
-          over_queries(weights.to(query.dtype()), gradient)};
-}
-
 }  // namespace
 
 void add_matmul_rules(Rules& rules) {
@@ -133,9 +65,6 @@ void add_matmul_rules(Rules& rules) {
   });
   rules.add("dot", [](Args args) { return times_vector(args.self(), args.tensor("tensor")); });
   rules.add("vdot", [](Args args) { return times_vector(args.self(), args.tensor("other")); });
-  rules.add("spotweld.attend.default", attend_to_visible);
-  rules.add("_scaled_dot_product_flash_attention_for_cpu", attention);
-  rules.add("_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward);
 }
 
 }  // namespace spotweld::aten

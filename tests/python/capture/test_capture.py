@@ -178,7 +178,7 @@ def test_what_cannot_be_repeated_is_refused():
         (lambda x: x.t_(), (x,), "sizes, strides"),
         (lambda y: x.unsqueeze_(0), (x,), "sizes or strides"),
         (lambda a, b: a.add_(b), (x, x), "'a', which shares memory with 'b'"),
-        (lambda a: a, (x.numpy(),), "NumPy"),
+        (lambda a: a, (x.numpy().astype(object),), "NumPy"),
         (lambda a: a, (nest,), "contains itself"),
         (forgiving, (x,), "needs the value"),
         (lambda a: torch.manual_seed(1), (x,), "seeds the random generator"),

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from programs import assert_like_eager, native, partly_eager
+from programs import assert_like_eager, distinct, native, partly_eager
 
 import spotweld
 from spotweld._tools import testing
@@ -117,11 +117,11 @@ def test_an_eager_operators_exception_passes_through():
 
 
 def test_an_effect_is_kept_though_nothing_uses_it():
-    compiled = partly_eager(lambda x: torch.linalg.inv(x * 2) + 1)
+    compiled, identity = partly_eager(lambda x: torch.linalg.inv(x * 2) + 1), torch.eye(2, dtype=torch.complex64)
     with pytest.warns(spotweld.FallbackWarning):
-        torch.testing.assert_close(compiled(torch.eye(2)), torch.eye(2) / 2 + 1)
+        torch.testing.assert_close(compiled(identity), identity / 2 + 1)
     with pytest.raises(torch.linalg.LinAlgError):
-        compiled(torch.zeros(2, 2))
+        compiled(identity * 0)
 
 
 def mutate_with_custom_operator(x):
@@ -142,7 +142,7 @@ def branch(x):
 
 
 def size_from_data(x):
-    chosen = x.sin().unique()
+    chosen = distinct(x.sin())
     return chosen * 2, chosen.sum() + 1, x.new_ones(chosen.shape[0])
 
 

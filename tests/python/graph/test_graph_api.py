@@ -76,12 +76,12 @@ def test_a_pass_inserts_replaces_and_erases(front_end):
 
 @both
 def test_a_pass_can_remove_a_fallback(front_end):
-    def own_inverse(graph):
-        (node,) = [n for n in graph if n.falls_back and "inv" in n.target]
-        graph.replace(node.results[0], graph.insert(torch.reciprocal, node.operands[0], before=node))
+    def own_exponential(graph):
+        (node,) = [n for n in graph if n.falls_back and "matrix_exp" in n.target]
+        graph.replace(node.results[0], graph.insert(torch.exp, node.operands[0], before=node))
 
-    x = torch.full((1, 1), 4.0)
-    assert front_end(lambda x: torch.linalg.inv_ex(x)[0] + 1, (x,), [own_inverse])(x).item() == 1.25
+    x = torch.zeros(1, 1)
+    assert front_end(lambda x: torch.linalg.matrix_exp(x) + 1, (x,), [own_exponential])(x).item() == 2
 
 
 def test_subgraphs_are_cloned_with_their_inner_edges():

@@ -188,7 +188,12 @@ def _():
 @needs("gradient of index_fill")
 def _():
     index = torch.tensor([0, 2, 0])
-    gradients_like_eager(lambda x, value: x.index_fill(0, index, value), small(4), small())
+    value = small().requires_grad_()
+    with torch.enable_grad():  # Without `fullgraph`, Dynamo allows no size that data decides.
+        filled = torch.compile(lambda value: torch.ones(4).index_fill(0, index, value), backend="spotweld")
+        with testing.record() as record:
+            filled(value).sum().backward()
+    assert value.grad == 2 and len(record.ran) == 2
 
 
 @needs("gradient of sgn")

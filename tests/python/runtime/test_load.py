@@ -1,5 +1,6 @@
 """Threads, forks, signals and sizes. `./dev stress` runs the first trials for longer."""
 
+import contextlib
 import gc
 import mmap
 import os
@@ -90,7 +91,10 @@ def test_an_interrupt_ends_a_compilation_and_leaves_the_cache_sound(monkeypatch,
 
 def test_more_than_two_billion_elements():
     rows, columns = 2**15 + 3, 2**16
-    x = torch.frombuffer(mmap.mmap(-1, rows * columns, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).view(rows, columns)
+    memory = mmap.mmap(-1, rows * columns, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # For fewer page faults.
+    x = torch.frombuffer(memory, dtype=torch.uint8).view(rows, columns)
     x[-1, -2], x[-2, 5] = 9, 7
     index = torch.tensor([x.numel() - 2, -2 * columns + 5, 0])
 

@@ -184,7 +184,7 @@ def test_a_returned_size_is_a_number_in_every_variant(saved):
 
 def test_an_operator_that_needs_fixed_sizes_gets_a_variant_for_each(saved):
     def f(x):
-        return F.interpolate(x, (2, 2), mode="bilinear", antialias=True)
+        return torch.fft.rfft(x, dim=2).real.sum(2)
 
     example = (torch.ones(2, 1, 5, 4),)
     loaded = saved(f, example, [{0: Dim("n", min=2), 2: Dim("h", min=4, max=6)}])

@@ -140,8 +140,8 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path):
     path = tmp_path / "f.weld"
     path.write_bytes(b"old")
     with pytest.warns(spotweld.FallbackWarning):
-        partly_eager = spotweld.capture(lambda x: torch.linalg.det(x + 1), (torch.randn(3, 3),))
-    with pytest.raises(spotweld.UnsupportedError, match="linalg_det"):
+        partly_eager = spotweld.capture(lambda x: torch.linalg.matrix_exp(x + 1), (torch.randn(3, 3),))
+    with pytest.raises(spotweld.UnsupportedError, match="linalg_matrix_exp"):
         partly_eager.save(path)
     program = spotweld.capture(lambda: torch.arange(3), ())
     for targets, error in ((["sve"], ValueError), ([], ValueError), ("avx2", TypeError)):

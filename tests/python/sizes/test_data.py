@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from programs import native, partly_eager
+from programs import distinct, native, partly_eager
 from torch.export import Dim
 
 import spotweld
@@ -76,12 +76,12 @@ def test_what_eager_refuses_raises_and_the_program_runs_again(f, error):
 
 def test_kernels_go_on_with_a_result_whose_size_eager_found():
     def f(x):
-        return (torch.unique(x) * 2).cumsum(0)
+        return (distinct(x) * 2).cumsum(0)
 
     compiled = partly_eager(f)
     with testing.record() as record, pytest.warns(spotweld.FallbackWarning):
         for high in (1, 5, 50):
             x = torch.randint(high, (40,))
             torch.testing.assert_close(compiled(x), f(x))
-    assert record.fallback_operators == ["aten._unique2.default"]
+    assert record.fallback_operators == ["tests.distinct.default"]
     assert len(record.compiled) == 1

@@ -140,7 +140,7 @@ def test_dynamos_second_trace_serves_all_later_sizes():
 
 def test_an_operator_that_needs_a_size_fixes_that_size_alone():
     def f(image):
-        return F.interpolate(image, (4, 4), mode="bilinear", antialias=True)
+        return torch.fft.rfft(image).real
 
     calls = [(torch.randn(b, 3, h, h),) for b, h in [(2, 9), (5, 9), (4, 9), (5, 12), (7, 12), (6, 9)]]
     assert compilations(f, dynamo(), calls) == 2

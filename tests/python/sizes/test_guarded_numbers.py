@@ -21,8 +21,13 @@ def resized(x, k):
     return F.interpolate(x, size=k, mode="bilinear", antialias=True)
 
 
+def spectrum(x, k):
+    return torch.fft.rfft(x, k).real
+
+
 FIXING = {
     "resize": resized,
+    "transform": spectrum,
     "float arange": lambda x, k: torch.arange(0.0, k).sin() + x.sum(),
     "linspace": lambda x, k: torch.linspace(0, 1, k) * x.sum(),
     "ratio": lambda x, k: F.interpolate(x, scale_factor=k / 2, mode="bilinear"),
@@ -48,9 +53,9 @@ def test_an_int_that_an_operator_fixes(f, batches):
 
 
 def test_a_fixed_int_leaves_the_batch_dynamic():
-    compiled = native(resized, dynamic=True)
+    compiled = native(spectrum, dynamic=True)
     with testing.record() as record:
-        agrees(resized, compiled, [(torch.randn(batch, 2, 7, 7), k) for batch in (3, 4, 5) for k in (6, 8)])
+        agrees(spectrum, compiled, [(torch.randn(batch, 2, 7, 7), k) for batch in (3, 4, 5) for k in (6, 8)])
     assert len(record.compiled) == 2
 
 

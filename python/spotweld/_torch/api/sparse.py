@@ -85,10 +85,8 @@ def form_of(matrix: Tensor) -> tuple[Any, ...]:
 
 def assemble(form: tuple[Any, ...], tensors: Sequence[Any]) -> Tensor:
     layout, shape, is_coalesced = form
-    if layout == "sparse_coo":
-        matrix = torch.sparse_coo_tensor(*tensors, shape, check_invariants=False, is_coalesced=is_coalesced)
-    else:
-        matrix = torch.sparse_csr_tensor(*tensors, shape, check_invariants=False)
+    options = {"is_coalesced": is_coalesced} if layout == "sparse_coo" else {}
+    matrix: Tensor = getattr(torch, f"{layout}_tensor")(*tensors, shape, check_invariants=False, **options)
     return remember(matrix, Parts(layout, tuple(tensors))) if isinstance(matrix, FunctionalTensor) else matrix
 
 

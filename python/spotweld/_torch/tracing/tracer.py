@@ -140,7 +140,7 @@ class Tracer:
 
     def forget_failed_call(self) -> None:
         """`make_fx` records a call before it runs it, and the function may catch what it raises."""
-        last = next(reversed(self._recorder.graph.nodes), None)
+        last = next(iter(reversed(self._recorder.graph.nodes)), None)
         if last is not None and last.op == "call_function" and not {"val", "located"} & last.meta.keys():
             self._recorder.graph.erase_node(last)
 
