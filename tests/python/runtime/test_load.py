@@ -1,6 +1,5 @@
 """Threads, forks, signals and sizes. `./dev stress` runs the first trials for longer."""
 
-import contextlib
 import gc
 import mmap
 import os
@@ -91,16 +90,13 @@ def test_an_interrupt_ends_a_compilation_and_leaves_the_cache_sound(monkeypatch,
 
 def test_more_than_two_billion_elements():
     rows, columns = 2**15 + 3, 2**16
-    memory = mmap.mmap(-1, rows * columns, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # For fewer page faults.
-    x = torch.frombuffer(memory, dtype=torch.uint8).view(rows, columns)
+    x = torch.frombuffer(mmap.mmap(-1, rows * columns, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).view(rows, columns)
     x[-1, -2], x[-2, 5] = 9, 7
     index = torch.tensor([x.numel() - 2, -2 * columns + 5, 0])
 
     def f(x, index):
         flat = x.view(-1)
-        return flat[index], flat.argmax(), x.amax(1)[-3:], x.T[5, -3:] + 1, torch.arange(x.numel())[-2:]
+        return flat[index], flat.argmax(), x.amax(1)[-3:], x.T[5, -3:] + 1, torch.arange(x.numel())[-2:].clone()
 
     got = [result.tolist() for result in native(f)(x, index)]
     assert got == [[9, 7, 0], x.numel() - 2, [0, 7, 9], [1, 8, 1], [x.numel() - 2, x.numel() - 1]]
