@@ -24,6 +24,7 @@ CONTENDERS = {
 COMPARISONS = {
     "kernels": "Kernels",
     "extra-kernels": "Odd sizes, matrix products and attention",
+    "programs": "Signals, linear algebra and flex_attention",
     "models": "Models",
     "extra-models": "Batches, odd sizes, decoding and bfloat16",
     "pretrained": "Published models, with their weights",

@@ -50,6 +50,8 @@ def _attention_flops(
 
 def count_work(workload: Workload) -> Work:
     arguments = [argument.clone() for argument in workload.arguments]
+    if workload.flops is not None:
+        return Work(sum(x.nbytes for x in tree_leaves((workload.program(*arguments), arguments))), workload.flops)
     formulas = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     reads = _Reads([*arguments, *workload.weights])
     with reads, FlopCounterMode(display=False, custom_mapping=formulas) as counter:

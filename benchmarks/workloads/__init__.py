@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks.workloads import kernels, models, pretrained
+from benchmarks.workloads import kernels, models, pretrained, programs
 from benchmarks.workloads.workload import Workload
 
 __all__ = ["GROUPS", "Workload", "seeded"]
@@ -12,6 +12,7 @@ __all__ = ["GROUPS", "Workload", "seeded"]
 GROUPS: dict[str, tuple[Callable[..., Workload], ...]] = {
     "kernels": (*kernels.SCALABLE, kernels.tiny),
     "extra-kernels": kernels.EXTRA,
+    "programs": programs.ALL,
     "models": models.COMMON,
     "extra-models": models.EXTRA,
     "pretrained": pretrained.ALL,

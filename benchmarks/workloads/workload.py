@@ -14,6 +14,7 @@ class Workload:
     writes_arguments: bool = False  # Repeating the call must then write the same values again.
     # For a module that returns a loss, what trains it.
     optimizer: Callable[[Iterator[torch.nn.Parameter]], torch.optim.Optimizer] | None = None
+    flops: int | None = None  # For a program whose operators cannot be watched. It reads all of its arguments.
 
     @property
     def weights(self) -> list[torch.Tensor]:
