@@ -195,7 +195,7 @@ def a_graph_that_mixes_devices_is_split():
 @CHECKS
 def an_eager_operator_runs_between_kernels():
     def f(x):
-        return torch.fft.rfft(x.tanh()).real.cumsum(0)
+        return torch.special.legendre_polynomial_p(x.tanh(), 3).cumsum(0)
 
     with warnings.catch_warnings(), testing.record() as record:
         warnings.simplefilter("ignore", spotweld.FallbackWarning)

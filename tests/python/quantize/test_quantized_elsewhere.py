@@ -79,7 +79,8 @@ def test_quantised_weights_are_read_where_they_lie(make, dtype):
         x = torch.randn(rows, INPUTS).to(dtype)
         with testing.record() as record:
             assert_agrees(spotweld.capture(layer, (x,), freeze=freeze, fallback=False)(x), layer(x))
-        assert record.ran[0].prepared_bytes + record.arena_bytes < 1.5 * OUTPUTS * INPUTS
+        # The activations may be packed. A copy of the weights in floats would take at least 2 bytes each.
+        assert record.ran[0].prepared_bytes + record.arena_bytes - x.nbytes < 1.5 * OUTPUTS * INPUTS
 
 
 def test_a_file_holds_the_bytes_and_no_floats(tmp_path):
