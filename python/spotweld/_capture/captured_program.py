@@ -33,6 +33,7 @@ from spotweld._graph.graph import Graph
 from spotweld._importer.passes import open_graph
 from spotweld._runtime import forking
 from spotweld._torch.api.dynamo import hidden_from_dynamo, uncompiled
+from spotweld._torch.api.fakes import tracing_lock
 from spotweld._torch.tracing.tracer import is_tracing
 
 # For other strides, other Python state or sizes that take other branches. The first is kept, and the most recent.
@@ -140,13 +141,21 @@ class CapturedProgram(Program):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: list[Any]
     ) -> tuple[Trace, list[Any]]:
         """With its inputs."""
-        for trace in self._traces:
-            if (inputs := trace.inputs_for(arguments)) is not None:
-                return trace, inputs
-        for _ in range(_ATTEMPTS):
-            trace = self._trace_again(args, kwargs, arguments)
-            if (inputs := trace.inputs_for(arguments)) is not None:
-                return trace, inputs
+
+        def known() -> tuple[Trace, list[Any]] | None:
+            fitting = ((trace, trace.inputs_for(arguments)) for trace in self._traces)
+            return next(((trace, inputs) for trace, inputs in fitting if inputs is not None), None)
+
+        if found := known():
+            return found
+        with tracing_lock:
+            # Guards also fail while another thread traces, since fx then replaces methods of `Module`.
+            if found := known():
+                return found
+            for _ in range(_ATTEMPTS):
+                trace = self._trace_again(args, kwargs, arguments)
+                if (inputs := trace.inputs_for(arguments)) is not None:
+                    return trace, inputs
         raise unsteady(trace, arguments)
 
     def _source(self, name: str) -> Source:

@@ -1,5 +1,8 @@
 """Work and memory that must not grow with the square of a size."""
 
+import threading
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -90,6 +93,7 @@ def test_those_tiles_take_a_mask_and_bfloat16():
     assert_close(capture(attention_gradients, *args)(*args), attention_gradients(*args), rtol=0.05, atol=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:The captured function has been traced again")
 def test_variants_that_come_back_are_kept(monkeypatch):
     monkeypatch.setattr(captured_program, "_FIRST_CAPACITY", 3)
     layer, x = torch.nn.LeakyReLU(), -torch.ones(1)
@@ -99,3 +103,20 @@ def test_variants_that_come_back_are_kept(monkeypatch):
         for layer.negative_slope in (1.0, 2.0, 3.0, 4.0, 5.0):
             assert program(x) == -layer.negative_slope
     assert program._traces[-1] is newest
+
+
+def test_a_trace_in_another_thread_takes_no_new_variant():
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2)
+    program, is_tracing = capture(layer, x), threading.Event()
+
+    def slow(x):
+        is_tracing.set()
+        time.sleep(0.2)
+        return x + 1
+
+    other = threading.Thread(target=capture, args=(slow, x))
+    other.start()
+    is_tracing.wait()
+    assert_close(program(x), layer(x))
+    other.join()
+    assert len(program._traces) == 1
