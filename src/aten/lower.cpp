@@ -316,7 +316,11 @@ std::optional<std::string> why_unsupported(const Graph& graph, const op::Call& c
     std::ranges::for_each(result_types, require_native);
     require_one_device(graph.types(operands), result_types);
     const bool zero_dimensional = !operands.empty() && graph.type(operands[0]).rank() == 0;
-    if (!result_types.empty() && eager_lacks(call.name, part_type(result_types[0].dtype), zero_dimensional)) {
+    // Eager copies an image that keeps its size, before it looks at the dtype.
+    const bool only_copies =
+        call.name.starts_with("aten._upsample_") && graph.type(operands.at(0)).shape == result_types.at(0).shape;
+    if (!result_types.empty() && !only_copies &&
+        eager_lacks(call.name, part_type(result_types[0].dtype), zero_dimensional)) {
       fail(ErrorKind::Unsupported, "eager lacks it for {}", name_of(result_types[0].dtype));
     }
     require_storable(graph, call, operands, result_types);

@@ -82,6 +82,10 @@ def test_bytes_are_resized_exactly(antialias):
     assert_identical(f, image if antialias else image.contiguous(memory_format=torch.channels_last))
 
 
+def test_a_resize_to_the_same_size_takes_half_types():
+    assert_identical(lambda x: F.interpolate(x, 2, mode="bilinear", antialias=True), torch.randn(2, 1, 2, 2).half())
+
+
 def test_a_saved_resize_takes_any_image(saved):
     def f(image):
         return F.interpolate(image, (8, 9), mode="bicubic", antialias=True)
