@@ -113,6 +113,10 @@ Tensor true_positions(const Tensor& mask, const Expr& count) {
       .slice(0, 0, count);
 }
 
+Tensor take_slices(const Tensor& x, int axis, const Tensor& index) {
+  return gather(x, slices_along(x.shape(), axis, index));
+}
+
 Tensor gather(const Tensor& source, const Selection& selection) {
   return source.with(source.builder().gather(source.value(), index_values(selection), selection.addressing));
 }

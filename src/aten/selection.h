@@ -41,6 +41,9 @@ Shape masked_shape(Shape source, int axis, const Tensor& mask);
 Tensor true_positions(const Tensor& mask, const Expr& count);
 
 Tensor gather(const Tensor& source, const Selection& selection);
+// The gather of `slices_along`, with clamped indices.
+Tensor take_slices(const Tensor& x, int axis, const Tensor& index);
+inline Tensor rows_at(const Tensor& x, const Tensor& index) { return take_slices(x, 0, index); }
 
 // What one of eager's names, such as "amax", accumulates. A "mean" is a sum, still to be divided.
 std::pair<op::Reduction, Arith> named_reduction(std::string_view name);

@@ -17,8 +17,6 @@ void require_single_or_double(const Tensor& x) {
   if (!is_float(x.dtype()) || is_half(x.dtype())) fail(ErrorKind::Unsupported, "it needs float32 or float64");
 }
 
-Tensor entries_at(const Tensor& x, const Tensor& positions) { return gather(x, slices_along(x.shape(), 0, positions)); }
-
 // As std::max and std::min, which keep their first operand if either is NaN.
 Tensor first_or_larger(const Tensor& a, const Tensor& b) { return where(a < b, b, a); }
 Tensor first_or_smaller(const Tensor& a, const Tensor& b) { return where(b < a, b, a); }
@@ -29,8 +27,8 @@ Tensor overlaps(std::span<const Tensor> corners, const Tensor& chosen) {
   Tensor areas = own_area;
   Tensor shared = own_area;
   for (const int axis : {0, 1}) {
-    const Tensor low = entries_at(corners[axis], chosen);
-    const Tensor high = entries_at(corners[axis + 2], chosen);
+    const Tensor low = rows_at(corners[axis], chosen);
+    const Tensor high = rows_at(corners[axis + 2], chosen);
     const Tensor length = first_or_smaller(high, corners[axis + 2]) - first_or_larger(low, corners[axis]);
     own_area = own_area * (high - low);
     areas = areas * (corners[axis + 2] - corners[axis]);
@@ -55,9 +53,9 @@ Suppression suppress(const Arguments& args) {
   const Tensor all = full(args.builder(), Scalar::of_int(DType::Bool, 1), {count});
   if (count == 0) return {order, all};
   std::vector<Tensor> fixed;
-  for (const int corner : {0, 1, 2, 3}) fixed.push_back(entries_at(boxes.select(1, corner), order));
+  for (const int corner : {0, 1, 2, 3}) fixed.push_back(rows_at(boxes.select(1, corner), order));
   fixed.push_back(args.tensor("iou_threshold").to(DType::F64));
-  if (args.has("groups")) fixed.push_back(entries_at(args.tensor("groups").expand({count}), order));
+  if (args.has("groups")) fixed.push_back(rows_at(args.tensor("groups").expand({count}), order));
   const DType index = count.range().hi <= INT32_MAX ? DType::I32 : DType::I64;
   const Tensor first = full(args.builder(), Scalar::of_int(index, 0));
   const auto drop_overlapping = [&](const std::vector<Tensor>& state, const std::vector<Tensor>& given) {
@@ -65,7 +63,7 @@ Suppression suppress(const Arguments& args) {
     const Tensor position = arange(best.builder(), count).to(index);
     const Tensor end = size_like(best, count);
     Tensor drops = (position > best) & (overlaps(given, best).to(DType::F64) > given[4]);
-    if (given.size() > 5) drops = drops & eq(given[5], entries_at(given[5], best));
+    if (given.size() > 5) drops = drops & eq(given[5], rows_at(given[5], best));
     const Tensor kept = state[0] & ~drops;
     const Tensor next = amin(where(kept & (position > best), position, end), {0});
     return NextIteration{next < end, {kept, next}};
@@ -125,7 +123,7 @@ class RegionSampler {
       return scatter(total, samples.pixels, shares.unsqueeze(3).unsqueeze(3) * samples.weights, Arith::Add);
     };
     const auto add_some = [&](const Tensor& total, const Tensor& shares, const Tensor& region, const Samples& samples) {
-      return add(total, entries_at(shares, region), samples);
+      return add(total, rows_at(shares, region), samples);
     };
     const Tensor shares = channels_last(gradient / regions_.samples().along(0, 4));
     const Tensor zeros = literal(gradient, 0).expand(image_);
@@ -209,9 +207,9 @@ class RegionSampler {
       const Tensor square = state[1] + arange(state[1].builder(), kSquaresAtOnce);
       const Tensor region = search(given[2], minimum(square, given[1] - 1), true);
       std::vector<Tensor> columns;
-      for (const Tensor& column : std::span(given).subspan(4)) columns.push_back(entries_at(column, region));
+      for (const Tensor& column : std::span(given).subspan(4)) columns.push_back(rows_at(column, region));
       const Regions chosen = Regions::from(columns);
-      const Tensor place = square - entries_at(given[3], region);
+      const Tensor place = square - rows_at(given[3], region);
       const Tensor width = maximum(squares_along(chosen.axes[1]), 1);
       const Tensor row = elementwise(Arith::TruncDiv, {place, width});
       const auto first = [&](const Tensor& at) { return (at * kSquareSide).to(source.dtype()); };
@@ -234,7 +232,7 @@ void add_detection_rules(Rules& rules) {
   using Args = const Arguments&;
   rules.add("torchvision.nms.default spotweld.grouped_nms.default", [](Args args) {
     const auto [order, kept] = suppress(args);
-    return entries_at(order, true_positions(kept, args.shape()[0]));
+    return rows_at(order, true_positions(kept, args.shape()[0]));
   });
   rules.add("torchvision.nms.default.length spotweld.grouped_nms.default.length",
             [](Args args) { return sum(suppress(args).kept.to(DType::I64), {0}); });

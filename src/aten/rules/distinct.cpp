@@ -9,8 +9,6 @@
 namespace spotweld::aten {
 namespace {
 
-Tensor rows_at(const Tensor& x, const Tensor& positions) { return gather(x, slices_along(x.shape(), 0, positions)); }
-
 // The positions that put a matrix's rows in lexicographic order: a stable sort by each column, from the last.
 Tensor lexicographic_order(const Tensor& rows) {
   if (rows.size(1) == 1) return argsort(rows.select(1, 0), {});

@@ -95,10 +95,6 @@ Rules::Rule resize_with(const ResizeAxis& for_floats, bool interpolates, const R
   };
 }
 
-Tensor take_slices(const Tensor& x, int axis, const Tensor& index) {
-  return gather(x, slices_along(x.shape(), axis, index));
-}
-
 // Eager finds the nearest pixel in floating point. Where integer arithmetic finds the same ones, a view does.
 ResizeAxis nearest(bool from_centers) {
   return [from_centers](const Tensor& x, const Resize& resize) {

@@ -68,10 +68,6 @@ Results embedding_bag(const Arguments& args) {
           where(sizes > 0, gather(index, slices_along(index.shape(), 0, first)), 0)};
 }
 
-Tensor rows_at(const Tensor& table, const Tensor& index) {
-  return gather(table, slices_along(table.shape(), 0, index));
-}
-
 // What a backward operator knows of the bags. Eager's forward kernels leave some of their other results empty.
 struct Bags {
   Tensor index;
