@@ -178,6 +178,24 @@ def resnet18_sgd() -> Workload:
     return _trained(model, 1000, functools.partial(torch.optim.SGD, lr=1e-4, momentum=0.9))
 
 
+class _NextToken(nn.Module):
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, text: Tensor) -> Tensor:
+        return functional.cross_entropy(self.decoder(text[:, :-1]).flatten(0, 1), text[:, 1:].flatten())
+
+
+def decoder_adamw() -> Workload:
+    """A small Llama, on 2,048 tokens."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = _transformers("LlamaForCausalLM", _text(2049), vocab_size=4096, use_cache=False, **sizes)
+    assert isinstance(model.program, nn.Module)
+    optimizer = functools.partial(torch.optim.AdamW, lr=1e-5)
+    return Workload(_NextToken(model.program).train(), model.arguments, False, optimizer)
+
+
 COMMON = (minilm, bert_base, gpt2, llama_135m, resnet50, mobilenet_v2)
 EXTRA = (linear_bf16, decode_step, bert_odd, minilm_batch8, resnet18_batch8, vit_small)
-TRAINED = (minilm_adamw, resnet18_sgd)
+TRAINED = (minilm_adamw, resnet18_sgd, decoder_adamw)
