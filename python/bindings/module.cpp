@@ -95,6 +95,7 @@ void bind_program(nb::module_& module) {
       .def_ro("runs", &Program::runs)
       .def_ro("prepares", &Program::prepares)
       .def_rw("profiling", &Program::profiling)
+      .def_rw("simulated_threads", &Program::simulated_threads)
       .def("take_profiles", [](Program& self) { return std::exchange(self.profiles, {}); })
       .def_prop_ro("target", [](const Program& self) { return name_of(self.target); })
       .def_prop_ro("text", [](const Program& self) { return to_string(self.executable.plan()); })

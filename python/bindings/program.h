@@ -17,6 +17,7 @@ struct Program {
   int64_t runs = 0;
   int64_t prepares = 0;
   bool profiling = false;
+  int simulated_threads = 0;
   std::vector<std::vector<int64_t>> profiles = {};  // For each run while profiling, the nanoseconds of each launch.
 };
 

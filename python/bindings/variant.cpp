@@ -106,6 +106,7 @@ class Variant::Call final : public runtime::Host {
     runtime::fork_join(framework_.openmp(), threads, body, context);
   }
 
+  int simulated_threads() override { return variant_.program_->simulated_threads; }
   bool is_profiled() override { return framework_.is_profiled(); }
 
   void profile(const std::string& kernel, const std::function<void()>& launch) override {

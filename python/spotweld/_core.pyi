@@ -118,6 +118,7 @@ class Program:
     """A compiled graph."""
 
     profiling: bool
+    simulated_threads: int  # If positive, profiles are predictions for this many threads.
     def take_profiles(self) -> list[list[int]]:
         """For each run while `profiling` was set, the nanoseconds of each launch."""
 

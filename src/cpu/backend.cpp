@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/emit_stages.h"
 #include "cpu/micro_kernel.h"
 #include "cpu/pair_attention.h"
 #include "cpu/schedule.h"
@@ -12,20 +13,6 @@ namespace spotweld::cpu {
 namespace {
 
 using loops::Kernel;
-
-Expr emit_body(Emitter& emitter, const Schedule& schedule) {
-  switch (schedule.family) {
-    case Family::AcrossRows:
-    case Family::AlongRow: return emit_rows(emitter, schedule);
-    case Family::Transposed: return emit_transposed(emitter, schedule);
-    case Family::Winograd: return emit_winograd(emitter, schedule);
-    case Family::Attention: return emit_attention(emitter, schedule);
-    case Family::Quantize: return emit_quantize(emitter, schedule);
-    case Family::QuantizedContraction: return emit_quantized_contraction(emitter, schedule);
-    case Family::Contraction: break;
-  }
-  return emit_contraction(emitter, schedule);
-}
 
 // Scales the time that was estimated for likely sizes with the domain.
 Expr cycles_at_any_size(const Kernel& kernel, double cycles) {
@@ -42,28 +29,47 @@ std::string describe(const Kernel& kernel, const Schedule& schedule, const Targe
   return fmt::format("{}, by {}", to_string(schedule), name_of(target.amx ? Pairs::Amx : Pairs::DotProduct));
 }
 
-CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Schedule& schedule,
+std::span<const Kernel> stages_of(const Kernel& kernel) {
+  return kernel.stages.empty() ? std::span(&kernel, 1) : std::span(kernel.stages);
+}
+
+// With one schedule for each stage.
+CompiledKernel emit_function(Function& function, const Kernel& kernel, const std::vector<loops::Buffer>& buffers,
+                             std::span<const Schedule> schedules) {
+  Emitter emitter(function, kernel, buffers);
+  const bool staged = !kernel.stages.empty();
+  const Expr tasks = staged ? emit_stages(emitter, schedules) : emit_schedule(emitter, schedules[0]);
+  return {.name = (!staged && schedules[0].family == Family::Winograd ? "winograd_" : "") + name_of(kernel),
+          .tasks = tasks,
+          .cycles = cycles_at_any_size(kernel, total_cycles(schedules)) * (staged ? kernel.extents[0] : 1),
+          .scratch_bytes = emitter.scratch_bytes(),
+          .grain = emitter.grain()};
+}
+
+CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, std::vector<Schedule> schedules,
                        const Target& target, std::string* listing) {
   Function function(target);
-  Emitter emitter(function, kernel, buffers);
-  const Expr tasks = emit_body(emitter, schedule);
+  CompiledKernel compiled = emit_function(function, kernel, buffers, schedules);
   function.finish();
   Function::Listing text;
-  CodeImage code;
   try {
-    code = function.compile(listing != nullptr ? &text : nullptr);
+    compiled.code = function.compile(listing != nullptr ? &text : nullptr);
   } catch (const Error& error) {
     // LLVM's own rewrites can leave a mix of vector widths that it has no instruction for. Scalar code has none.
-    const bool unselectable = std::string_view(error.what()).find("Cannot select") != std::string_view::npos;
-    if (!unselectable || schedule.lane_var < 0 || kernel.tile || schedule.family == Family::Quantize) throw;
-    return compile(kernel, buffers, {.cycles = schedule.cycles * schedule.lanes}, target, listing);
+    bool changed = false;
+    for (size_t k = 0; Schedule & schedule : schedules) {
+      if (stages_of(kernel)[k++].tile || schedule.lane_var < 0 || schedule.family == Family::Quantize) continue;
+      schedule = {.cycles = schedule.cycles * schedule.lanes};
+      changed = true;
+    }
+    if (!changed || std::string_view(error.what()).find("Cannot select") == std::string_view::npos) throw;
+    return compile(kernel, buffers, std::move(schedules), target, listing);
   }
-  const std::string name = (schedule.family == Family::Winograd ? "winograd_" : "") + name_of(kernel);
-  CompiledKernel compiled{name, std::move(code), tasks, cycles_at_any_size(kernel, schedule.cycles),
-                          emitter.scratch_bytes()};
   if (listing != nullptr) {
-    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, describe(kernel, schedule, target),
-                           to_string(tasks), to_string(kernel), text.llvm_ir, text.assembly);
+    const std::string schedule =
+        kernel.stages.empty() ? describe(kernel, schedules[0], target) : describe_schedule(kernel, buffers, target);
+    *listing = fmt::format("{}: {}, {} tasks\n{}\n{}\n{}", compiled.name, schedule, to_string(compiled.tasks),
+                           to_string(kernel), text.llvm_ir, text.assembly);
   }
   return compiled;
 }
@@ -71,7 +77,9 @@ CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& b
 CompiledKernel compile(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target,
                        std::string* listing) {
   try {
-    return compile(kernel, buffers, choose_schedule(kernel, buffers, target), target, listing);
+    std::vector<Schedule> schedules;
+    for (const Kernel& stage : stages_of(kernel)) schedules.push_back(choose_schedule(stage, buffers, target));
+    return compile(kernel, buffers, std::move(schedules), target, listing);
   } catch (const Error& error) {
     if (kernel.locations.empty()) throw;
     fail(error.kind(), "{}, in the kernel for {}", error.what(), to_string(kernel.locations.front()));
@@ -95,6 +103,11 @@ Code emit(const loops::Program& program, const Target& target, const Workers& wo
 }
 
 std::string describe_schedule(const Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target) {
+  if (!kernel.stages.empty()) {
+    std::string text = fmt::format("{} outer tiles", to_string(kernel.extents[0]));
+    for (const Kernel& stage : kernel.stages) text += "; " + describe_schedule(stage, buffers, target);
+    return text;
+  }
   const Schedule schedule = choose_schedule(kernel, buffers, target);
   std::string text = describe(kernel, schedule, target);
   if (schedule.blocking && schedule.blocking->pairs != Pairs::None)

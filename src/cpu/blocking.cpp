@@ -17,8 +17,12 @@ namespace ins = loops::ins;
 
 // Elements of K that are summed in one run. It bounds the growth of rounding error as well as a panel's size.
 constexpr int64_t kMaxDepth = 1024;
+// The same where there are several runs, whose sums take room in the cache too. The best of 384 to 1,024 on Zen 5.
+constexpr int64_t kSplitDepth = 768;
 // The same when each step along K lands on another page: the pages of one run then fit in the TLB.
 constexpr int64_t kStridedDepth = 64;
+// The same where that is the second operand, whose next run is prefetched. The best of 8 to 64 on Zen 5.
+constexpr int64_t kUnpackedDepth = 32;
 // The same where a tile's rows are copied first. The best of 64 to 256 on Zen 3.
 constexpr int64_t kGatheredDepth = 128;
 // A larger operand is prefetched even if the cache could hold it: other layers' weights have passed through since.
@@ -159,9 +163,16 @@ class Blocker {
   }
 
   void choose_prefetches() {
+    // A stage's operands are in the cache, or are fetched a whole outer tile ahead.
+    if (std::ranges::any_of(kernel_.body, [](const loops::Instr& instr) { return instr.index.uses(VarKind::Step); }))
+      return;
     const int64_t resident = std::min(cache_, kMaxResidentBytes);
     if (first_ && first_->bytes > resident) chosen_.streamed = first_;
     if (!second_ || chosen_.widens_panels || !columns_.is_constant() || !kernel_.row_length().is_constant()) return;
+    if (is_strided(second_) && second_->strides[row_var_ + 1] == 1 && chosen_.depth.size() == 1) {
+      chosen_.unpacked = second_;
+      return;
+    }
     const bool is_larger = !first_ || !rows_.is_constant() || second_->bytes > first_->bytes;
     const int64_t step = second_->strides.back();
     // A lone tile of rows measured faster without: the hardware follows its several streams.
@@ -184,10 +195,12 @@ class Blocker {
 
   // Cuts K along its first axis, into runs of equal length if it can.
   void choose_runs() {
-    const int64_t strided_depth = chosen_.row_copy == RowCopy::Gather ? kGatheredDepth : kStridedDepth;
+    const int64_t strided_depth =
+        chosen_.row_copy == RowCopy::Gather ? kGatheredDepth : (chosen_.unpacked ? kUnpackedDepth : kStridedDepth);
     const int64_t deepest = is_strided(first_) || is_strided(second_)
                                 ? strided_depth
-                                : std::min(kMaxDepth, cache_ / (chosen_.width * element_));
+                                : std::min(likely_extent(kernel_.row_length()) > kMaxDepth ? kSplitDepth : kMaxDepth,
+                                           cache_ / (chosen_.width * element_));
     const Expr steps = chosen_.depth[0].steps();
     const int64_t total = likely_extent(kernel_.row_length());
     const int64_t step_depth =
@@ -212,6 +225,9 @@ class Blocker {
     // Each task converts its rows again, so it should meet many panels.
     if (is_quantized(first_) || chosen_.widens_panels) rows_larger = 1;
     Expr most = 1 + rows_larger * (clamp(cache_ / (chosen_.run_depth * chosen_.width * element_), 1, panels) - 1);
+    // Each row of memory is another page, so a task reads much of it.
+    if (chosen_.unpacked)
+      most = max(most, clamp(floor_div(panels, kMinTasks), 1, kPageBytes / (chosen_.width * element_)));
     if (chosen_.widens_panels) most = min(most, kMaxWidenedColumns / chosen_.width);
     chosen_.task_panels = max(ceil_div(panels, max(ceil_div(panels, most), 1)), 1);
     const Expr sums = chosen_.task_panels * chosen_.rows * chosen_.width;  // For each tile of the task.
@@ -227,6 +243,7 @@ class Blocker {
       chosen_.task_tiles = ceil_div(tiles, max(tasks, 1));
     }
     chosen_.task_tiles = clamp(chosen_.task_tiles, 1, tiles);
+    chosen_.divisible = chosen_.runs != 1 || chosen_.widens_panels;
   }
 
   const Kernel& kernel_;
@@ -268,7 +285,7 @@ std::string to_string(const Blocking& blocking) {
     text += blocking.row_copy == RowCopy::Widen ? ", widens rows" : ", gathers rows";
   if (blocking.widens_panels) text += ", widens panels";
   if (blocking.streamed) text += ", prefetches rows";
-  if (blocking.cold) text += ", prefetches panels";
+  if (blocking.cold || blocking.unpacked) text += ", prefetches panels";
   return text;
 }
 

@@ -51,9 +51,12 @@ struct Blocking {
   int64_t run_depth = 1;  // And elements.
   Expr task_panels = 1;
   Expr task_tiles = 1;
+  bool divisible = false;  // Those are a grain of tasks, which many threads may share out.
 
   std::optional<loops::Access> streamed;  // The first operand, if it is too large to be in the cache already.
   std::optional<loops::Access> cold;      // Likewise the second. Both are prefetched.
+  // The second operand, if it is large and read where it lies, a row of memory for each step of K.
+  std::optional<loops::Access> unpacked;
   // Neighbouring rows read the same elements a few steps apart. Keeping those in registers would spill the sums.
   bool overlaps = false;
   RowCopy row_copy = RowCopy::None;

@@ -17,8 +17,10 @@ namespace {
 using loops::Kernel;
 namespace ins = loops::ins;
 
-constexpr int64_t kIndependentSums = 8;  // Two multiply-adds issue in a cycle, and each takes four.
-constexpr int64_t kManyTiles = 4;        // From here on, a prefetch or two in each iteration cover a tile's share.
+constexpr int64_t kIndependentSums = 8;    // Two multiply-adds issue in a cycle, and each takes four.
+constexpr int64_t kManyTiles = 4;          // From here on, a prefetch or two in each iteration cover a tile's share.
+constexpr int64_t kMaxShortDepth = 64;     // Of a sum that is finished in registers, which repeats the epilogue's code.
+constexpr int64_t kMaxCheapEpilogue = 16;  // Vector instructions.
 
 class ContractionEmitter {
  public:
@@ -47,47 +49,26 @@ class ContractionEmitter {
     Shape counts = blocking_.batch_shape;
     counts.push_back(ceil_div(blocking_.panels.steps(), blocking_.task_panels));
     counts.push_back(ceil_div(tiles, blocking_.task_tiles));
-    const Expr tasks = max(element_count(counts), 0);
-    emitter_.for_each_task(tasks, [&](const Expr& task) {
-      Coords at = delinearize(task, counts);
-      for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
-      Coords vars(kernel_.rank());
-      for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars[blocking_.batch_vars[k]] = at[k];
-      first_panel_ = at[at.size() - 2] * blocking_.task_panels;
-      const Expr first_tile = at.back() * blocking_.task_tiles;
-      emitter_.loop(blocking_.runs, [&](const Expr& run) {
-        if (wide_panels_) widen_panels(vars, run);
-        emitter_.loop(first_tile, min(first_tile + blocking_.task_tiles, tiles), {0, tiles.range().hi - 1},
-                      [&](const Expr& tile) {
-                        const Coords place = delinearize(tile, blocking_.tiles_shape);
-                        for (size_t k = 0; k < blocking_.shared_vars.size(); ++k)
-                          vars[blocking_.shared_vars[k]] = emitter_.name(place[k]);
-                        const Rows rows = rows_from(emitter_.name(place.back()) * rows_);
-                        vars[row_var_] = rows.top;
-                        if (widened_) widen_rows(vars, rows.end, run);
-                        if (gathered_) gather_rows(vars, run);
-                        const Expr end_panel = min(first_panel_ + blocking_.task_panels, blocking_.panels.steps());
-                        for_each_step(emitter_, blocking_.panels, first_panel_, end_panel, [&](const Step& panel) {
-                          const Expr slot = (tile - first_tile) * blocking_.task_panels +
-                                            floor_div(panel.start, width_) - first_panel_;
-                          const Pointer sums =
-                              sums_ + emitter_.scalar(blocking_.runs != 1 ? slot * (rows_ * width_) : 0);
-                          prefetch_epilogue(vars, panel);
-                          const Axis heights = halving_axis(rows.end, rows_);
-                          for_each_step(emitter_, heights, 0, heights.steps(), [&](const Step& part) {
-                            with_fitted_width(emitter_, panel, lanes_, [&](const Step& fitted) {
-                              with_least_sharers(part, [&](int64_t sharers) {
-                                multiply(vars, part, fitted, run,
-                                         {blocking_.runs != 1 ? tile - first_tile : tile, sharers}, sums);
-                              });
-                            });
-                          });
-                          emitter_.when_positive(run + 2 - blocking_.runs, [&] { epilogue(vars, panel, rows, sums); });
-                        });
-                      });
-      });
-    });
-    return tasks;
+    const Expr grain = blocking_.divisible ? blocking_.task_tiles : 1;
+    return emitter_.for_each_grain(
+        max(element_count(counts), 0), grain, [&](const Expr& task, const Expr& first, const Expr& end) {
+          Coords at = delinearize(task, counts);
+          for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
+          Coords vars(kernel_.rank());
+          for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars[blocking_.batch_vars[k]] = at[k];
+          first_panel_ = at[at.size() - 2] * blocking_.task_panels;
+          const Expr base = at.back() * blocking_.task_tiles;
+          const Expr first_tile = base + first;
+          const Expr end_tile = min(base + (blocking_.divisible ? end : blocking_.task_tiles), tiles);
+          // The last grain may have tasks to spare.
+          emitter_.when_positive(first == 0 ? 1 : end_tile - first_tile, [&] {
+            emitter_.loop(blocking_.runs, [&](const Expr& run) {
+              if (wide_panels_) widen_panels(vars, run);
+              emitter_.loop(first_tile, end_tile, {0, tiles.range().hi - 1},
+                            [&](const Expr& tile) { sum_tile(vars, run, tile, tile - base); });
+            });
+          });
+        });
   }
 
  private:
@@ -103,6 +84,32 @@ class ContractionEmitter {
     Expr number;
     int64_t least = 1;
   };
+
+  // One run of a tile's rows, for all of the task's panels. `place` counts among the task's tiles.
+  void sum_tile(Coords vars, const Expr& run, const Expr& tile, const Expr& place) {
+    const Coords at = delinearize(tile, blocking_.tiles_shape);
+    for (size_t k = 0; k < blocking_.shared_vars.size(); ++k) vars[blocking_.shared_vars[k]] = emitter_.name(at[k]);
+    const Rows rows = rows_from(emitter_.name(at.back()) * rows_);
+    vars[row_var_] = rows.top;
+    if (widened_) widen_rows(vars, rows.end, run);
+    if (gathered_) gather_rows(vars, run);
+    const Expr end_panel = min(first_panel_ + blocking_.task_panels, blocking_.panels.steps());
+    for_each_step(emitter_, blocking_.panels, first_panel_, end_panel, [&](const Step& panel) {
+      const Expr slot = place * blocking_.task_panels + floor_div(panel.start, width_) - first_panel_;
+      const Pointer sums = sums_ + emitter_.scalar(blocking_.runs != 1 ? slot * (rows_ * width_) : 0);
+      prefetch_epilogue(vars, panel);
+      const Axis heights = halving_axis(rows.end, rows_);
+      for_each_step(emitter_, heights, 0, heights.steps(), [&](const Step& part) {
+        with_fitted_width(emitter_, panel, lanes_, [&](const Step& fitted) {
+          with_least_sharers(part, [&](int64_t sharers) {
+            multiply(vars, part, fitted, run, {blocking_.runs != 1 ? place : tile, sharers}, sums);
+          });
+        });
+      });
+      if (finishes_in_registers()) return;
+      emitter_.when_positive(run + 2 - blocking_.runs, [&] { epilogue(vars, panel, rows, sums); });
+    });
+  }
 
   Expr sharers() const {
     return blocking_.runs != 1 ? blocking_.task_tiles : max(element_count(blocking_.tiles_shape), 1);
@@ -236,12 +243,15 @@ class ContractionEmitter {
     const std::vector<Id>& operands = kernel_.body[dot_].operands;
     for_each_depth_step(run, [&](const Coords& place, const Step& last) {
       move_to(vars, place);
+      emitter_.prefetch_streams(static_cast<double>(part.width * panel.width * last.width) /
+                                static_cast<double>(likely_extent(element_count(kernel_.extents))));
       for (const Stream& stream : streams_of(panel, run))
         prefetch_panel(vars, place, part, stream, start_of(run), turn, last.width);
       for (int64_t k = 0; k < last.width; ++k) {
         vars.back() = last.start + k;
         if (blocking_.overlaps) function_.forget_loads();
         if (part.width == rows_) prefetch_rows(vars, k, last.width);
+        if (blocking_.unpacked) prefetch_next_run(vars, panel);
         const auto element = [&](int64_t row) {
           if (gathered_) {
             const Expr step = last.start - run * blocking_.run_depth;
@@ -263,8 +273,26 @@ class ContractionEmitter {
       }
     });
     for (const RegisterTile& other : std::span(tiles).subspan(1)) tile.add(other);
+    if (finishes_in_registers()) return finish(vars, tile, vectors);
     const Pointer own = part.start == 0 ? sums : sums + emitter_.scalar(part.start * width_);
     tile.deposit(emitter_, run, [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); });
+  }
+
+  // After a short sum, the trip through scratch memory would cost about as much as a cheap epilogue itself.
+  bool finishes_in_registers() const {
+    return blocking_.runs == 1 && blocking_.run_depth <= kMaxShortDepth && cost_of(kernel_.body) <= kMaxCheapEpilogue &&
+           std::ranges::all_of(kernel_.extents, &Expr::is_constant) && mod(extent(row_var_), rows_) == 0;
+  }
+
+  void finish(const Coords& top, const RegisterTile& tile, const std::vector<Step>& vectors) {
+    const std::vector<Id> effects = outer_effects(kernel_);
+    tile.for_each([&](int64_t row, int64_t vector, const Variable& sum) {
+      Coords vars = top;
+      vars[row_var_] = vars[row_var_] + row;
+      Point point = vector_point(emitter_, std::move(vars), lanes_, vectors[vector]);
+      point.values[dot_] = sum.get();
+      emitter_.run(point, effects);
+    });
   }
 
   // Fetches the rows of a later tile while this one computes, a few at each of the `count` steps of an unrolled loop.
@@ -282,6 +310,16 @@ class ContractionEmitter {
     // Where all rows share a set of the first-level cache, the later tile's would push out this one's.
     const bool share_sets = blocking_.streamed->strides[row_var_] * element % (kPageBytes / 2) == 0;
     for (int64_t k = step; k < rows_; k += count) fetch(rows_ + k, share_sets ? (2 + k) * line : 0);
+  }
+
+  void prefetch_next_run(Coords vars, const Step& panel) {
+    const Id load = blocking_.unpacked.value().id;
+    vars.back() = vars.back() + blocking_.run_depth;
+    for (const Step& line :
+         vectors_of(panel, static_cast<int>(kBufferAlignment / byte_size(kernel_.body[load].dtype)))) {
+      Point point = vector_point(emitter_, vars, lanes_, {line.start, 1});
+      emitter_.prefetch(point, load, 2);
+    }
   }
 
   // Columns that lie side by side in memory, and how many elements ahead the next run starts that will be read in their

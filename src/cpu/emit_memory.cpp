@@ -1,6 +1,7 @@
 // Loads and stores, each in the cheapest form that its address allows: scalar, contiguous, shuffled or gathered.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 
 #include "cpu/arith.h"
@@ -12,6 +13,7 @@ namespace {
 
 // Vectors: up to this span, loading everything and shuffling beats a gather.
 constexpr int kMaxShuffledSpan = 4;
+constexpr int64_t kMaxStreamStep = 1024;  // Bytes. More at once would only wait for the first to arrive.
 
 }  // namespace
 
@@ -42,6 +44,22 @@ Pointer Emitter::pointer_to(Point& point, Id access, const Expr& ahead) {
 
 void Emitter::prefetch(Point& point, Id access, int cache_level, const Expr& ahead) {
   function_.prefetch(pointer_to(point, access, ahead), cache_level);
+}
+
+void Emitter::add_stream(int buffer, const Expr& start, int64_t bytes) {
+  Pointer first = pointers_.at(buffer) + scalar(start);
+  first.dtype = DType::U8;
+  streams_.push_back({first, function_.variable(function_.index(0)), bytes});
+}
+
+void Emitter::prefetch_streams(double share) {
+  for (const auto& [buffer, position, bytes] : streams_) {
+    const auto step = static_cast<int64_t>(std::ceil(share * static_cast<double>(bytes)));
+    const Vec here = position.get();
+    for (int64_t done = 0; done < std::min(step, kMaxStreamStep); done += kBufferAlignment)
+      function_.prefetch(buffer + here + done, 2);
+    position.set(here + function_.index(std::min(step, kMaxStreamStep)));
+  }
 }
 
 Vec Emitter::load(const Point& point, const Instr& instr) {

@@ -30,15 +30,19 @@ class PairEmitter {
     Shape counts = blocking_.batch_shape;
     counts.push_back(ceil_div(blocking_.panels.steps(), blocking_.task_panels));
     counts.push_back(ceil_div(blocking_.tiles_shape[0], blocking_.task_tiles));
-    const Expr tasks = max(element_count(counts), 0);
-    emitter_.for_each_task(tasks, [&](const Expr& task) {
+    const auto run_grain = [&](const Expr& task, const Expr& first, const Expr& end) {
       Coords at = delinearize(task, counts);
       for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
       vars_.assign(kernel_.rank(), 0);
       for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars_[blocking_.batch_vars[k]] = at[k];
       first_panel_ = at.end()[-2] * blocking_.task_panels;
-      emitter_.loop(blocking_.runs, [&](const Expr& run) { sum_run(run, at.back() * blocking_.task_tiles); });
-    });
+      const Expr base = at.back() * blocking_.task_tiles;
+      const Expr end_tile = min(base + end, blocking_.tiles_shape[0]);
+      emitter_.when_positive(end_tile - base - first, [&] {
+        emitter_.loop(blocking_.runs, [&](const Expr& run) { sum_run(run, base + first, end_tile); });
+      });
+    };
+    const Expr tasks = emitter_.for_each_grain(max(element_count(counts), 0), blocking_.task_tiles, run_grain);
     multiplier_.release();
     return tasks;
   }
@@ -50,13 +54,12 @@ class PairEmitter {
     Expr height;
   };
 
-  void sum_run(const Expr& run, const Expr& first_tile) {
+  void sum_run(const Expr& run, const Expr& first_tile, const Expr& end_tile) {
     run_ = run;
     steps_ =
         emitter_.name(clamp(element_count(blocking_.depth_shape) - run * blocking_.run_steps, 0, blocking_.run_steps));
     const Vec second_exponent = copy_panels();
     const Expr& tiles = blocking_.tiles_shape[0];
-    const Expr end_tile = min(first_tile + blocking_.task_tiles, tiles);
     emitter_.loop(first_tile, end_tile, {0, tiles.range().hi - 1}, [&](const Expr& number) {
       const Expr all = element_count(rows_shape_);
       const Tile tile{number * rows_,

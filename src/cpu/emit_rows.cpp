@@ -24,10 +24,11 @@ constexpr int64_t kMaxChains = 4;          // Along a row.
 constexpr int64_t kMaxStrip = 8;           // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
 constexpr int64_t kMaxRepeatedCode = 600;  // Vector instructions, over all the borders and the interior of a kernel.
 constexpr int64_t kMinKeptVectors = 6;     // Fewer do not pay for walking memory in strides.
-constexpr int64_t kStepsAhead = 16;        // Along a row: about the latency of memory.
+constexpr int kSlidingSteps = 4;     // They halve the loads of a window of 3, and their sums still fit in registers.
+constexpr int64_t kStepsAhead = 16;  // Along a row: about the latency of memory.
 constexpr int64_t kUncachedTableBytes =
     32 << 20;                      // A smaller table fits a last-level cache, where prefetching only costs.
-constexpr int64_t kMinStrips = 4;  // So that threads have something to share.
+constexpr int64_t kMinStrips = 8;  // So that threads have something to share.
 
 // Vector registers that one chain's accumulators take.
 int64_t registers_per_chain(const Kernel& kernel, const RowPass& pass, int lanes, const Target& target) {
@@ -61,7 +62,7 @@ class RowEmitter {
     for (size_t k = order.size(); k-- > 0;) {
       const int var = order[k];
       axes[k] = var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, strip_)
-                                          : split_axis(kernel_, var, 1, 1);
+                                          : split_axis(kernel_, var, 1, k + 1 == order.size() ? sliding_steps(var) : 1);
       if (var != schedule_.lane_var && code * std::ssize(axes[k].stretches) > kMaxRepeatedCode) {
         axes[k] = uniform_axis(kernel_.extents[var]);
       }
@@ -80,6 +81,7 @@ class RowEmitter {
         vars[schedule_.lane_var] = vector.start + lane(active);
         rows.push_back(emitter_.point(vars, schedule_.lanes, active, vector.missing));
       }
+      if (across && lane_axis + 1 < std::ssize(at)) slide(rows, order.back(), at.back().width);
       for (const RowPass& pass : plan_.passes) emit_pass(pass, rows);
       for (Point& row : rows) emitter_.run(row, plan_.effects);
     });
@@ -114,6 +116,34 @@ class RowEmitter {
                             }) >= kMinKeptVectors;
     order.insert(order.end() - (keeps_many ? 1 : 0), schedule_.lane_var);
     return order;
+  }
+
+  // How many steps of an innermost variable to take together. Those of a sliding window share most of their loads.
+  int sliding_steps(int var) const {
+    if (along_row_ || schedule_.lane_var < 0 || !kernel_.extents[var].is_constant()) return 1;
+    Coords next = counters(VarKind::Loop, kernel_.extents);
+    next[var] = next[var] + 1;
+    const bool overlaps = std::ranges::any_of(kernel_.body, [&](const Instr& load) {
+      if (!load.is<ins::Load>() || !load.index.uses(VarKind::Loop, var)) return false;
+      const Expr shifted = substitute(load.index, VarKind::Loop, next);
+      return std::ranges::any_of(kernel_.body, [&](const Instr& other) {
+        return other.buffer == load.buffer && other.is<ins::Load>() && other.index == shifted;
+      });
+    });
+    return overlaps ? kSlidingSteps : 1;
+  }
+
+  // Repeats the rows for `steps` values of `var`. All their loads come before the first store, so that equal ones
+  // merge.
+  void slide(std::vector<Point>& rows, int var, int64_t steps) {
+    for (size_t k = 0, count = rows.size(); k < count * (steps - 1); ++k) {
+      Point next = rows[k];
+      next.vars[var] = next.vars[var] + 1;
+      rows.push_back(std::move(next));
+    }
+    for (Point& row : rows) {
+      for (const Id id : plan_.effects) kernel_.body[id].for_each_input([&](Id input) { emitter_.value(row, input); });
+    }
   }
 
   int choose_strip() const {

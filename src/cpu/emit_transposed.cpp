@@ -35,7 +35,8 @@ class TileEmitter {
       if (!tiles_.contains(id)) effects_.push_back(id);
     }
     for (const loops::Access& access : accesses(kernel_)) {
-      if (access.bytes <= function_.target().l2_bytes || access.index.uses(VarKind::Value)) continue;
+      const bool is_part = access.index.uses(VarKind::Step);  // Of a larger buffer.
+      if ((access.bytes <= function_.target().l2_bytes && !is_part) || access.index.uses(VarKind::Value)) continue;
       if (access.strides[schedule.lane_var] == 1 && access.strides[schedule.cross_var] > 1)
         streams_.push_back(access.id);
       if (tiles_.contains(access.id)) turned_streams_.insert(access.id);
@@ -106,7 +107,9 @@ class TileEmitter {
         const std::vector<Vec> lines = turn(square.width, [&](int k) {
           Point at = column(square, k);
           if (turned_streams_.contains(id))
-            emitter_.prefetch(at, id, 2, kBufferAlignment / byte_size(kernel_.body[id].dtype));
+            emitter_.prefetch(at, id, 2,
+                              (kernel_.body[id].index.uses(VarKind::Step) ? kLinesAhead : 1) * kBufferAlignment /
+                                  byte_size(kernel_.body[id].dtype));
           return emitter_.value(at, id);
         });
         for (int k = 0; k < height.width; ++k) function_.store(slot(id, k, square), lines[k]);

@@ -25,6 +25,7 @@ namespace winograd {
 namespace {
 
 constexpr int kProducts = 16;
+constexpr int kDirectProducts = 36;
 // The least share of a filter's largest sum that the others must have in the weights' gradient: each of them, and one
 // tap's in a whole band, which no accident makes small together. Among random sums, about one vector in 2,000 fails.
 constexpr double kMinSumShare = 0x1p-16;
@@ -84,18 +85,25 @@ class WinogradEmitter {
     Shape counts;
     for (const int var : plan_.group_vars) counts.push_back(kernel_.extents[var]);
     counts.insert(counts.end(), {columns.steps(), kept_.blocks()});
-    const Expr tasks = max(element_count(counts), 0);
-    emitter_.for_each_task(tasks, [&](const Expr& task) {
-      Coords at = delinearize(task, counts);
-      for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
-      Coords vars(kernel_.rank());
-      for (size_t k = 0; k < plan_.group_vars.size(); ++k) vars[plan_.group_vars[k]] = at[k];
-      // A band's blocks are consecutive tasks, so its filters need testing only in the first that this call runs.
-      const Vec is_new_band = (emitter_.scalar(task) == function_.first_task()) | (emitter_.scalar(at.back()) == 0);
-      for_each_step(emitter_, columns, at.end()[-2], at.end()[-2] + 1,
-                    [&](const Step& band) { emit_block(vars, span_of(kept_, at.back()), band, is_new_band); });
-    });
-    return tasks;
+    // A task is one tile of a block's squares, or one vector of its channels.
+    const int64_t unit = plan_.sums_pixels ? lanes_ : plan_.tile.rows;
+    const Expr grain = ceil_div(kept_.block, unit);
+    return emitter_.for_each_grain(
+        max(element_count(counts), 0), grain, [&](const Expr& task, const Expr& first, const Expr& end) {
+          Coords at = delinearize(task, counts);
+          for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
+          Coords vars(kernel_.rank());
+          for (size_t k = 0; k < plan_.group_vars.size(); ++k) vars[plan_.group_vars[k]] = at[k];
+          const Span block = span_of(kept_, at.back());
+          const Expr skipped = first * unit;
+          const Span kept{block.first + skipped,
+                          emitter_.name(clamp(min(end * unit, block.count) - skipped, 0, kept_.block))};
+          // A band's blocks are consecutive grains, so its filters need testing only in the first that this call runs.
+          const Vec is_new_band =
+              (emitter_.scalar(task * grain - emitter_.first_task()) <= 0) | (emitter_.scalar(at.back()) == 0);
+          for_each_step(emitter_, columns, at.end()[-2], at.end()[-2] + 1,
+                        [&](const Step& band) { emit_block(vars, kept, band, is_new_band); });
+        });
   }
 
  private:
@@ -124,7 +132,9 @@ class WinogradEmitter {
         multiply_all(vars, kept, summed, band, run);
         return;
       }
-      transform_filters(vars, summed, band);
+      // With one run, the block before has left the same filters.
+      function_.when(is_new_band | (emitter_.scalar(summed_.blocks()) > 1),
+                     [&] { transform_filters(vars, summed, band); });
       function_.when(is_new_band, [&] { list_uneven_channels(vars, summed, band, run); });
       const Expr direct = emitter_.name(function_.load(list_of(run), 1), {0, plan_.channel_block});
       emitter_.loop(direct,
@@ -315,12 +325,17 @@ class WinogradEmitter {
     });
   }
 
+  double products() const {
+    return static_cast<double>(likely_extent(element_count(kernel_.extents))) * kProducts / kDirectProducts;
+  }
+
   // One register tile of one of the sixteen matrix products, for one run of its depth.
   void multiply(const Expr& product, const Expr& top, const Step& panel, const Expr& depth, const Expr& run) {
     const int64_t vectors = panel.width / lanes_;
     RegisterTile tile(function_, dtype_, plan_.tile.rows, vectors, lanes_);
     const Axis steps = uniform_axis(depth, depth_unroll(plan_.tile.rows, vectors));
     for_each_step(emitter_, steps, 0, steps.steps(), [&](const Step& step) {
+      emitter_.prefetch_streams(static_cast<double>(plan_.tile.rows * panel.width * step.width) / products());
       for (int64_t k = 0; k < step.width; ++k) {
         const Expr deep = step.start + k;
         Line columns;

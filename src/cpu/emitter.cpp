@@ -51,22 +51,36 @@ std::vector<bool> find_short_nans(const loops::Body& body) {
 }  // namespace
 
 Emitter::Emitter(Function& function, const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers)
-    : function_(function),
-      kernel_(kernel),
-      buffers_(buffers),
-      faults_(fault_table(kernel)),
-      short_nans_(find_short_nans(kernel.body)),
-      paired_stores_(paired_stores(kernel)),
-      steps_(1) {
+    : Emitter(function, kernel, buffers, {}) {
   const std::vector<int> written = buffers_written(kernel);
   int position = 0;
   for (const int buffer : buffer_arguments(kernel)) {
     pointers_[buffer] =
         function.buffer(position++, buffers[buffer].type.dtype, !std::ranges::binary_search(written, buffer));
   }
+}
+
+Emitter::Emitter(Function& function, const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers,
+                 std::map<int, Pointer> pointers)
+    : function_(function),
+      kernel_(kernel),
+      buffers_(buffers),
+      pointers_(std::move(pointers)),
+      faults_(fault_table(kernel)),
+      short_nans_(find_short_nans(kernel.body)),
+      paired_stores_(paired_stores(kernel)),
+      steps_(1) {
   for (Id id = 0; id < std::ssize(kernel.body); ++id) {
     if (kernel.body[id].is<ins::Result>()) extra_results_.emplace(kernel.body[id].operands[0], id);
   }
+}
+
+Emitter::Emitter(Emitter& whole, const loops::Kernel& stage, const Expr& tile, const Part& part)
+    : Emitter(whole.function_, stage, whole.buffers_, whole.pointers_) {
+  steps_.resize(loops::kOuterTileVar + 1, whole.scalar(tile));
+  scratch_bytes_ = whole.scratch_bytes_;
+  part_ = {name(whole.scalar(part.first), part.first.range()), name(whole.scalar(part.end), part.end.range()),
+           part.count};
 }
 
 void Emitter::loop(const Expr& begin, const Expr& end, Range range, const std::function<void(const Expr&)>& body) {
@@ -84,11 +98,25 @@ void Emitter::loop(const Expr& count, const std::function<void(const Expr&)>& bo
 }
 
 void Emitter::for_each_task(const Expr& tasks, const std::function<void(const Expr&)>& body) {
-  const int first = static_cast<int>(steps_.size());
-  const int64_t most = tasks.range().hi;
-  steps_.push_back(function_.first_task());
-  steps_.push_back(function_.end_task());
-  loop(Expr(Var{VarKind::Step, first, {0, most}}), Expr(Var{VarKind::Step, first + 1, {0, most}}), {0, most - 1}, body);
+  for_each_grain(tasks, 1, [&](const Expr& task, const Expr& /*first*/, const Expr& /*end*/) { body(task); });
+}
+
+Expr Emitter::for_each_grain(const Expr& grains, const Expr& grain, const GrainBody& body) {
+  const Expr tasks = grains * grain;
+  grain_ = grain;
+  const auto bound = [&](const Vec& given, const Expr& parts) {
+    return part_ ? name(floor_div(tasks * parts, part_->count)) : name(given, {0, tasks.range().hi});
+  };
+  const Expr begin = first_task_ = bound(function_.first_task(), part_.value_or(Part{}).first);
+  const Expr end = bound(function_.end_task(), part_.value_or(Part{}).end);
+  const bool whole = begin == 0 && end == tasks;
+  when_positive(part_ ? end - begin : 1, [&] {
+    loop(floor_div(begin, grain), ceil_div(end, grain), {0, grains.range().hi - 1}, [&](const Expr& number) {
+      if (whole) return body(number, 0, grain);
+      body(number, name(clamp(begin - number * grain, 0, grain - 1)), name(clamp(end - number * grain, 1, grain)));
+    });
+  });
+  return tasks;
 }
 
 void Emitter::when_positive(const Expr& condition, const std::function<void()>& body) {
@@ -109,6 +137,10 @@ Pointer Emitter::allocate_scratch(DType dtype, const Expr& elements) {
                             : function_.scratch(0, dtype) + scalar(floor_div(scratch_bytes_, byte_size(dtype)));
   scratch_bytes_ = scratch_bytes_ + ceil_div(elements * byte_size(dtype), kBufferAlignment) * kBufferAlignment;
   return start;
+}
+
+void Emitter::keep_in_scratch(int buffer) {
+  pointers_[buffer] = allocate_scratch(buffers_[buffer].type.dtype, buffers_[buffer].length);
 }
 
 Point Emitter::point(Coords vars, int lanes, int active, const Expr& missing) const {

@@ -29,6 +29,14 @@ inline Expr lane(int active) { return Expr::counter(VarKind::Step, 0, active); }
 class Emitter {
  public:
   Emitter(Function& function, const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers);
+  // Some of a stage's tasks: [first, end) of `count` equal parts. The first two are in the variables of the whole.
+  struct Part {
+    Expr first = 0;
+    Expr end = 1;
+    int64_t count = 1;
+  };
+  // For a stage of the kernel of `whole`, in one outer tile. Its scratch memory follows that of the whole.
+  Emitter(Emitter& whole, const loops::Kernel& stage, const Expr& tile, const Part& part);
 
   Function& function() const { return function_; }
   const loops::Kernel& kernel() const { return kernel_; }
@@ -38,6 +46,12 @@ class Emitter {
   void loop(const Expr& count, const std::function<void(const Expr&)>& body);  // It may be zero.
   // The kernel's own loop, over the tasks that it is given.
   void for_each_task(const Expr& tasks, const std::function<void(const Expr&)>& body);
+  // Likewise for `grains` times `grain` tasks, whose number it returns. `body` takes the tasks [first, end) of one
+  // grain together, so that they can share work.
+  using GrainBody = std::function<void(const Expr& number, const Expr& first, const Expr& end)>;
+  Expr for_each_grain(const Expr& grains, const Expr& grain, const GrainBody& body);
+  const Expr& grain() const { return grain_; }
+  const Expr& first_task() const { return first_task_; }  // Within those two loops.
   void when_positive(const Expr& condition, const std::function<void()>& body);
   // A variable for the value of `e`, so that it is computed once and indices stay linear in it.
   Expr name(const Expr& e);
@@ -46,6 +60,7 @@ class Emitter {
 
   Pointer allocate_scratch(DType dtype, const Expr& elements);
   const Expr& scratch_bytes() const { return scratch_bytes_; }
+  void keep_in_scratch(int buffer);  // One that passes between stages.
 
   Point point(Coords vars, int lanes = 1, int active = 1, const Expr& missing = 0) const;
   Vec active_lanes(const Point& point);  // Empty if all are.
@@ -60,14 +75,27 @@ class Emitter {
   // Asks the cache for what an access will touch at `point`, or `ahead` elements on. Unless the address depends on
   // data, the point may lie outside the domain.
   void prefetch(Point& point, Id access, int cache_level, const Expr& ahead = 0);
+  // A run of a buffer that is read after this kernel, which `prefetch_streams` brings into the cache.
+  void add_stream(int buffer, const Expr& start, int64_t bytes);
+  // Fetches the next `share` of each.
+  void prefetch_streams(double share);
 
  private:
+  struct Stream {
+    Pointer buffer;
+    Variable position;  // In bytes.
+    int64_t bytes = 0;
+  };
+
   // base + offsets, where the offsets change from lane to lane.
   struct Address {
     Pointer buffer;
     Expr base;
     Expr offsets;
   };
+
+  Emitter(Function& function, const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers,
+          std::map<int, Pointer> pointers);
 
   void emit(Point& point, Id id);
   void apply(Point& point, Id id, Arith arith);
@@ -102,6 +130,10 @@ class Emitter {
   std::vector<Vec> steps_;               // The value of each Step variable.
   std::unordered_map<Expr, Vec> sizes_;  // Expressions of sizes alone, each computed once.
   Expr scratch_bytes_ = 0;
+  Expr grain_ = 1;
+  Expr first_task_ = 0;
+  std::optional<Part> part_;  // Of a stage.
+  std::vector<Stream> streams_;
 };
 
 // The narrower of I32 and I64 that holds every value of `e`.

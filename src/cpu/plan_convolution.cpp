@@ -14,6 +14,11 @@ constexpr int64_t kMinUnmergedRows = 16;  // A shorter loop of pixels would leav
 constexpr int64_t kAmpleResults = 8 * 9 * 64 * 64;  // Eight of Winograd's blocks.
 constexpr int64_t kMaxBatchParts = 8;               // Their sum is still unrolled.
 constexpr int64_t kMinChannelsLast = 8;             // Fewer channels than this fill too little of a vector.
+// A wide window along short rows is mostly masked loads, which take longer than two transposes.
+constexpr int64_t kMaxShortRow = 32;
+constexpr int64_t kMinWideWindow = 25;
+// Equal panels divide evenly among threads, and can be packed one at a time, in the cache.
+constexpr double kRaggedPanelCost = 1.1;
 
 class ConvolutionPlanner {
  public:
@@ -67,7 +72,12 @@ class ConvolutionPlanner {
 
   // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
   Value build_plain() {
-    const bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
+    bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
+    if (planar && ample_extent(result_.back()) <= kMaxShortRow && ample_extent(kernel_[0]) > kMaxShortRow &&
+        estimate(element_count(std::span(kernel_).subspan(2))) >= kMinWideWindow) {
+      input_ = pack_dense(builder_, input_, channels_last());
+      planar = false;
+    }
     if (!planar && ample_extent(kernel_[0]) >= kMinChannelsLast && !has_stored_panels()) {
       std::vector<int> order = sequence(1, spatial_ + 2);
       order.push_back(0);
@@ -135,8 +145,10 @@ class ConvolutionPlanner {
     const int64_t row_stride =
         estimate((planar ? 1 : builder_.shape(input_)[1]) * attributes_.stride.back() * byte_size(dtype));
     const bool is_stored = has_stored_panels();
-    const op::Tile tile = choose_tile(ample_extent(loops.back()), ample_extent(group_channels_), dtype, row_stride,
-                                      target, is_stored ? stored_panel_width(dtype) : 1)
+    const int64_t rows = ample_extent(loops.back());
+    const int64_t columns = ample_extent(group_channels_);
+    const op::Tile tile = choose_tile(rows, columns, dtype, row_stride, target,
+                                      is_stored ? stored_panel_width(dtype) : 1, kRaggedPanelCost)
                               .tile;
 
     const int channel = planar ? 0 : spatial_;  // Its place among the variables of the sum.

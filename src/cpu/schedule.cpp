@@ -64,7 +64,9 @@ class Estimator {
     for (Id id = 0; id < std::ssize(kernel_.body); ++id) {
       const Instr& instr = kernel_.body[id];
       const bool in_row = (depends_[id] & row_vars(kernel_)) != 0 || instr.is<ins::Reduce>();
-      (in_row ? per_element : per_row) += instr.is<ins::Scan>() && !along_row ? 2 : cost_of(instr);
+      const auto* scan = along_row ? nullptr : instr.as<ins::Scan>();  // It combines once for each element.
+      (in_row ? per_element : per_row) +=
+          static_cast<double>(scan != nullptr ? 1 + cost_of(scan->combine->body) : cost_of(instr));
       if (along_row && instr.is<ins::Reduce>()) {
         per_row += kShuffleLatency * std::countr_zero(static_cast<unsigned>(schedule.lanes));
       }
@@ -222,6 +224,26 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
     best.lanes = interleaved_lanes(kernel, best, target);
   }
   return best;
+}
+
+double total_cycles(std::span<const Schedule> schedules) {
+  double cycles = 0;
+  for (const Schedule& schedule : schedules) cycles += schedule.cycles;
+  return cycles;
+}
+
+Expr emit_schedule(Emitter& emitter, const Schedule& schedule) {
+  switch (schedule.family) {
+    case Family::AcrossRows:
+    case Family::AlongRow: return emit_rows(emitter, schedule);
+    case Family::Transposed: return emit_transposed(emitter, schedule);
+    case Family::Winograd: return emit_winograd(emitter, schedule);
+    case Family::Attention: return emit_attention(emitter, schedule);
+    case Family::Quantize: return emit_quantize(emitter, schedule);
+    case Family::QuantizedContraction: return emit_quantized_contraction(emitter, schedule);
+    case Family::Contraction: break;
+  }
+  return emit_contraction(emitter, schedule);
 }
 
 std::string to_string(const Schedule& schedule) {

@@ -29,13 +29,17 @@ struct Schedule {
   double cycles = 0;                                // An estimate for the whole kernel.
   std::optional<Blocking> blocking = std::nullopt;  // Of a Contraction.
   bool decoding = false;  // Attention over one piece of the keys, for the few queries that share them.
+
+  bool multiplies() const { return family == Family::Contraction || family == Family::Winograd; }
 };
 
 Schedule choose_schedule(const loops::Kernel& kernel, const std::vector<loops::Buffer>& buffers, const Target& target);
+double total_cycles(std::span<const Schedule> schedules);
 std::string to_string(const Schedule& schedule);
 
 // Each emits a whole kernel and returns its number of tasks.
-Expr emit_rows(Emitter& emitter, const Schedule& schedule);  // AcrossRows and AlongRow.
+Expr emit_schedule(Emitter& emitter, const Schedule& schedule);  // Of any family.
+Expr emit_rows(Emitter& emitter, const Schedule& schedule);      // AcrossRows and AlongRow.
 Expr emit_transposed(Emitter& emitter, const Schedule& schedule);
 Expr emit_contraction(Emitter& emitter, const Schedule& schedule);
 Expr emit_winograd(Emitter& emitter, const Schedule& schedule);

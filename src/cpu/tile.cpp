@@ -27,7 +27,7 @@ int64_t ample_extent(const Expr& extent) {
 }
 
 TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target,
-                       int64_t width_multiple) {
+                       int64_t width_multiple, double ragged_cost) {
   const int lanes = target.vector_bytes() / static_cast<int>(byte_size(dtype));
   const int64_t all_vectors = ceil_div(columns, lanes).value();
   const int64_t sets = row_stride_bytes == 0 ? kMaxRows : kCacheWayBytes / std::gcd(row_stride_bytes, kCacheWayBytes);
@@ -40,7 +40,7 @@ TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_s
       const int64_t full = all_vectors / vectors;
       const int64_t rest = all_vectors % vectors;
       const double cycles =
-          static_cast<double>(ceil_div(rows, height).value()) *
+          (rest == 0 ? 1 : ragged_cost) * static_cast<double>(ceil_div(rows, height).value()) *
           (static_cast<double>(full) * step_cycles(height, vectors) + (rest == 0 ? 0 : step_cycles(height, rest)));
       if (cycles < best.cycles) best = {{height, vectors * lanes}, cycles};
     }

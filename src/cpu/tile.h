@@ -19,7 +19,8 @@ int64_t ample_extent(const Expr& extent);
 
 // The fastest tile for a result of `rows` by `columns`. `row_stride_bytes` separates the first operand's rows, or is 0
 // if that is not known. Its width is a multiple of `width_multiple`, if that is more than a vector.
+// The time is multiplied by `ragged_cost` if the last panel is narrower.
 TileChoice choose_tile(int64_t rows, int64_t columns, DType dtype, int64_t row_stride_bytes, const Target& target,
-                       int64_t width_multiple = 1);
+                       int64_t width_multiple = 1, double ragged_cost = 1);
 
 }  // namespace spotweld::cpu

@@ -34,6 +34,11 @@ class CpuBackend final : public Backend {
     return passes.run("split_reductions", [&] { return split_reductions(std::move(program)); });
   }
 
+  loops::Program tile(loops::Program program, PassRunner& passes) const override {
+    program = passes.run("tile_across_kernels", [&] { return cpu::tile_across_kernels(std::move(program), target_); });
+    return passes.run("join_short_sides", [&] { return cpu::join_short_sides(std::move(program), target_); });
+  }
+
   Code emit(const loops::Program& program, const Workers& workers, bool with_listings) const override {
     return cpu::emit(program, target_, workers, with_listings);
   }
@@ -75,6 +80,8 @@ class CudaBackend final : public Backend {
   loops::Program lower_to_loops(const Graph& graph, PassRunner& passes) const override {
     return passes.run("lower_to_loops", [&] { return loops::lower(graph, target_.launch_work()); });
   }
+
+  loops::Program tile(loops::Program program, PassRunner& /*passes*/) const override { return program; }
 
   Code emit(const loops::Program& program, const Workers& workers, bool with_listings) const override {
     return cuda::emit(program, target_, workers, with_listings);

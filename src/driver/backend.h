@@ -26,6 +26,8 @@ class Backend {
   virtual void legalize(Graph& graph, PassRunner& passes) const = 0;
   // Returns the loops, ready for fusion.
   virtual loops::Program lower_to_loops(const Graph& graph, PassRunner& passes) const = 0;
+  // Changes the fused kernels to suit the caches.
+  virtual loops::Program tile(loops::Program program, PassRunner& passes) const = 0;
   virtual Code emit(const loops::Program& program, const Workers& workers, bool with_listings) const = 0;
 
   // The kernels' listings alone, which a machine may be able to make even if it cannot compile them.

@@ -25,7 +25,8 @@ class Pipeline {
   loops::Program fused_kernels(Graph graph) {
     optimize(graph);
     loops::Program program = backend_->lower_to_loops(graph, passes_);
-    return passes_.run("fuse", [&] { return fuse(std::move(program)); });
+    program = passes_.run("fuse", [&] { return fuse(std::move(program)); });
+    return backend_->tile(std::move(program), passes_);
   }
 
   void dump_source(Graph graph) {

@@ -38,10 +38,12 @@ int64_t stride_of(const Expr& index, int id, const std::vector<VarSet>& depends)
   return std::max<int64_t>(std::abs(at(1) - at(0)), 1);
 }
 
-std::vector<int> buffers_of(const Kernel& kernel, bool stores) {
+std::vector<int> buffers_of(std::span<const Kernel> kernels, bool stores) {
   std::vector<int> buffers;
-  for (const Instr& instr : kernel.body) {
-    if (instr.buffer >= 0 && instr.is<ins::Store>() == stores) buffers.push_back(instr.buffer);
+  for (const Kernel& kernel : kernels) {
+    for (const Instr& instr : kernel.body) {
+      if (instr.buffer >= 0 && instr.is<ins::Store>() == stores) buffers.push_back(instr.buffer);
+    }
   }
   std::ranges::sort(buffers);
   buffers.erase(std::unique(buffers.begin(), buffers.end()), buffers.end());
@@ -92,8 +94,22 @@ std::vector<Access> accesses(const Kernel& kernel) {
   return found;
 }
 
-std::vector<int> buffers_read(const Kernel& kernel) { return buffers_of(kernel, false); }
-std::vector<int> buffers_written(const Kernel& kernel) { return buffers_of(kernel, true); }
+std::vector<int> buffers_read(const Kernel& kernel) {
+  if (kernel.stages.empty()) return buffers_of({&kernel, 1}, false);
+  std::vector<int> outside;
+  std::ranges::set_difference(buffers_of(kernel.stages, false), buffers_between_stages(kernel),
+                              std::back_inserter(outside));
+  return outside;
+}
+
+std::vector<int> buffers_written(const Kernel& kernel) {
+  return buffers_of({kernel.stages.empty() ? &kernel : &kernel.stages.back(), 1}, true);
+}
+
+std::vector<int> buffers_between_stages(const Kernel& kernel) {
+  if (kernel.stages.empty()) return {};
+  return buffers_of(std::span(kernel.stages).first(kernel.stages.size() - 1), true);
+}
 
 bool transposes(const Kernel& kernel) {
   const std::vector<Access> all = accesses(kernel);
@@ -111,7 +127,7 @@ bool transposes(const Kernel& kernel) {
 
 bool is_contiguous(const Kernel& kernel, int var, int width) {
   Coords vars = counters(VarKind::Loop, kernel.extents);
-  vars[var] = Expr::counter(VarKind::Step, 1, ceil_div(kernel.extents[var], width)) * width +
+  vars[var] = Expr::counter(VarKind::Step, kOuterTileVar + 1, ceil_div(kernel.extents[var], width)) * width +
               Expr::counter(VarKind::Step, 0, width);
   const std::vector<VarSet> depends = dependences(kernel);
   return std::ranges::all_of(accesses(kernel), [&](const Access& access) {

@@ -32,9 +32,10 @@ struct Access {
   std::vector<int64_t> strides;  // For each variable, how far a typical step moves the address, in elements.
 };
 std::vector<Access> accesses(const Kernel& kernel);
-// Sorted, without repeats.
+// Sorted, without repeats. The first two leave out the third.
 std::vector<int> buffers_read(const Kernel& kernel);
 std::vector<int> buffers_written(const Kernel& kernel);
+std::vector<int> buffers_between_stages(const Kernel& kernel);
 
 // Whether large accesses are contiguous along different variables.
 bool transposes(const Kernel& kernel);

@@ -162,6 +162,9 @@ struct Kernel {
   bool scatters = false;  // Its stores may collide, so its row runs in order.
   bool prepare = false;   // It needs only constants, and runs once.
   std::vector<Location> locations = {};
+  // In place of a body: kernels that run in turn for each value of the one variable, which they know as `outer_tile`.
+  // What all but the last one store, only the later ones read.
+  std::vector<Kernel> stages = {};
 
   int rank() const { return static_cast<int>(extents.size()); }
   bool has_row() const { return parallel < rank(); }
@@ -169,5 +172,8 @@ struct Kernel {
   Expr parallel_count() const { return element_count(std::span(extents).first(parallel)); }
   Expr row_length() const { return element_count(std::span(extents).subspan(parallel)); }
 };
+
+constexpr int kOuterTileVar = 1;
+inline Expr outer_tile(const Expr& tiles) { return Expr::counter(VarKind::Step, kOuterTileVar, tiles); }
 
 }  // namespace spotweld::loops

@@ -21,6 +21,7 @@ constexpr int kWidestVector = 16;
 
 std::optional<Refusal> refuse_outright(const Kernel& first, const Kernel& second) {
   if (first.prepare != second.prepare) return "one runs once and the other in every call";
+  if (!first.stages.empty() || !second.stages.empty()) return "one is tiled with other kernels";
   if (first.scatters || second.scatters) return "a scatter needs all of its target";
   if (contains<ins::Sort>(first) || contains<ins::Sort>(second)) return "a sort runs one element at a time";
   if (contains<ins::Quantize>(first) || contains<ins::Quantize>(second)) return "quantising works on whole groups";

@@ -330,7 +330,11 @@ std::vector<Residence> choose_residences(const Graph& graph, const std::vector<b
   find_input_updates(graph, residences);
   const std::vector<Demand> demands = find_demands(graph, residences);
   protect_from_collectives(graph, residences);
+  // A kernel that can fault overwrites no input, so the check of one number, such as a learning rate, runs apart.
+  const bool writes = std::ranges::any_of(graph.ops(), [](const Op& op) { return op.is<op::Write>(); });
   for (const Op& op : graph.ops()) {
+    if (writes && op.is<op::Check>() && element_count(graph.type(op.results[0]).shape) == 1)
+      residences[op.results[0].id].stored = true;
     if (is_control(op)) place_around_regions(graph, op, residences);
     if (!op.is<op::Search>()) continue;
     residences[op.operands[0].id].stored = true;

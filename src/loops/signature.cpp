@@ -10,18 +10,32 @@ namespace {
 
 constexpr size_t kNamedOps = 4;
 
+void add_buffers(const Kernel& kernel, std::vector<int>& buffers) {
+  for (const Instr& instr : kernel.body) {
+    if (instr.buffer >= 0 && std::ranges::count(buffers, instr.buffer) == 0) buffers.push_back(instr.buffer);
+  }
+  for (const Kernel& stage : kernel.stages) add_buffers(stage, buffers);
+}
+
+void renumber(Kernel& kernel, const std::vector<int>& buffers) {
+  for (Instr& instr : kernel.body) {
+    if (instr.buffer >= 0) instr.buffer = static_cast<int>(std::ranges::find(buffers, instr.buffer) - buffers.begin());
+  }
+  for (Kernel& stage : kernel.stages) renumber(stage, buffers);
+}
+
 // Everything that a kernel's code depends on, with its buffers numbered by position.
 std::string signature(Kernel kernel, const std::vector<Buffer>& buffers) {
-  const std::vector<int> arguments = buffer_arguments(kernel);
+  std::vector<int> used;
+  add_buffers(kernel, used);
   const std::vector<Fault> faults = fault_table(kernel);
   std::string text;
-  for (const int buffer : arguments) text += to_string(buffers[buffer].length) + " ";
-  for (Instr& instr : kernel.body) {
-    if (instr.buffer >= 0)
-      instr.buffer = static_cast<int>(std::ranges::find(arguments, instr.buffer) - arguments.begin());
+  for (const int buffer : used) text += to_string(buffers[buffer].length) + " ";
+  for (const Instr& instr : kernel.body) {
     if (const Fault* fault = fault_of(instr))
       text += fmt::format("!{}", std::ranges::find(faults, *fault) - faults.begin());
   }
+  renumber(kernel, used);
   return text + to_string(kernel);
 }
 
@@ -29,9 +43,8 @@ std::string signature(Kernel kernel, const std::vector<Buffer>& buffers) {
 
 std::vector<int> buffer_arguments(const Kernel& kernel) {
   std::vector<int> buffers;
-  for (const Instr& instr : kernel.body) {
-    if (instr.buffer >= 0 && std::ranges::count(buffers, instr.buffer) == 0) buffers.push_back(instr.buffer);
-  }
+  add_buffers(kernel, buffers);
+  for (const int local : buffers_between_stages(kernel)) std::erase(buffers, local);
   return buffers;
 }
 
@@ -45,6 +58,11 @@ std::vector<Fault> fault_table(const Kernel& kernel) {
 }
 
 std::string name_of(const Kernel& kernel) {
+  if (!kernel.stages.empty()) {
+    std::string name = to_string(kernel.extents[0]) + "_tiles";
+    for (const Kernel& stage : kernel.stages) name += "__" + name_of(stage);
+    return name;
+  }
   std::vector<std::pair<int, std::string>> ops;
   const bool pads = std::ranges::any_of(kernel.body, [](const Instr& instr) { return instr.mask != kNoMask; });
   if (pads) ops.emplace_back(0, "pad");

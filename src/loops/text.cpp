@@ -118,7 +118,12 @@ class BodyPrinter {
 
 }  // namespace
 
-std::string to_string(const Kernel& kernel) { return domain_text(kernel) + BodyPrinter("  ").print(kernel.body); }
+std::string to_string(const Kernel& kernel) {
+  if (kernel.stages.empty()) return domain_text(kernel) + BodyPrinter("  ").print(kernel.body);
+  std::string text = fmt::format("for t{}<{}:\n", kOuterTileVar, to_string(kernel.extents[0]));
+  for (const Kernel& stage : kernel.stages) text += "  " + domain_text(stage) + BodyPrinter("    ").print(stage.body);
+  return text;
+}
 
 std::string to_string(const Program& program) {
   static constexpr std::array kOrigins = {"input", "placed", "aliased", "opaque", "seed", "temporary"};

@@ -14,7 +14,7 @@ bool is_linear(const Expr& index, const Body& body) {
          std::ranges::all_of(index.terms(), [](const Term& term) { return term.factor.kind() == ExprKind::Var; });
 }
 
-void verify_instr(const Program& program, const Kernel& kernel, Id id) {
+void verify_instr(const Program& program, const Kernel& kernel, Id id, bool is_stage) {
   const Instr& instr = kernel.body[id];
   instr.for_each_input([&](Id input) {
     ensure(input >= 0 && input < id && !kernel.body[input].is<ins::Store>(), "a value is defined before its use");
@@ -23,7 +23,8 @@ void verify_instr(const Program& program, const Kernel& kernel, Id id) {
     ensure(var.kind != VarKind::Loop || (var.id < kernel.rank() && Expr(var) == kernel.var(var.id)),
            "a loop variable has its domain's range");
     ensure(var.kind != VarKind::Value || kernel.body[var.id].is<ins::Indirect>(), "an index uses only bounded data");
-    ensure(var.kind != VarKind::Dim && var.kind != VarKind::Step, "an index uses only the kernel's variables");
+    ensure(var.kind != VarKind::Dim && (var.kind != VarKind::Step || (is_stage && var.id == kOuterTileVar)),
+           "an index uses only the kernel's variables");
   }
   ensure(instr.mask == kNoMask || kernel.body[instr.mask].dtype == DType::Bool, "a mask is a Bool");
   if (const auto* apply = instr.as<ins::Apply>()) {
@@ -46,6 +47,12 @@ void verify_instr(const Program& program, const Kernel& kernel, Id id) {
   }
 }
 
+void verify_kernel(const Program& program, const Kernel& kernel, bool is_stage = false) {
+  for (Id id = 0; id < std::ssize(kernel.body); ++id) verify_instr(program, kernel, id, is_stage);
+  ensure(kernel.stages.empty() || (kernel.body.empty() && !is_stage), "only a whole kernel has stages");
+  for (const Kernel& stage : kernel.stages) verify_kernel(program, stage, true);
+}
+
 }  // namespace
 
 void verify(const Program& program) {
@@ -57,7 +64,7 @@ void verify(const Program& program) {
   for (const Task& task : program.tasks) {
     const auto* kernel = std::get_if<Kernel>(&task);
     try {
-      for (Id id = 0; kernel != nullptr && id < std::ssize(kernel->body); ++id) verify_instr(program, *kernel, id);
+      if (kernel != nullptr) verify_kernel(program, *kernel);
       for (const int buffer : buffers_read(task)) {
         ensure(defined.at(buffer), "a buffer is written before it is read");
         ensure(kernel == nullptr || !kernel->prepare || program.buffers[buffer].constant,

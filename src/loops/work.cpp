@@ -49,6 +49,17 @@ int64_t flops_of(const LibraryStep& call) {
 
 Work work_of(const Kernel& kernel, const std::vector<Buffer>& buffers) {
   Work work;
+  for (const Kernel& stage : kernel.stages) {
+    const int64_t tiles = kernel.extents[0].value();
+    const Work each = work_of(stage, buffers);
+    work.flops += tiles * each.flops;
+    for (const auto& [id, bytes] : each.read) add_bytes(work.read, id, tiles * bytes, buffers[id]);
+    for (const auto& [id, bytes] : each.written) add_bytes(work.written, id, tiles * bytes, buffers[id]);
+  }
+  for (const int local : buffers_between_stages(kernel)) {
+    work.read.erase(local);
+    work.written.erase(local);
+  }
   const std::vector<VarSet> depends = dependences(kernel);
   for (Id id = 0; id < std::ssize(kernel.body); ++id) {
     const Instr& instr = kernel.body[id];

@@ -65,6 +65,7 @@ struct CompiledKernel {
   Expr scratch_bytes = 0;
   std::shared_ptr<const gpu::Work> gpu = {};        // In a GPU plan, this stands for all but the name.
   std::shared_ptr<const BuiltinCall> builtin = {};  // In a CPU plan, so may this.
+  Expr grain = 1;  // Each run of this many tasks is faster in one call than in several.
 };
 
 namespace step {

@@ -194,12 +194,13 @@ class Writer {
   }
 
   Offset<stored::Kernel> write(const CompiledKernel& kernel) {
-    const auto& [name, code, tasks, cycles, scratch_bytes, on_gpu, builtin] = kernel;
+    const auto& [name, code, tasks, cycles, scratch_bytes, on_gpu, builtin, grain] = kernel;
     const auto& [bytes, entry] = code;
     std::pair<stored::GpuWork, Offset<void>> work;
     if (on_gpu) work = std::visit([this](const auto& any) { return as_work(this->write(any)); }, on_gpu->any);
     return stored::CreateKernel(out_, write(name), out_.CreateVector(bytes), entry, write(tasks), write(cycles),
-                                write(scratch_bytes), work.first, work.second, builtin ? write(*builtin) : 0);
+                                write(scratch_bytes), work.first, work.second, builtin ? write(*builtin) : 0,
+                                grain == 1 ? 0 : write(std::vector{grain}));
   }
 
   Offset<stored::Fault> write(const Fault& fault) {
@@ -400,10 +401,15 @@ class Reader {
   }
 
   CompiledKernel read(const stored::Kernel& kernel) {
-    return {read(kernel.name()),           CodeImage{flat::copy(kernel.code()), kernel.entry()},
-            expr(kernel.tasks()),          expr(kernel.cycles()),
-            expr(kernel.scratch_bytes()),  read_work(kernel),
-            read_builtin(kernel.builtin())};
+    const std::vector<Expr> grain = exprs(kernel.grain());
+    return {read(kernel.name()),
+            CodeImage{flat::copy(kernel.code()), kernel.entry()},
+            expr(kernel.tasks()),
+            expr(kernel.cycles()),
+            expr(kernel.scratch_bytes()),
+            read_work(kernel),
+            read_builtin(kernel.builtin()),
+            grain.empty() ? 1 : grain[0]};
   }
 
   static Fault read(const stored::Fault& fault) {

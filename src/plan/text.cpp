@@ -41,8 +41,9 @@ std::string describe(const CompiledKernel& kernel) {
   if (const auto& call = kernel.builtin) {
     return fmt::format("{} builtin {} ({})", in_quotes(kernel.name), call->options, gpu::to_string(call->operands));
   }
-  return fmt::format("{} tasks {}, cycles {}, scratch {}, code {}", in_quotes(kernel.name), to_string(kernel.tasks),
-                     to_string(kernel.cycles), to_string(kernel.scratch_bytes), kernel.code.bytes.size());
+  const std::string grain = kernel.grain == 1 ? "" : " in grains of " + to_string(kernel.grain);
+  return fmt::format("{} tasks {}{}, cycles {}, scratch {}, code {}", in_quotes(kernel.name), to_string(kernel.tasks),
+                     grain, to_string(kernel.cycles), to_string(kernel.scratch_bytes), kernel.code.bytes.size());
 }
 
 std::string describe(const step::Launch& launch) {

@@ -146,7 +146,7 @@ class Verifier {
       fail(ErrorKind::Internal, "invalid plan: in {}, k{} does not exist", place_, launch.kernel);
     }
     const CompiledKernel& kernel = plan_.kernels[launch.kernel];
-    for (const Expr& e : {kernel.tasks, kernel.cycles, kernel.scratch_bytes}) check_known(e);
+    for (const Expr& e : {kernel.tasks, kernel.cycles, kernel.scratch_bytes, kernel.grain}) check_known(e);
     if (kernel.gpu) check(*kernel.gpu, launch);
     if (kernel.builtin) check(*kernel.builtin, launch);
     for (const int buffer : launch.written) {

@@ -67,10 +67,12 @@ class CpuExecution final : public Execution {
     for (const SizedKernel& sized : run.sized) {
       const int64_t tasks = pass_.sizes(pass_.plan.kernels[sized.kernel].tasks);
       const int64_t cycles = pass_.sizes(pass_.plan.kernels[sized.kernel].cycles);
+      const int64_t grain = pass_.sizes(pass_.plan.kernels[sized.kernel].grain);
       scratch_bytes = std::max(scratch_bytes, scratch_of(sized.kernel));
       for (const size_t job : sized.jobs) {
         sized_jobs_[job].tasks = tasks;
         sized_jobs_[job].cycles = cycles;
+        sized_jobs_[job].grain = grain;
         total_cycles += cycles;
       }
     }
@@ -104,7 +106,9 @@ class CpuExecution final : public Execution {
       std::optional<KernelsOnly> scope;
       if (!looping_) scope.emplace(pass_.host, cycles_);
       if (jobs_[first].function == nullptr) return run_builtin(run, times);
-      if (const auto fault = run_batch(batch, pass_.host)) raise(run.first_job + first + fault->job, fault->number);
+      const int simulated = times.empty() ? 0 : pass_.host.simulated_threads();
+      const auto fault = simulated > 0 ? simulate_batch(batch, simulated) : run_batch(batch, pass_.host);
+      if (fault) raise(run.first_job + first + fault->job, fault->number);
     };
     if (!is_profiled_) return run_jobs(0, jobs_.size());
     looping_.reset();

@@ -50,6 +50,8 @@ class Host {
   // While a profiler listens, a CPU's launches run one at a time, each within a call of `profile`.
   virtual bool is_profiled() { return false; }
   virtual void profile(const std::string& /*kernel*/, const std::function<void()>& launch) { launch(); }
+  // If positive, a timed call predicts its launches' times on this many threads, with one.
+  virtual int simulated_threads() { return 0; }
 
   // Only GPU plans ask for these two. The host's tensors are then on that device, and ready in that stream's order.
   virtual GpuPlace gpu() { broken_invariant("this host has no GPU"); }

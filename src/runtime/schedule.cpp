@@ -13,7 +13,8 @@ namespace {
 constexpr int64_t kMinSpentBytes = 4 << 20;
 
 bool is_sized(const CompiledKernel& kernel) {
-  return !kernel.tasks.is_constant() || !kernel.cycles.is_constant() || !kernel.scratch_bytes.is_constant();
+  return !kernel.tasks.is_constant() || !kernel.cycles.is_constant() || !kernel.scratch_bytes.is_constant() ||
+         !kernel.grain.is_constant();
 }
 
 void add_sized(LaunchRun& run, int kernel) {
@@ -92,7 +93,8 @@ Schedule make_schedule(const Plan& plan, std::span<const Step> steps, const Expr
         const bool sized = is_sized(kernel);
         if (sized) add_sized(run, launch.kernel);
         schedule.jobs.push_back({functions[launch.kernel], sized ? 0 : kernel.tasks.value(),
-                                 sized ? 0 : kernel.cycles.value(), std::ssize(schedule.arguments)});
+                                 sized ? 0 : kernel.cycles.value(), std::ssize(schedule.arguments), 0,
+                                 sized ? 1 : kernel.grain.value()});
         schedule.arguments.insert(schedule.arguments.end(), launch.buffers.begin(), launch.buffers.end());
         schedule.scratch_bytes = std::max(schedule.scratch_bytes, scratch_of(launch));
         run.job_count += 1;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/float_mode.h"
+#include "runtime/pieces.h"
 #include "runtime/routines.h"
 #include "runtime/waiting.h"
 
@@ -47,7 +48,7 @@ struct alignas(kIsolation) Isolated {
 
 // Runs the jobs of a batch, alone or with other threads.
 //
-// A shared job is cut into one share for each thread of the team, and ends when its tasks are done, whoever did them.
+// A shared job's pieces form one share for each thread of the team, and it ends when they are done, whoever did them.
 // So a thread that is still waking up, or has gone to another team, holds nobody up. The thread that ends a job runs
 // any unshared jobs that follow, and announces the next shared one.
 class Team {
@@ -71,6 +72,20 @@ class Team {
     }
   }
 
+  void simulate(int threads) {
+    cut(0, batch_.jobs.size(), threads);
+    for (size_t job = 0; job < batch_.jobs.size() && !faulted_by(job); ++job) {
+      const Turn turn{static_cast<uint32_t>(job), threads_for(job, threads)};
+      Clock::duration longest{};
+      for (int share = 0; share < turn.shares; ++share) {
+        const Clock::time_point start = Clock::now();
+        run_pieces(job, start_of_share(turn, share), start_of_share(turn, share + 1), 0);
+        longest = std::max(longest, Clock::now() - start);
+      }
+      batch_.nanoseconds[job] += std::chrono::nanoseconds(longest).count();
+    }
+  }
+
   // The first and the last of these jobs are shared.
   void run_together(size_t begin, size_t end, Host& host) {
     if (faulted_by(begin)) return;
@@ -78,6 +93,7 @@ class Team {
     end_ = end;
     callers_mode_ = float_mode();
     const int threads = static_cast<int>(batch_.scratch.size());
+    cut(begin, end, threads);
     for (size_t job = begin; job < end; ++job) seats_ = std::max(seats_, threads_for(job, threads));
     groups_ = std::vector<Group>(groups_of(seats_));
     announce(begin, seats_, /*announcer_counts=*/false);
@@ -108,14 +124,14 @@ class Team {
   };
 
   // Threads with adjacent numbers, and their shares. A thread waits on its own group's line, and only the last to
-  // finish a group's tasks touches a line that all groups share.
+  // finish a group's pieces touches a line that all groups share.
   struct alignas(kIsolation) Group {
     std::atomic<Turn> turn;
-    std::atomic<int64_t> done = 0;  // Tasks of this turn.
+    std::atomic<int64_t> done = 0;  // Pieces of this turn.
     EventCount next_turn;
     Isolated<int64_t> all_claimed{-1};  // A job in which these shares have nothing left to steal.
-    // The first task of each share that nobody has claimed. Tasks are numbered through all jobs, so a thread that lags
-    // behind finds none.
+    // The first piece of each share that nobody has claimed. Pieces are numbered through all jobs, so a thread that
+    // lags behind finds none.
     std::array<Isolated<int64_t>, kGroupSize> cursors;
   };
 
@@ -124,13 +140,13 @@ class Team {
     const TeamSize& size;
     Group& group;
     Turn turn;
-    int64_t earlier_tasks = 0;  // Of the jobs before this turn.
+    int64_t earlier_pieces = 0;  // Of the jobs before this turn.
 
     bool is_dismissed() const { return thread >= size; }
     bool is_behind() const { return group.turn.load().job != turn.job; }
   };
 
-  // The fewest and the most tasks in one claim.
+  // The fewest and the most pieces in one claim.
   struct Claims {
     int64_t least;
     int64_t most;
@@ -138,8 +154,17 @@ class Team {
 
   static int groups_of(int threads) { return (threads + kGroupSize - 1) / kGroupSize; }
   int threads_for(size_t job, int threads) const {
-    return static_cast<int>(std::min<int64_t>(threads, useful_threads(batch_.jobs[job])));
+    const int64_t useful = std::min(useful_threads(batch_.jobs[job]), pieces(job).count());
+    return static_cast<int>(std::clamp<int64_t>(useful, 1, threads));
   }
+
+  void cut(size_t begin, size_t end, int threads) {
+    pieces_.reserve(end - begin);
+    for (const Job& job : batch_.jobs.subspan(begin, end - begin)) {
+      pieces_.emplace_back(job, static_cast<int>(std::min<int64_t>(threads, useful_threads(job))));
+    }
+  }
+  const Pieces& pieces(size_t job) const { return pieces_[job - begin_]; }
 
   bool faulted_by(size_t job) const { return first_fault_.value.load(std::memory_order_relaxed) >> 32 <= job; }
 
@@ -159,6 +184,10 @@ class Team {
     }
   }
 
+  void run_pieces(size_t job, int64_t begin, int64_t end, int thread) {
+    run_tasks(job, pieces(job).first_task(begin), pieces(job).first_task(end), thread);
+  }
+
   bool work(int thread, const TeamSize& size) {
     if (thread >= seats_) return true;
     const FloatModeScope mode(callers_mode_);  // Or a result would depend on which thread took its task.
@@ -166,7 +195,7 @@ class Team {
     while (!self.is_dismissed()) {
       const Turn turn = self.group.turn.load(std::memory_order_acquire);
       if (turn.job == end_) return true;
-      for (size_t job = self.turn.job; job < turn.job; ++job) self.earlier_tasks += batch_.jobs[job].tasks;
+      for (size_t job = self.turn.job; job < turn.job; ++job) self.earlier_pieces += pieces(job).count();
       self.turn = turn;
       share(self);
       if (turn.job + 1 == end_) return !self.is_dismissed();  // The join waits for the last job.
@@ -184,7 +213,8 @@ class Team {
     const int64_t chunks = job.cycles / kCyclesPerChunk;
     const bool whole = chunks < int64_t{2} * self.turn.shares;
     // A small team claims no more at once than a full one would, which leaves work for threads that join it.
-    const Claims claims{whole ? job.tasks : std::max<int64_t>(1, job.tasks / chunks), job.tasks / (2 * full_team) + 1};
+    const int64_t count = pieces(self.turn.job).count();
+    const Claims claims{whole ? count : std::max<int64_t>(1, count / chunks), count / (2 * full_team) + 1};
     if (self.thread < self.turn.shares && !take(self, self.thread, claims)) return;
     // The others have claimed their whole shares, unless they are late, and looking would cost them a cache miss.
     if (whole && spin_until([&] { return self.is_behind(); }, kSpinsBeforeHelping)) return;
@@ -207,7 +237,7 @@ class Team {
   }
 
   int64_t start_of_share(const Turn& turn, int share) const {
-    return batch_.jobs[turn.job].tasks * std::min(share, turn.shares) / turn.shares;
+    return pieces(turn.job).count() * std::min(share, turn.shares) / turn.shares;
   }
 
   // Runs what is left of one share. Claims halve that: there are few of them, yet the threads finish together. False if
@@ -220,26 +250,26 @@ class Team {
     int64_t taken = 0;
     int64_t from = start;
     for (int64_t seen = cursor.load(std::memory_order_relaxed);;) {
-      from = std::max(seen - self.earlier_tasks, start);
+      from = std::max(seen - self.earlier_pieces, start);
       if (from >= end || self.is_dismissed()) break;
       const int64_t to = std::min(end, from + std::max(claims.least, std::min(claims.most, (end - from) / 2)));
-      if (!cursor.compare_exchange_weak(seen, self.earlier_tasks + to, std::memory_order_relaxed)) continue;
-      run_tasks(self.turn.job, from, to, self.thread);
+      if (!cursor.compare_exchange_weak(seen, self.earlier_pieces + to, std::memory_order_relaxed)) continue;
+      run_pieces(self.turn.job, from, to, self.thread);
       taken += to - from;
       seen = cursor.load(std::memory_order_relaxed);
     }
-    if (taken > 0 && count_tasks(self.turn, group, taken)) {
+    if (taken > 0 && count_pieces(self.turn, group, taken)) {
       end_turn(self);
       return false;
     }
     return from >= end;
   }
 
-  // True if these tasks were the last that the turn was waiting for.
-  bool count_tasks(const Turn& turn, int group, int64_t tasks) {
+  // True if these pieces were the last that the turn was waiting for.
+  bool count_pieces(const Turn& turn, int group, int64_t count) {
     const int64_t total = start_of_share(turn, (group + 1) * kGroupSize) - start_of_share(turn, group * kGroupSize);
     std::atomic<int64_t>& done = groups_[group].done;
-    if (done.fetch_add(tasks, std::memory_order_acq_rel) + tasks < total) return false;
+    if (done.fetch_add(count, std::memory_order_acq_rel) + count < total) return false;
     done.store(0, std::memory_order_relaxed);
     return groups_.size() == 1 || count_part();
   }
@@ -280,6 +310,7 @@ class Team {
   size_t end_ = 0;
   int seats_ = 1;  // The most threads that any of these jobs can use.
   FloatMode callers_mode_ = 0;
+  std::vector<Pieces> pieces_;  // Of the jobs from `begin_` on.
   std::vector<Group> groups_;
   Clock::time_point start_;
   std::vector<Clock::time_point> ends_;  // Of each job, if they are timed.
@@ -306,6 +337,12 @@ std::optional<JobFault> run_batch(const Batch& batch, Host& host) {
   }
   team.run_alone(end, batch.jobs.size());
   team.add_times();
+  return team.fault();
+}
+
+std::optional<JobFault> simulate_batch(const Batch& batch, int threads) {
+  Team team(batch);
+  team.simulate(threads);
   return team.fault();
 }
 

@@ -18,6 +18,7 @@ struct Job {
   int64_t cycles = 0;
   int64_t first_argument = 0;  // Where its buffers start in Batch::arguments.
   int64_t scratch_offset = 0;
+  int64_t grain = 1;
 };
 
 struct Batch {
@@ -37,5 +38,7 @@ bool wants_threads(std::span<const Job> jobs);
 
 // Runs the jobs in order, and stops after the first that faults.
 std::optional<JobFault> run_batch(const Batch& batch, Host& host);
+// Likewise, but one thread runs the shares of a team of `threads` in turn. A job's time is that of its longest share.
+std::optional<JobFault> simulate_batch(const Batch& batch, int threads);
 
 }  // namespace spotweld::runtime

@@ -45,8 +45,8 @@ TEST(Blocking, TasksDivideLargeWeightsAndPrefetchThem) {
 
 TEST(Blocking, ALongSumIsCutIntoEqualRuns) {
   const Blocking blocking = blocking_of({60, 3072, 768});
-  EXPECT_EQ(blocking.runs, 3);
-  EXPECT_EQ(blocking.run_depth, 1024);
+  EXPECT_EQ(blocking.runs, 4);
+  EXPECT_EQ(blocking.run_depth, 768);
 }
 
 TEST(Blocking, ThePanelsOfATaskFitHalfTheCache) {

@@ -22,7 +22,8 @@ Plan example() {
   plan.inputs = {0, 1, 8};
   plan.outputs = {6, 0};
   plan.written = {0};
-  plan.kernels = {{.name = "copy", .code = {{0x90, 0xc3}, 1}, .tasks = 2, .cycles = 10, .scratch_bytes = 128}};
+  plan.kernels = {
+      {.name = "copy", .code = {{0x90, 0xc3}, 1}, .tasks = 2, .cycles = 10, .scratch_bytes = 128, .grain = 2}};
   plan.prepare = {{0, {1, 2}}};
   plan.steps = {step::Launch{0, {0, 2, 7, 3}},
                 step::Allocate{4},

@@ -50,6 +50,7 @@ int32_t count_tasks(void* const* buffers, int64_t begin, int64_t end, void* scra
 struct Size {
   int64_t tasks;
   int64_t cycles;
+  int64_t grain = 1;
 };
 
 struct Jobs {
@@ -57,7 +58,7 @@ struct Jobs {
     for (size_t i = 0; i < sizes.size(); ++i) {
       tallies[i].runs = std::vector<int>(sizes[i].tasks);
       tallies[i].previous = i > 0 ? &tallies[i - 1] : nullptr;
-      jobs.push_back({count_tasks, sizes[i].tasks, sizes[i].cycles, static_cast<int64_t>(i)});
+      jobs.push_back({count_tasks, sizes[i].tasks, sizes[i].cycles, static_cast<int64_t>(i), 0, sizes[i].grain});
       arguments.push_back(&tallies[i]);
     }
   }
@@ -85,7 +86,11 @@ struct Jobs {
 
 std::vector<Size> random_sizes(std::mt19937& random) {
   std::vector<Size> sizes(1 + random() % 6);
-  for (Size& size : sizes) size = {static_cast<int64_t>(random() % (1U << random() % 9)), int64_t{1} << random() % 26};
+  for (Size& size : sizes) {
+    const auto grain = static_cast<int64_t>(random() % 2 == 0 ? 1 : 1 + random() % 9);
+    const auto grains = static_cast<int64_t>(random() % (1U << random() % 9)) / grain;
+    size = {grains * grain, int64_t{1} << random() % 26, grain};
+  }
   return sizes;
 }
 
@@ -101,7 +106,19 @@ TEST(Team, RunsEveryTaskOnceAndEveryJobAfterTheLast) {
   }
 }
 
-TEST(Team, DoesSoWhileWorkersMoveBetweenCallers) {
+TEST(Team, ASimulatedOneRunsEveryShareInTurn) {
+  Jobs jobs({{64, 1'000'000'000, 16}, {5, 10}});
+  std::array<int, 2> calls = {};
+  for (size_t job = 0; job < calls.size(); ++job) jobs.tallies[job].pause = [&calls, job] { ++calls[job]; };
+  int users = 0;
+  const std::array scratch = {reinterpret_cast<std::byte*>(&users)};
+  std::array<int64_t, 2> nanoseconds = {};
+  EXPECT_FALSE(simulate_batch({jobs.jobs, jobs.arguments, scratch, nanoseconds}, 16));
+  jobs.expect_all_done();
+  EXPECT_THAT(calls, ElementsAre(16, 1));
+}
+
+TEST(Team, RunsEveryTaskOnceWhileWorkersMoveBetweenCallers) {
   ThreadPool pool(20);
   std::vector<std::jthread> callers;
   for (const int rounding : {FE_TONEAREST, FE_UPWARD, FE_TOWARDZERO}) {

@@ -77,18 +77,21 @@ def release_idle_memory() -> None:
     host.framework(_core.GuardPages.none).release_idle_workspaces()
 
 
-def profile(compiled: Callable[..., Any], *args: Any, repeat: int = 20) -> list[tuple[str, float]]:
-    """The name and the median microseconds of each launch in `compiled(*args)`."""
+def profile(compiled: Callable[..., Any], *args: Any, repeat: int = 20, threads: int = 0) -> list[tuple[str, float]]:
+    """The name and the median microseconds of each launch in `compiled(*args)`.
+
+    Given `threads`, one thread runs the shares of that many in turn, and a launch's time is that of its longest share.
+    """
     with record() as first:
         compiled(*args)
     for program in first.ran:
-        program.profiling = True
+        program.profiling, program.simulated_threads = True, threads
     try:
         for _ in range(repeat):
             compiled(*args)
     finally:
         for program in first.ran:
-            program.profiling = False
+            program.profiling, program.simulated_threads = False, 0
     return [
         (name, statistics.median(nanoseconds) / 1000)
         for program in first.ran

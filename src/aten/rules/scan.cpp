@@ -38,8 +38,15 @@ Rules::Rule running_extreme(bool largest) {
 Results running_log_sum_exp(const Arguments& args) {
   const Tensor x = accumulated_operand(args);
   require_float(x);
-  return scan({x}, args.axis("dim", x.rank()), {Scalar::lowest(x.dtype())},
-              [](const Tensors& a, const Tensors& b) { return Tensors{log_add_exp(a[0], b[0])}; });
+  // The largest so far, and the sum of the others' exponentials over its own. Combining two takes no logarithm.
+  const auto combine = [](const Tensors& a, const Tensors& b) {
+    const Tensor leads = a[0] > b[0];
+    const Tensor ratio = exp(where(eq(a[0], b[0]), 0, -abs(a[0] - b[0])));
+    return Tensors{maximum(a[0], b[0]), where(leads, a[1], b[1]) + (where(leads, b[1], a[1]) + 1) * ratio};
+  };
+  const Tensors parts = scan({x, literal(x, 0).expand(x.shape())}, args.axis("dim", x.rank()),
+                             {Scalar::lowest(x.dtype()), Scalar::of_int(x.dtype(), 0)}, combine);
+  return parts[0] + log1p(parts[1]);
 }
 
 }  // namespace

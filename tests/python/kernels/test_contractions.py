@@ -224,3 +224,18 @@ def test_a_frozen_matrix_is_packed_for_a_vector(depth, dtype):
 
     given = [torch.randint(-1, 2, (n,)).to(dtype) for n in weight.shape]
     torch.testing.assert_close(spotweld.capture(f, given, freeze=True, fallback=False)(*given), f(*given))
+
+
+def test_large_weights_stored_by_input_feature_are_read_where_they_lie():
+    program = checked(torch.mm, torch.randn(8, 500), torch.randn(500, 1001))
+    assert (len(program.launches), program.arena_bytes) == (1, 0)
+
+
+def test_a_wide_depthwise_window_on_short_rows():
+    checked(lambda x, w: F.conv2d(x, w, padding=3, groups=40), torch.randn(2, 40, 14, 13), torch.randn(40, 1, 7, 7))
+
+
+@pytest.mark.parametrize("shape", [(48, 33, 9), (20, 17, 3), (16, 5, 25)])
+def test_a_transpose_with_a_short_side(shape):
+    checked(lambda x: x.permute(2, 1, 0).contiguous(), torch.randn(shape))
+    checked(lambda x, y: y + x.permute(2, 1, 0), torch.randn(shape[::-1]), torch.randn(shape))

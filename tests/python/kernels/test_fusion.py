@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from native import checked, run
 from torch import randn
 
+import spotweld
 from spotweld._tools import testing
 
 
@@ -131,3 +132,25 @@ def test_an_update_that_faults_leaves_the_argument_alone(place):
 
 def test_rows_gathered_from_a_large_table():
     checked(lambda table, rows: table[rows].mean(1), randn(130_000, 70), torch.randint(130_000, (300, 21)))
+
+
+def test_a_step_with_a_changing_rate_updates_each_parameter_in_place():
+    weights = [torch.nn.Parameter(randn(300)) for _ in range(5)]
+    for weight in weights:
+        weight.grad = randn(300)
+    expected = [weight.detach() - 0.5 * weight.grad for weight in weights]
+    step = spotweld.capture(torch.optim.SGD(weights, lr=0.5).step, (), fallback=False)
+    with testing.record() as record:
+        step()
+    torch.testing.assert_close([weight.detach() for weight in weights], expected)
+    assert record.launches <= len(weights) + 1
+    assert record.arena_bytes < weights[0].nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logcumsumexp_keeps_infinities_and_tiny_terms(dtype):
+    inf = torch.inf
+    rows = [[-inf, -inf, 1, -inf, 2], [0, -40, inf, inf, 3], [1, torch.nan, 2, inf, 0], [-inf, inf, -inf, 0, 0]]
+    x = torch.tensor(rows, dtype=dtype).repeat(1, 9)
+    got, _ = run(lambda x: x.logcumsumexp(1), x)
+    torch.testing.assert_close(got, x.logcumsumexp(1), rtol=1e-6, atol=0, equal_nan=True)
