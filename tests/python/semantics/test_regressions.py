@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from programs import assert_identical, native
 
+import spotweld
+
 
 def small(*shape, dtype=torch.float32):
     return torch.randint(-3, 4, shape).to(dtype)
@@ -57,6 +59,12 @@ def test_strides_that_dimensions_of_size_one_decide():
 
 def test_an_empty_batch_is_resized():
     assert_identical(lambda x: F.interpolate(x, scale_factor=1.5), small(0, 2, 4))
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 4), (0, 0, 4), (2, 0, 3, 3), (2, 0, 1, 1, 1)])
+def test_resizing_no_channels_raises_eagers_error(shape):
+    with pytest.raises(RuntimeError, match="Non-empty"):
+        spotweld.capture(lambda x: F.interpolate(x, size=3), (small(*shape),))
 
 
 def test_strides_that_the_indices_decide():

@@ -107,8 +107,8 @@ class Coverage:
         assert general.variant is not None
         for symbol, value in declared.typical.items():
             with contextlib.suppress(Undecided):
-                is_automatic = not declared.marks[symbol].must_vary
-                if is_automatic and find(declared.box, [*conditions, sympy.Ne(symbol, value)], _STATIC_BOXES) is None:
+                may_be_static = not declared.marks[symbol].must_vary and not self._varies_nearby(symbol, conditions)
+                if may_be_static and find(declared.box, [*conditions, sympy.Ne(symbol, value)], _STATIC_BOXES) is None:
                     declared.box[symbol] = range(declared.example[symbol], declared.example[symbol] + 1)
         trace = general.variant.draft.trace
         return [
@@ -120,6 +120,21 @@ class Coverage:
             and original not in trace.assumptions.branches
             and holds_at(condition, declared.example)
         ]
+
+    def _varies_nearby(self, symbol: Any, conditions: Sequence[Any]) -> bool:
+        """Most sizes may change alone, or with those that equal them. Trying that spares a search."""
+        typical, box = self.declared.typical, self.declared.box
+        value = typical[symbol]
+        for moved in ([symbol], [x for x in typical if typical[x] == value]):
+            for other in (value + 1, value + 2, 2 * value):
+                point = typical | dict.fromkeys(moved, other)
+                if (
+                    other != value
+                    and all(point[x] in box[x] for x in box)
+                    and all(holds_at(x, point) for x in conditions)
+                ):
+                    return True
+        return False
 
     def _trace(self, point: Point, fixed: Container[Any]) -> _Region:
         hints = self.declared.hints(point, fixed)

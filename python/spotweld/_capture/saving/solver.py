@@ -5,6 +5,7 @@ Fourier-Motzkin elimination refutes what no box can, such as `a < b` together wi
 """
 
 import bisect
+import collections
 import functools
 import itertools
 import math
@@ -175,13 +176,29 @@ def _contradict(conditions: Sequence[Any], box: Box) -> bool:
     for term in terms:
         if (bounds := _bounds(term, _part(box, term))) is not None:
             known += [{term: 1, 1: -bounds[0]}, {term: -1, 1: bounds[1]}]
-    for term in terms:
-        pairs = itertools.product((x for x in known if x.get(term, 0) > 0), (x for x in known if x.get(term, 0) < 0))
-        derived = [_eliminate(term, *pair) for pair in itertools.islice(pairs, _MAX_INEQUALITIES)]
-        known = [x for x in known if not x.get(term)] + derived
-        if any(x.keys() == {1} and x[1] < 0 for x in known):
+    numbers = {term: number for number, term in enumerate([1, *terms], start=1)}  # They hash faster than formulas.
+    return _have_no_solution([{numbers[term]: x for term, x in inequality.items()} for inequality in known])
+
+
+def _have_no_solution(known: list[_Inequality]) -> bool:
+    """Eliminates the term that makes the fewest new inequalities, until a false one appears."""
+    while True:
+        tightest: dict[frozenset[tuple[int, int]], _Inequality] = {}  # Of those that differ only in their constants.
+        for inequality in known:
+            key = frozenset(item for item in inequality.items() if item[0] != 1 and item[1])
+            if key not in tightest or inequality.get(1, 0) < tightest[key].get(1, 0):
+                tightest[key] = inequality
+        if tightest.pop(frozenset(), {}).get(1, 0) < 0:
             return True
-    return False
+        if not tightest:
+            return False
+        sides: dict[int, tuple[list[_Inequality], list[_Inequality]]] = collections.defaultdict(lambda: ([], []))
+        for key, inequality in tightest.items():
+            for term, coefficient in key:
+                sides[term][coefficient < 0].append(inequality)
+        term = min(sides, key=lambda x: (len(sides[x][0]) * len(sides[x][1]), x))
+        pairs = itertools.islice(itertools.product(*sides[term]), _MAX_INEQUALITIES)
+        known = [x for x in tightest.values() if not x.get(term)] + [_eliminate(term, *pair) for pair in pairs]
 
 
 def _period(formula: Any, symbol: Any) -> int:
