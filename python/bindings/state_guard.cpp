@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <span>
 
 namespace spotweld::python {
@@ -17,6 +18,15 @@ uint64_t version_of([[maybe_unused]] PyObject* dict) {
 #else
   return 0;
 #endif
+}
+
+// A tensor's first field points to what PyTorch knows of it. For any other object this is a harmless guess.
+void prefetch_contents(nb::handle object) {
+  if (!object.is_valid() || Py_TYPE(object.ptr())->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(void*)}) return;
+  const char* contents = nullptr;
+  std::memcpy(static_cast<void*>(&contents), object.ptr() + 1, sizeof(contents));
+  for (const uintptr_t offset : {0, 64, 128, 176})
+    __builtin_prefetch(std::bit_cast<const void*>(std::bit_cast<uintptr_t>(contents) + offset));
 }
 
 template <class Enum>
@@ -228,6 +238,9 @@ std::optional<StateGuard::Difference> StateGuard::check(std::vector<nb::object>&
   for (int i = 0; i < std::ssize(nodes_); ++i) {
     const Node& node = nodes_[i];
     const nb::handle object = reached[i];
+    if (i + kPrefetchDistance < nodes_.size()) __builtin_prefetch(addresses_[i + kPrefetchDistance]);
+    if (const size_t soon = i + kPrefetchDistance / 2; soon < nodes_.size() && nodes_[soon].tree >= 0)
+      prefetch_contents(reached[soon]);
     if (!node.type.is_none() && !object.type().is(node.type)) return Difference{i};
     if (node.tree >= 0) {
       leaves.clear();

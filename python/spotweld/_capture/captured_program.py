@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spotweld._base import progress
 from spotweld._base.errors import CaptureError, GuardError, UnsupportedError
+from spotweld._base.garbage import without_collecting
 from spotweld._base.options import Options, parse_options, read_environment
 from spotweld._calling import binding
 from spotweld._calling.program import Program
@@ -61,7 +62,8 @@ class CapturedProgram(Program):
         inputs = trace.inputs_for(binding.bind(call.signature, call.args, call.kwargs))
         if compiles_now and inputs is not None:
             try:
-                trace.admit(inputs)
+                with without_collecting():
+                    trace.admit(inputs)
             except GuardError as error:
                 raise CaptureError(str(error)) from None
 
@@ -72,7 +74,7 @@ class CapturedProgram(Program):
         )
 
     def _add_trace(self, call: Call) -> Trace:
-        with progress.doing("tracing"):
+        with progress.doing("tracing"), without_collecting():
             new = [Trace(call, recording, self._options, self._reporter, self._lock) for recording in record(call)]
         new[0].sequel = next(iter(new[1:]), None)
         if self._dropped and new[0].fingerprint() in self._dropped:

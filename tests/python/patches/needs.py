@@ -244,6 +244,7 @@ def _():
     captured_like_eager(lambda x: torch.cond(x.sum() > 0, lambda: x.double() + 1, lambda: x.double() - 1), small(3))
 
 
+@needs("fast functionalisation", SAVINGS)
 @needs("fast recording", SAVINGS)
 def _():
     trace(lambda x: x.sin().sin().sin().sin().sin().sin(), (3,))

@@ -37,16 +37,19 @@ def _is_common(op: Operator) -> bool:
     return gives_tensors and not any(tag in _NEEDS_CARE for tag in op.tags)
 
 
-def _to_nodes(tracked: Any, argument: Any) -> Any:
+def _to_nodes(tracer: Any, argument: Any) -> Any:
     kind = type(argument)
     if kind in _PLAIN:
         return argument
     if kind is list or kind is tuple:
-        return [_to_nodes(tracked, item) for item in argument]
+        return [_to_nodes(tracer, item) for item in argument]
     if kind is FakeTensor and not argument._has_symbolic_sizes_strides:
-        slot = tracked.get(argument)
+        slot = tracer.tensor_tracker.get(argument)
         if slot is not None and slot.constant is None:
             return slot.proxy.node
+    is_symbol = kind is torch.SymFloat and not argument.node.expr.is_number
+    if is_symbol and (slot := proxy_tensor.get_proxy_slot(argument, tracer, None)) is not None:
+        return slot.force().node
     raise _Unusual
 
 
@@ -80,11 +83,14 @@ class Arithmetic(dict[tuple[Any, ...], Any]):
 
 
 def compute_once(usual: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """Every operator works out its result's strides from the same few sizes. `a` and `b` are symbolic nodes."""
+    """Operators work out strides from the same few sizes, and optimisers repeat their arithmetic for each parameter.
+
+    `a` and `b` are symbolic nodes.
+    """
     mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    if mode is None or type(a._hint) is not int or type(getattr(b, "_hint", None)) is not int:
+    if mode is None or type(a._hint) not in (int, float) or type(getattr(b, "_hint", None)) not in (int, float):
         return usual(a, b)
-    known, key = state(Arithmetic), (usual, mode.tracer, a.shape_env, a._expr, b._expr)
+    known, key = state(Arithmetic), (usual, mode.tracer, a.shape_env, a._expr, b._expr, repr(a._hint), repr(b._hint))
     if (result := known.get(key)) is None:
         result = known[key] = unprofiled(usual, a, b)
     return result
@@ -96,8 +102,8 @@ def record(usual: Callable[..., Any], mode: Any, op: Operator, pre_dispatch: boo
         return usual(mode, op, pre_dispatch, args, kwargs)
     tracer = mode.tracer
     try:
-        node_args = tuple(_to_nodes(tracer.tensor_tracker, args))
-        node_kwargs = {name: _to_nodes(tracer.tensor_tracker, value) for name, value in kwargs.items()}
+        node_args = tuple(_to_nodes(tracer, args))
+        node_kwargs = {name: _to_nodes(tracer, value) for name, value in kwargs.items()}
     except _Unusual:
         return usual(mode, op, pre_dispatch, args, kwargs)
     result = state(ResultMemo).run(op, args, kwargs)

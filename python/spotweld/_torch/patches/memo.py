@@ -39,6 +39,8 @@ def _key(argument: Any) -> Any:
         return argument.fake_device, argument.dtype, argument.shape, argument.stride(), argument.storage_offset()
     if type(argument) in (list, tuple):
         return tuple(map(_key, argument))
+    if type(argument) is torch.SymFloat:  # What the first call assumed of it is guarded already.
+        return torch.SymFloat, argument.node.expr
     return type(argument), argument  # So that 1, 1.0 and True differ.
 
 
@@ -52,7 +54,7 @@ class ResultMemo:
         self._results: dict[Any, _Result] = {}
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a functional operator whose arguments are fake tensors, plain values and lists of them."""
+        """For a functional operator whose arguments are fake tensors, plain values, symbolic floats and lists of them."""
         if not args or type(first := args[0]) is not FakeTensor or "as_strided" in op._opname:
             return op(*args, **kwargs)
         with torch._C._DisableTorchDispatch():

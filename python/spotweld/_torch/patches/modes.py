@@ -62,6 +62,7 @@ class FakeMode(FakeTensorMode):
 class FunctionalMode(FunctionalTensorMode):
     supports_higher_order_operators = True
     operators: ClassVar[Overrides] = []
+    shortcuts: ClassVar[Overrides] = []  # They run after all of those.
     rules: ClassVar[Overrides] = []
 
     @classmethod
@@ -72,7 +73,7 @@ class FunctionalMode(FunctionalTensorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _lacks_rule(func, FunctionalMode, FunctionalTensorMode):
             return _inherit_rule(self, func, args, kwargs)
-        usual = FunctionalTensorMode.__torch_dispatch__
+        usual = _overridden(FunctionalTensorMode.__torch_dispatch__, self.shortcuts)
         return unprofiled(_overridden(usual, self.operators), self, func, types, args, kwargs or {})
 
 

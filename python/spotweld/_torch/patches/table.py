@@ -20,6 +20,7 @@ from spotweld._torch.patches import (
     custom_operators,
     detection,
     draws,
+    fast_functional,
     fast_recording,
     functional_bodies,
     generic_scan,
@@ -221,6 +222,12 @@ TABLE = [
         Stage.TRACER,
         "Speed: `make_fx` copies, summarises and searches every result.",
         Wrap(f"{_PROXY}.proxy_call", fast_recording.record),
+    ),
+    Patch(
+        "fast functionalisation",
+        Stage.TRACER,
+        "Speed: the functional mode flattens the arguments of every operator five times.",
+        Override(f"{_FUNCTIONAL}.__torch_dispatch__", FunctionalMode.shortcuts, fast_functional.functionalize),
     ),
     Patch(
         "no summaries",

@@ -1,7 +1,6 @@
 """The state that PyTorch is in while Spotweld's tracer runs."""
 
 import contextlib
-import gc
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +8,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from spotweld._base.garbage import without_collecting
 from spotweld._base.silence import without_logs
 from spotweld._torch.api.compatibility import compile_session
 from spotweld._torch.patches.draws import Draws
@@ -17,18 +17,6 @@ from spotweld._torch.patches.memo import ResultMemo
 from spotweld._torch.patches.patching import Stage
 from spotweld._torch.patches.repeated_regions import Regions
 from spotweld._torch.patches.table import patched
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """What a trace allocates stays alive, and a full collection of a process that holds PyTorch takes 0.1 s."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 @contextlib.contextmanager
@@ -43,7 +31,7 @@ def tracing(draws: Draws) -> Iterator[None]:
         compile_session(),
         without_logs(fake_tensor.log),
         enable_python_dispatcher(),
-        _without_collecting(),
+        without_collecting(),
     ):
         yield
         regions.outline()
