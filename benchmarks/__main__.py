@@ -1,4 +1,4 @@
-"""Measures Spotweld beside eager, Inductor, ONNX Runtime and the machine's limits."""
+"""Measures Spotweld beside eager, Inductor, ONNX Runtime, OpenVINO and the machine's limits."""
 
 import argparse
 import gc
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import experiments, generation, machine, precision, results, tables, training
+from benchmarks import experiments, generation, machine, many_cores, precision, results, tables, training
 from benchmarks.results import Row
 from benchmarks.workloads import GROUPS, Workload, seeded
 
@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 DEFAULT_SECONDS = 1.5
 BUILDERS = {(group, builder.__name__): builder for group, builders in GROUPS.items() for builder in builders}
-_REPEATING = ("scaling", "threads", "int8", "bfloat16")  # They repeat other groups' workloads.
+_REPEATING = ("scaling", "threads", "cores", "int8", "bfloat16")  # They repeat other groups' workloads.
 
 
 def select(name: str) -> list[tuple[str, str]]:
@@ -47,7 +47,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a group, a workload or GROUP:WORKLOAD (default: all groups)")
     add("--with", dest="contenders", metavar="LIST", help=f"some of {','.join(tables.CONTENDERS)}; eager always runs")
-    add("--seconds", type=float, default=DEFAULT_SECONDS, help="the time spent timing a row (default: %(default)s)")
+    add(
+        "--seconds",
+        type=float,
+        default=DEFAULT_SECONDS,
+        help="the least time spent timing a row (default: %(default)s)",
+    )
     add("--results", type=Path, default=ROOT / "build" / "bench.json", metavar="FILE", help="default: build/bench.json")
     add("--report", action="store_true", help="rewrite docs/performance.md from the results; alone, measure nothing")
     options = parser.parse_args()
@@ -80,6 +85,8 @@ def measure(row: Row, builder: Callable[..., Workload], contenders: Sequence[str
                 experiments.scale_up(row, builder, seconds)
             case "threads":
                 experiments.add_thread(row, seeded(builder), seconds)
+            case "cores":
+                many_cores.predict(row, seeded(builder))
             case "training":
                 training.compare(row, seeded(builder), contenders, seconds)
             case "int8" | "bfloat16":

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from benchmarks.workloads import Workload
 from spotweld._tools import testing
 
 FOR_FUNCTIONS = ("eager", "inductor", "spotweld")
-FOR_MODULES = (*FOR_FUNCTIONS, "inductor-frozen", "onnxruntime", "spotweld-frozen")
+FOR_MODULES = (*FOR_FUNCTIONS, "inductor-frozen", "onnxruntime", "openvino", "spotweld-frozen")
 FOR_PRETRAINED = (*FOR_FUNCTIONS, "capture")
 
 Program = Callable[..., Any]
@@ -91,6 +92,29 @@ def onnxruntime_session(model: bytes) -> Program:
     return program
 
 
+def openvino_request(workload: Workload, numbers: str) -> Program:
+    # OpenVINO and NNCF send usage data through this package. Where it cannot be imported, they send none.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    openvino: Any = __import__("openvino")
+    model = openvino.Core().read_model(exported_to_onnx(workload).SerializeToString())
+    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
+    if numbers == "int8":
+        nncf: Any = __import__("nncf")
+        kind = None if workload.arguments[0].is_floating_point() else nncf.ModelType.TRANSFORMER
+        examples = nncf.Dataset([[x.numpy() for x in workload.arguments]])
+        model = nncf.quantize(model, examples, subset_size=1, model_type=kind)
+    else:
+        settings["INFERENCE_PRECISION_HINT"] = numbers
+    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
+
+    def program(*arguments: torch.Tensor) -> list[torch.Tensor]:
+        results = request.infer([x.numpy() for x in arguments], share_inputs=True, share_outputs=True)
+        return [torch.from_numpy(result) for result in results.to_tuple()]
+
+    return program
+
+
 def _compile(contender: str, workload: Workload) -> Program:
     freeze = contender.endswith("-frozen")
     match contender.removesuffix("-frozen"):
@@ -100,6 +124,8 @@ def _compile(contender: str, workload: Workload) -> Program:
             return _inductor(workload, freeze)
         case "onnxruntime":
             return onnxruntime_session(exported_to_onnx(workload).SerializeToString())
+        case "openvino":
+            return openvino_request(workload, "f32")
         case "capture":
             return spotweld.capture(workload.program, workload.arguments, fallback=False)
         case "spotweld":

@@ -70,7 +70,7 @@ def add_thread(row: Row, workload: Workload, budget_seconds: float) -> None:
             torch.set_num_threads(threads)
             entrant = contenders.enter("spotweld-frozen", workload, expected)
             turns[f"spotweld {threads}"] = functools.partial(turn_on, threads, entrant.program)
+            turns[f"fma {threads}"] = functools.partial(lambda count: 1 / peaks.peak(count), threads)
         row.seconds = interleave(turns, budget_seconds)
     finally:
         torch.set_num_threads(usual)
-    row.seconds |= {f"fma {threads}": 1 / peaks.peak(threads) for threads in (1, 2)}

@@ -16,6 +16,7 @@ _STYLES = {
     "inductor": ("s", "#E69F00"),
     "inductor-frozen": ("s", "#E69F00"),
     "onnxruntime": ("^", "#009E73"),
+    "openvino": ("v", "#CC79A7"),
     "spotweld": ("o", "#0072B2"),
     "spotweld-frozen": ("o", "#0072B2"),
     "capture": ("D", "#56B4E9"),

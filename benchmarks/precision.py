@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import sys
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -48,29 +46,6 @@ def _onnxruntime_int8(workload: Workload) -> Program:
         return contenders.onnxruntime_session(path.read_bytes())
 
 
-def _openvino(workload: Workload, numbers: str) -> Program:
-    # OpenVINO and NNCF send usage data through this package. Where it cannot be imported, they send none.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    openvino: Any = __import__("openvino")
-    model = openvino.Core().read_model(contenders.exported_to_onnx(workload).SerializeToString())
-    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    settings |= {"ENABLE_HYPER_THREADING": True, "ENABLE_CPU_PINNING": False}
-    if numbers == "int8":
-        nncf: Any = __import__("nncf")
-        kind = None if workload.arguments[0].is_floating_point() else nncf.ModelType.TRANSFORMER
-        examples = nncf.Dataset([[x.numpy() for x in workload.arguments]])
-        model = nncf.quantize(model, examples, subset_size=1, model_type=kind)
-    else:
-        settings["INFERENCE_PRECISION_HINT"] = numbers
-    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
-
-    def program(*arguments: torch.Tensor) -> list[torch.Tensor]:
-        results = request.infer([x.numpy() for x in arguments], share_inputs=True, share_outputs=True)
-        return [torch.from_numpy(result) for result in results.to_tuple()]
-
-    return program
-
-
 def _prepare(contender: str, workload: Workload) -> tuple[Program, Workload]:
     """Also returns the workload with the arguments that the program takes."""
     assert isinstance(workload.program, torch.nn.Module)
@@ -88,7 +63,7 @@ def _prepare(contender: str, workload: Workload) -> tuple[Program, Workload]:
         case "onnxruntime":
             return contenders.onnxruntime_session(contenders.exported_to_onnx(own).SerializeToString()), own
         case "openvino":
-            return _openvino(own, numbers), own
+            return contenders.openvino_request(own, numbers), own
     return model, own
 
 

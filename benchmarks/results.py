@@ -26,6 +26,7 @@ class Row:
     errors: dict[str, float] = dataclasses.field(default_factory=dict)  # Relative to eager's float32 results.
     peak_flops: float = 0.0  # In a second.
     peak_operations: float = 0.0  # The same for a row in int8 or bfloat16.
+    traffic_bytes: int = 0  # What a call must read and write, in a prediction.
     machine: str = ""
     command: str = ""
 

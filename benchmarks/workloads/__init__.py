@@ -21,6 +21,7 @@ GROUPS: dict[str, tuple[Callable[..., Workload], ...]] = {
     "training": models.TRAINED,
     "scaling": kernels.SCALABLE,
     "threads": (kernels.pairwise_nearest, kernels.matmul, kernels.causal_attention, models.bert_base, models.resnet50),
+    "cores": (models.bert_base, models.resnet50, models.mobilenet_v2, models.prompt),
 }
 
 

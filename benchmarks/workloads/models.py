@@ -11,6 +11,15 @@ from benchmarks.workloads.kernels import rotate
 from benchmarks.workloads.workload import Workload
 
 _MINILM = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+_LLAMA_135M = {
+    "vocab_size": 49152,
+    "num_hidden_layers": 30,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "use_cache": False,
+}
 _RESNET18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
 
 
@@ -53,17 +62,12 @@ def gpt2() -> Workload:
 
 
 def llama_135m() -> Workload:
-    return _transformers(
-        "LlamaForCausalLM",
-        _text(16),
-        vocab_size=49152,
-        num_hidden_layers=30,
-        hidden_size=576,
-        intermediate_size=1536,
-        num_attention_heads=9,
-        num_key_value_heads=3,
-        use_cache=False,
-    )
+    return _transformers("LlamaForCausalLM", _text(16), **_LLAMA_135M)
+
+
+def prompt() -> Workload:
+    """The layers of `llama_135m` read 512 tokens."""
+    return _transformers("LlamaModel", _text(512), **_LLAMA_135M)
 
 
 def resnet50() -> Workload:
@@ -132,11 +136,16 @@ class _Decoder(nn.Module):
         return token
 
 
-def decode_step(layers: int = 8, width: int = 1024, capacity: int = 1024) -> Workload:
+def decode_step(layers: int = 8, width: int = 1024, capacity: int = 1024, position: int = 1000) -> Workload:
     cached_heads, head_width = 4, 64
     decoder = _Decoder(layers, width, cached_heads * head_width, head_width).eval()
     caches = [torch.randn(1, cached_heads, capacity, head_width) for _ in range(2 * layers)]
-    return Workload(decoder, (torch.randn(1, width), torch.tensor([capacity - 24]), *caches), writes_arguments=True)
+    return Workload(decoder, (torch.randn(1, width), torch.tensor([position]), *caches), writes_arguments=True)
+
+
+def decode_early() -> Workload:
+    """The cache is mostly empty."""
+    return decode_step(capacity=16384, position=100)
 
 
 def linear_bf16() -> Workload:
@@ -197,5 +206,5 @@ def decoder_adamw() -> Workload:
 
 
 COMMON = (minilm, bert_base, gpt2, llama_135m, resnet50, mobilenet_v2)
-EXTRA = (linear_bf16, decode_step, bert_odd, minilm_batch8, resnet18_batch8, vit_small)
+EXTRA = (linear_bf16, decode_step, decode_early, bert_odd, minilm_batch8, resnet18_batch8, vit_small)
 TRAINED = (minilm_adamw, resnet18_sgd, decoder_adamw)

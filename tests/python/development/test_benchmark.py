@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks import contenders, peaks, results, tables
+from benchmarks import contenders, many_cores, peaks, results, tables, timing
 from benchmarks.live_set import live_peak
 from benchmarks.results import Memory, Row
 from benchmarks.work import Work, count_work
@@ -121,3 +123,26 @@ def test_a_stored_row_replaces_the_whole_of_its_earlier_one(tmp_path):
     with pytest.raises(SystemExit, match="not a file of benchmark results"):
         results.store(path, latest)
     assert path.read_text() == "[1]"
+
+
+def test_rounds_go_on_until_the_ratios_settle_and_ignore_the_machines_drift():
+    def measure(noise):
+        calls, wobble = itertools.count(), itertools.cycle(noise)
+
+        def turn(seconds):
+            return lambda: seconds * (1 + next(calls) // 2 % 3) * next(wobble)
+
+        times = timing.interleave({"a": turn(2), "b": turn(1)}, 0)
+        return times["a"] / times["b"], next(calls) // 2
+
+    assert measure([1]) == (pytest.approx(2), timing.MIN_ROUNDS)
+    assert measure([1, 1, 2]) == (pytest.approx(2), timing.PATIENCE * timing.MIN_ROUNDS)
+
+
+def test_a_prediction_is_labelled_as_one():
+    row = Row("cores", "product")
+    many_cores.predict(row, Workload(torch.mm, (torch.randn(64, 64), torch.randn(64, 64))))
+    assert (list(row.seconds), row.traffic_bytes) == (["1 cores", "16 cores", "64 cores"], 3 * 64 * 64 * 4)
+    row.seconds, row.traffic_bytes = {"1 cores": 0.12, "16 cores": 0.01, "64 cores": 0.004}, 10**8
+    assert "| `product` | 120 | 12.0 | 10.0 | 30.0 | 25.0 |" in (text := tables.render([row]))
+    assert "Predicted speed-up, 16 cores" in text
