@@ -62,4 +62,4 @@ def functionalize(usual: Callable[..., Any], mode: Any, op: Any, types: Any, arg
         finally:
             _torch._disable_functionalization()
             _torch._functionalize_enable_reapply_views(reapplied_views)
-    return return_and_correct_aliasing(op, args, kwargs, result) if _has_aliases(op) else result  # type: ignore[no-untyped-call]
+    return return_and_correct_aliasing(op, args, kwargs, result) if _has_aliases(op) else result

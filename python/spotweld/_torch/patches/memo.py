@@ -54,7 +54,7 @@ class ResultMemo:
         self._results: dict[Any, _Result] = {}
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a functional operator whose arguments are fake tensors, plain values, symbolic floats and lists of them."""
+        """For a functional operator on fake tensors, plain values, symbolic floats and lists of them."""
         if not args or type(first := args[0]) is not FakeTensor or "as_strided" in op._opname:
             return op(*args, **kwargs)
         with torch._C._DisableTorchDispatch():
