@@ -19,6 +19,7 @@ namespace ins = loops::ins;
 
 constexpr int64_t kIndependentSums = 8;    // Two multiply-adds issue in a cycle, and each takes four.
 constexpr int64_t kManyTiles = 4;          // From here on, a prefetch or two in each iteration cover a tile's share.
+constexpr int64_t kMaxStreams = 8;         // Of a tile's prefetches. Memory serves several faster than one.
 constexpr int64_t kMaxShortDepth = 64;     // Of a sum that is finished in registers, which repeats the epilogue's code.
 constexpr int64_t kMaxCheapEpilogue = 16;  // Vector instructions.
 
@@ -361,8 +362,12 @@ class ContractionEmitter {
     };
     if (tiles.is_constant() && extent(row_var_).is_constant()) {
       const int64_t share = ceil_div(stream.width, tiles).value();
-      for (int64_t done = 0; done < steps * share; done += line)
-        fetch((turn.number * blocking_.run_depth + step) * share + done);
+      const int64_t parts = std::min(ceil_div(steps * share, line).value(), kMaxStreams);
+      const int64_t each = ceil_div(share, parts).value();
+      for (int64_t k = 0; k < parts; ++k) {
+        for (int64_t done = 0; done < steps * each; done += line)
+          fetch(((turn.number * parts + k) * blocking_.run_depth + step) * each + done);
+      }
       return;
     }
     // Tiles differ in height, so each row has a share, in 256ths of an element.

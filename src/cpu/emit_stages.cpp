@@ -9,7 +9,7 @@ namespace {
 
 using loops::Kernel;
 
-constexpr size_t kMaxStreams = 2;             // Each takes a register in a contraction's inner loop.
+constexpr size_t kMaxFetchedRuns = 2;         // Each takes a register in a contraction's inner loop.
 constexpr int64_t kMinStreamBytes = 4 << 10;  // For one tile.
 constexpr int64_t kParts = 8;                 // Of a divisible tile.
 constexpr double kMinDivisibleShare = 0.7;
@@ -38,7 +38,7 @@ std::vector<Run> runs_read(const Kernel& kernel) {
     }
   }
   std::ranges::stable_sort(runs, std::greater(), &Run::bytes);
-  runs.resize(std::min(runs.size(), kMaxStreams));
+  runs.resize(std::min(runs.size(), kMaxFetchedRuns));
   return runs;
 }
 

@@ -16,6 +16,8 @@ namespace {
 
 // A band's share of L2. Long lines measured faster than a band that stays in L1.
 constexpr int64_t kBandsInL2 = 16;
+// The same if its lines share few sets of the cache. Such bands run down, so that a prefetched line is used soon.
+constexpr int64_t kCrowdedBandsInL2 = 64;
 constexpr int64_t kLinesAhead = 2;  // Each line starts another stream, which the hardware is slow to pick up.
 
 class TileEmitter {
@@ -26,7 +28,13 @@ class TileEmitter {
     int64_t square_bytes = 0;
     for (const Id id : schedule.turned)
       square_bytes += byte_size(kernel_.body[id].dtype) * schedule.lanes * schedule.lanes;
-    const int64_t widest = std::max<int64_t>(function_.target().l2_bytes / kBandsInL2 / square_bytes, 1);
+    crowds_sets_ = std::ranges::any_of(accesses(kernel_), [&](const loops::Access& access) {
+      const int64_t stride = access.strides[schedule.lane_var] * byte_size(kernel_.body[access.id].dtype);
+      return std::ranges::count(schedule.turned, access.id) != 0 && stride % (kCacheWayBytes / 2) == 0 &&
+             access.bytes > function_.target().l2_bytes;
+    });
+    const int64_t band_bytes = function_.target().l2_bytes / (crowds_sets_ ? kCrowdedBandsInL2 : kBandsInL2);
+    const int64_t widest = std::max<int64_t>(band_bytes / square_bytes, 1);
     band_ = ceil_div(vectors, ceil_div(vectors, widest)).value() * schedule.lanes;
     for (const Id id : schedule.turned) {
       tiles_[id] = emitter.allocate_scratch(kernel_.body[id].dtype, schedule.lanes * line_stride());
@@ -48,7 +56,11 @@ class TileEmitter {
     for (int var = 0; var < kernel_.rank(); ++var) {
       if (var != schedule_.lane_var && var != schedule_.cross_var) order.push_back(var);
     }
-    order.insert(order.end(), {schedule_.cross_var, schedule_.lane_var});
+    const size_t down = order.size() + (crowds_sets_ ? 1 : 0);
+    const size_t across = order.size() + (crowds_sets_ ? 0 : 1);
+    order.resize(kernel_.rank());
+    order[down] = schedule_.cross_var;
+    order[across] = schedule_.lane_var;
     std::vector<Axis> axes;
     double steps = 1;
     for (const int var : order) {
@@ -61,7 +73,7 @@ class TileEmitter {
     return for_each_step_in_tasks(emitter_, axes, schedule_.cycles / steps, [&](const std::vector<Step>& at) {
       Coords corner(kernel_.rank());
       for (size_t k = 0; k < at.size(); ++k) corner[order[k]] = at[k].start;
-      emit_band(corner, at[at.size() - 2], uniform_axis(named_count(at.back()), schedule_.lanes, schedule_.lanes));
+      emit_band(corner, at[down], uniform_axis(named_count(at[across]), schedule_.lanes, schedule_.lanes));
     });
   }
 
@@ -154,6 +166,7 @@ class TileEmitter {
   Function& function_;
   const loops::Kernel& kernel_;
   const Schedule& schedule_;
+  bool crowds_sets_ = false;
   int64_t band_ = 0;  // Its width, in elements.
   std::map<Id, Pointer> tiles_;
   std::vector<Id> effects_;      // All but the turned stores.

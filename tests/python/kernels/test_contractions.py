@@ -239,3 +239,7 @@ def test_a_wide_depthwise_window_on_short_rows():
 def test_a_transpose_with_a_short_side(shape):
     checked(lambda x: x.permute(2, 1, 0).contiguous(), torch.randn(shape))
     checked(lambda x, y: y + x.permute(2, 1, 0), torch.randn(shape[::-1]), torch.randn(shape))
+
+
+def test_a_large_transpose_whose_lines_share_cache_sets():
+    checked(lambda x, y: (x.t() + y).contiguous(), torch.randn(777, 1024), torch.randn(1024, 777))
