@@ -24,6 +24,7 @@ constexpr int kReach = 32;                        // How many steps back a stage
 constexpr size_t kMaxStages = 8;                  // They are one function, which one thread compiles.
 constexpr double kSharedCacheBytesPerCycle = 16;  // To a core from the last-level cache. The best of 8 to 32 on Zen 5.
 constexpr double kMemoryBytesPerCycle = 8;        // Of the wait for an argument that a contraction fetches ahead.
+constexpr double kMissCycles = 20;                // Of a few misses that overlap.
 constexpr double kIdleTiles = 0.5;                // What threads wait for at the end of a launch, in tiles.
 constexpr double kMinGain = 0.02;                 // As a share of the stages' time, since the estimates are rough.
 
@@ -160,6 +161,22 @@ class Tiler {
     return cycles * static_cast<double>(tiles) - usual.cycles;
   }
 
+  // A window along an inner variable breaks a long access to a large buffer into runs that no prefetcher follows.
+  // A contraction works on panels anyway, and what the `producers` write is laid out anew.
+  double fragmentation(int task, const Window& window, const std::vector<int>& producers) const {
+    if (kernel(task).tile) return 0;
+    const auto is_producer = [&](int writer) { return std::ranges::count(producers, writer) != 0; };
+    std::map<int, int64_t> runs;
+    for (const loops::Access& access : accesses(kernel(task))) {
+      const int64_t run = access.strides[window.var] * window.length * byte_size(kernel(task).body[access.id].dtype);
+      if (run > 0 && access.bytes > target_.l2_bytes && std::ranges::none_of(writers_[access.buffer], is_producer))
+        runs[access.buffer] = access.bytes / run;
+    }
+    double cycles = 0;
+    for (const auto& entry : runs) cycles += kMissCycles * static_cast<double>(entry.second);
+    return cycles;
+  }
+
   // What every tile reads again, such as the weights, if tiles divide the pixels.
   int64_t shared_bytes(int task, const Window& window) const {
     std::map<int, int64_t> bytes;
@@ -187,7 +204,8 @@ class Tiler {
       const int64_t local = choice.stages.local_bytes();
       if (local > target_.l2_bytes * 3 / 4) return;
       choice.tasks.push_back(task);
-      lost = (lost ? *lost : loss(last, cut, tiles)) + loss(task, *window, tiles);
+      if (!lost) lost = loss(last, cut, tiles) + fragmentation(last, cut, producers);
+      *lost += loss(task, *window, tiles) + fragmentation(task, *window, producers);
       cycles += schedule(task).cycles;
       saved += 2 * bytes_written(task);
       if (schedule(last).multiplies() && is_copy(kernel(task)) &&

@@ -64,6 +64,10 @@ def test_a_value_that_is_needed_elsewhere_is_stored_whole():
     assert stages_of(checked(f, randn(2048, 512))) == []
 
 
+def test_a_large_matrix_is_not_read_in_narrow_columns_to_save_a_small_buffer():
+    assert stages_of(checked(lambda x: torch.var_mean(x, 0), randn(4096, 512))) == []
+
+
 def test_a_chain_that_overwrites_its_input_reads_the_old_neighbours():
     u = randn(2048, 512)
     expected = diffuse(diffuse(diffuse(u)))
