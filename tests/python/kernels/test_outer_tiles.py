@@ -128,7 +128,7 @@ def test_random_chains_agree_with_eager():
 
 SHARED = {
     "a deep product": (torch.mm, lambda: (randn(100, 3000), randn(3000, 70))),
-    "widened panels": (torch.mm, lambda: (randn(100, 300).bfloat16(), randn(300, 70).bfloat16())),
+    "bfloat16": (torch.mm, lambda: (randn(100, 3000).bfloat16(), randn(3000, 70).bfloat16())),
     "Winograd": (lambda x, w: F.conv2d(x, w, padding=1), lambda: (image(1, 64, 27, 30), randn(80, 64, 3, 3))),
     "Winograd with excluded pixels": (
         lambda x, w: F.conv2d(x, w, padding=1),
