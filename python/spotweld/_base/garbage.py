@@ -9,7 +9,8 @@ from collections.abc import Iterator
 def without_collecting() -> Iterator[None]:
     """What a trace allocates stays alive, and a full collection of a process that holds PyTorch takes 0.1 s or more."""
     enabled = gc.isenabled()
-    gc.disable()
+    if enabled:  # Or it could undo another thread's `enable`, for good.
+        gc.disable()
     try:
         yield
     finally:
