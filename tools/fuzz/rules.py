@@ -73,6 +73,9 @@ class Trial:
     def in_double(self, change: Callable[[torch.Tensor], torch.Tensor] = lambda x: x) -> torch.Tensor:
         return self._run(lambda x: change(x.double()) if x.is_floating_point() else x).double()
 
+    def on_ones(self) -> torch.Tensor:
+        return self._run(lambda x: torch.ones(x.shape))
+
     def precisely(self) -> torch.Tensor:
         with _InTwoPasses():
             return self.in_double()
@@ -142,6 +145,16 @@ def division(trial: Trial) -> Slack:
 def no_ties(trial: Trial) -> Slack:
     values = trial.operands[0].double()
     require(values.unique().numel() == values.numel() and not values.isnan().any(), "eager picks any of equal values")
+    return None
+
+
+def wrapped(trial: Trial) -> Slack:
+    """Circular padding. Where the other side crops what it would wrap around, eager leaves memory uninitialised."""
+    torch._C._set_deterministic_algorithms(True)  # Eager then fills new memory with NaN.
+    try:
+        require(not trial.on_ones().isnan().any(), "eager leaves part of the padding uninitialised")
+    finally:
+        torch._C._set_deterministic_algorithms(False)
     return None
 
 
@@ -268,8 +281,8 @@ def softmax(trial: Trial) -> Slack:
 RULES: dict[str, Callable[[Trial], Slack]] = {
     rule.__name__: rule
     for rule in (
-        *(exact, extreme, bits, cast, division, no_ties, function, formula, special),
+        *(exact, extreme, bits, cast, division, no_ties, wrapped, function, formula, special),
         *(sums, dots, windows, averages, resampled, products, statistic, standardized, attention, softmax),
     )
 }
-ALWAYS_EXACT = ("exact", "bits", "cast", "division", "no_ties")
+ALWAYS_EXACT = ("exact", "bits", "cast", "division", "no_ties", "wrapped")

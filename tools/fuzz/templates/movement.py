@@ -90,7 +90,8 @@ def padded(d: Draft) -> None:
     x = d.operand(lambda x: x.rank)
     if x.rank > 1 and d.chance(0.35):
         amounts = _given_all(d.pick(0, 1, 2, 3) for _ in range(2 * max(1, x.rank - d.pick(1, 2))))
-        d.emit(f"F.pad({x}, {amounts}, {d.pick('reflect', 'replicate', 'circular')!r})")
+        mode = d.pick("reflect", "replicate", "circular")
+        d.emit(f"F.pad({x}, {amounts}, {mode!r})", "wrapped" if mode == "circular" else "exact")
     else:
         amounts = _given_all(d.pick(0, 0, 1, 1, 2, 5, 17, -1) for _ in range(2 * d.randint(1, min(x.rank, 2))))
         d.emit(f"F.pad({x}, {amounts}, value={number(d, x)})")
