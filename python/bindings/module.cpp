@@ -17,6 +17,7 @@
 #include "driver/compile.h"
 #include "editor.h"
 #include "gpu.h"
+#include "profile_hook.h"
 #include "quantization.h"
 #include "runtime/overlap.h"
 #include "saved.h"
@@ -183,4 +184,5 @@ NB_MODULE(_core, module) {
   python::bind_editor(module);
   python::bind_diagnosis(module);
   python::bind_quantization(module);
+  python::bind_profile_hook(module);
 }

@@ -3,7 +3,8 @@
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from types import FrameType
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
@@ -422,3 +423,43 @@ class Editor:
     def clone_subgraph(self, nodes: Sequence[int], before: int, /) -> list[int]: ...
     def remove_dead_code(self) -> int: ...
     def finish(self) -> Graph: ...
+
+class Interest(enum.IntEnum):
+    """What a `ProfileHook` knows of a function, as bits."""
+
+    tracer = ...  # It is the tracer's own.
+    standard = ...  # It is in Python's library. With no other bit, it stays new code, except where the tracer calls it.
+    builtins = ...  # Report its calls of C functions.
+    locals = ...  # Also report when it starts, ends or calls a C function.
+    results = ...  # Also report what its calls of functions with `builtins` return.
+    foreign = ...  # Count its calls.
+
+class ProfileHandler(Protocol):
+    def on_new_code(self, frame: FrameType, /) -> None: ...
+    def on_builtin(self, frame: FrameType, function: Any, /) -> None: ...
+    def on_locals(self, frame: FrameType, /) -> None: ...
+    def on_result(self, result: Any, /) -> None: ...
+    def on_skipped_return(self) -> None: ...
+
+class ProfileHook:
+    """A hook like those of `sys.setprofile`, which reports only what its handler has an interest in."""
+
+    def __init__(self, handler: ProfileHandler, /) -> None: ...
+    @property
+    def foreign_calls(self) -> int:
+        """Those that have ended."""
+
+    def install(self) -> None:
+        """For this thread."""
+
+    def set_interest(self, frame: FrameType, interest: int, /) -> None:
+        """For every frame with this one's code and globals."""
+
+    def mute_builtin(self, function: Any, /) -> None:
+        """No longer reports this C function, or this method for any instance of its class."""
+
+    def skip(self, frame: FrameType, /) -> None:
+        """Reports nothing until the frame returns."""
+
+def unprofiled(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Calls the function without a `ProfileHook`, under which Python runs more slowly."""

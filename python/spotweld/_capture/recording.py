@@ -201,7 +201,7 @@ class Recording:
         with without_torch_function():
             self.state = State(self._roots, self.settings.substitute)
         has_symbols = not all(isinstance(leaf, torch.Tensor) for leaf in self.leaves) or bool(self._call.shapes.marks)
-        self._execution = Execution(self.state, self.values.numbers, has_symbols)
+        self._execution = Execution(self.state, self.values.numbers, has_symbols, self.values.repeats.forget)
         try:
             with self.values.watching(), self._execution.following():
                 result = self._call.function(*args, **kwargs)

@@ -23,6 +23,7 @@ from spotweld._capture.state import unrepeatable
 from spotweld._capture.state.contents import RANDOM_STATE
 from spotweld._capture.state.places import ABSENT, Place
 from spotweld._capture.state.search import Snapshot, State
+from spotweld._core import Interest, ProfileHook
 from spotweld._torch.api.fakes import Untraceable
 from spotweld._torch.api.frames import (
     around_dynamo,
@@ -41,13 +42,13 @@ _MUTATORS = re.compile(
     r"|sort|\w*update|__(set|del)item__"
 )
 _SETTING = re.compile(r"_?(get|is)_(?!inference_mode|torch_function|.*autocast)|initial_seed")
+_SETTER = re.compile(r"_?set_(?!grad_enabled)")
 
 
 class _Code(NamedTuple):
-    code: types.CodeType  # Held, so that its id stays its own.
+    code: types.CodeType
     author: Author
-    uses: Uses | None = None  # None for the tracer's own.
-    shows_locals: bool = False
+    uses: Uses
 
 
 def _other_threads() -> dict[int, int]:
@@ -60,17 +61,34 @@ def _other_threads() -> dict[int, int]:
     return times
 
 
+def _event(method: Callable[..., None]) -> Callable[..., None]:
+    """Around what the hook calls. It keeps a refusal, since the traced function may catch that."""
+
+    @skipped_by_dynamo
+    def guarded(self: "Execution", *arguments: Any) -> None:
+        try:
+            with without_torch_function():
+                method(self, *arguments)
+        except Untraceable as refusal:
+            self._refusal = refusal
+            raise
+
+    return guarded
+
+
 class Execution:
-    def __init__(self, state: State, numbers: PlainNumbers, has_symbols: bool) -> None:
+    _hook: ProfileHook  # While it follows.
+
+    def __init__(self, state: State, numbers: PlainNumbers, has_symbols: bool, on_setting: Callable[[], None]) -> None:
+        """`on_setting` is called before the code changes one of PyTorch's settings."""
         self.had_company = False  # Whether another Python thread ran meanwhile.
         self.settings: set[Callable[[], object]] = set()  # PyTorch's getters that the code has called.
         self._state = state
         self._numbers = numbers
+        self._on_setting = on_setting
         self._deceived = Author.LIBRARY if has_symbols else Author.USER  # The farthest code that gets the stand-ins.
         self._codes: dict[tuple[int, int], _Code] = {}
-        self._ignored: types.FrameType | None = None  # With all that it calls.
         self._refusal: Exception | None = None
-        self._reflecting: set[int] = set()  # The ids of code that may reflect on what its calls return.
         self._stores: set[str] = set()
         self._changed_labels: set[str] = set()  # The names in code that changes items.
         self._changed: set[int] = set()  # The ids of the containers that such code had at hand.
@@ -78,11 +96,13 @@ class Execution:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         threads = _other_threads()
+        self._hook = ProfileHook(self)
         try:
-            with around_dynamo(self._within_dynamo), profiled_by(self._on_event) as is_intact:
+            with around_dynamo(self._within_dynamo), profiled_by(self._hook) as is_intact:
                 yield
                 intact = is_intact()
         finally:
+            del self._hook  # The garbage collector cannot see that it holds this object.
             self.had_company |= _other_threads() != threads
         if self._refusal is not None:  # The function caught it, and went on in a way that eager would not.
             raise self._refusal
@@ -95,9 +115,13 @@ class Execution:
         try:
             yield
         finally:
-            self._guarded(self._state.note_imports)
-            self._guarded(self._state.follow_all_code)
-            self._numbers.shadows.show(True)
+            self._after_dynamo()
+
+    @_event
+    def _after_dynamo(self) -> None:
+        self._state.note_imports()
+        self._state.follow_all_code()
+        self._numbers.shadows.show(True)
 
     def may_have_made(self, owner: Snapshot, place: Place) -> bool:
         """Whether this thread can be the one that changed the place."""
@@ -110,62 +134,66 @@ class Execution:
         is_other_key = isinstance(place.key, str) and place.key not in self._changed_labels | self._state.names
         return is_at_hand and not (is_other_key and place.key not in owner.followed_items)
 
-    @skipped_by_dynamo
-    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        if self._ignored is not None:
-            if frame is self._ignored and event == "return":
-                self._ignored = None
-                self._guarded(self._state.note_imports)
-                self._numbers.shadows.show(True)
-            return
-        known = self._codes.get((id(frame.f_code), id(frame.f_globals)))
-        if known is None:
-            if event == "call":
-                self._guarded(self._enter, frame)
-        elif known.author is not Author.TRACER:
-            if event == "c_call":
-                self._guarded(self._note_builtin, frame, argument, known.author)
-            if known.shows_locals and event != "c_return":
-                self._guarded(self._note_locals, frame, known)
-            if event == "return" and frame.f_back is not None and id(frame.f_back.f_code) in self._reflecting:
-                self._guarded(self._state.note_reflection, [argument], ())
-
-    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
-        try:
-            with without_torch_function():
-                step(*arguments)
-        except Untraceable as refusal:
-            self._refusal = refusal
-            raise
-
-    def _enter(self, frame: types.FrameType) -> None:
-        """A frame whose code has not been noted."""
-        code, key = frame.f_code, (id(frame.f_code), id(frame.f_globals))
+    @_event
+    def on_new_code(self, frame: types.FrameType) -> None:
+        code = frame.f_code
         author = author_of_code(code.co_filename, frame.f_globals)
         if author is Author.PYTHON and _IGNORED.match(code.co_filename):
-            self._ignored = frame
+            self._hook.skip(frame)
             self._numbers.shadows.show(False)
         elif author is Author.TRACER:
-            self._codes[key] = _Code(code, author)
+            self._hook.set_interest(frame, Interest.tracer)
             if may_run_dynamos_code(code):
                 self._state.follow_all_code()
-        elif author is not Author.PYTHON or unrepeatable.caller_of(frame) is not Author.TRACER:
+        elif author is Author.PYTHON and unrepeatable.caller_of(frame) is Author.TRACER:
+            self._hook.set_interest(frame, Interest.standard)
+        else:
             self._note(frame, author)
+
+    @_event
+    def on_skipped_return(self) -> None:
+        self._state.note_imports()
+        self._numbers.shadows.show(True)
+
+    @_event
+    def on_result(self, result: Any) -> None:
+        self._state.note_reflection([result], ())
+
+    @_event
+    def on_locals(self, frame: types.FrameType) -> None:
+        self._note_locals(frame, self._known(frame))
+
+    @_event
+    def on_builtin(self, frame: types.FrameType, function: Any) -> None:
+        if _MUTATORS.fullmatch(function.__name__):
+            self._changed.add(id(function.__self__))
+        elif _reads_setting(function, author := self._known(frame).author):
+            self.settings.add(function)
+        elif unrepeatable.may_refuse(function):
+            unrepeatable.check_builtin(self._state, frame, author, function)
+        elif _is_torchs(function) and _SETTER.match(function.__name__):
+            self._on_setting()
+        elif not _reads_setting(function, Author.USER):
+            self._hook.mute_builtin(function)
+
+    def _known(self, frame: types.FrameType) -> _Code:
+        return self._codes[id(frame.f_code), id(frame.f_globals)]
 
     def _note(self, frame: types.FrameType, author: Author) -> None:
         code, uses = frame.f_code, uses_of(frame.f_code)
-        self._note_reads(frame, author, uses)
+        self._note_reads(frame, author)
         self._note_writes(code, uses)
         unrepeatable.check_frame(self._state, frame, author, uses)
-        known = _Code(code, author, uses, uses.reflects or uses.changes_items)
+        known = self._codes[id(code), id(frame.f_globals)] = _Code(code, author, uses)
+        interest = _interest_in(known)
         if code.co_filename != random.__file__:  # Each of its calls is checked.
-            self._codes[id(code), id(frame.f_globals)] = known
+            self._hook.set_interest(frame, interest)
         if author <= self._deceived:
             self._numbers.shadows.add(frame.f_globals, uses)
-        if known.shows_locals:
+        if interest & Interest.locals:
             self._note_locals(frame, known)
 
-    def _note_reads(self, frame: types.FrameType, author: Author, uses: Uses) -> None:
+    def _note_reads(self, frame: types.FrameType, author: Author) -> None:
         """Has the state reach what the code can use."""
         code = frame.f_code
         if author is Author.USER and self._state.lacks_closure_of(code):  # Only C or the tracer holds the function.
@@ -173,8 +201,6 @@ class Execution:
                 if type(function) is types.FunctionType:
                     self._state.add_root(function, "")
         self._state.note_code(code, frame.f_globals)
-        if uses.reflects and author <= Author.LIBRARY:
-            self._reflecting.add(id(code))
 
     def _note_writes(self, code: types.CodeType, uses: Uses) -> None:
         """Keeps the evidence for `may_have_made`."""
@@ -185,7 +211,6 @@ class Execution:
 
     def _note_locals(self, frame: types.FrameType, known: _Code) -> None:
         """They are what reflection or a subscript may be applied to, and the names that it may use."""
-        assert known.uses is not None
         if known.author is Author.PYTHON and unrepeatable.caller_of(frame) is Author.TRACER:
             return
         values = list(frame.f_locals.values())
@@ -198,13 +223,16 @@ class Execution:
             # A module's own methods pass each name that they look up.
             self._state.note_reflection(() if is_modules_own(known.code) else values, names)
 
-    def _note_builtin(self, frame: types.FrameType, function: Any, author: Author) -> None:
-        if _MUTATORS.fullmatch(function.__name__):
-            self._changed.add(id(function.__self__))
-        elif _reads_setting(function, author):
-            self.settings.add(function)
-        else:
-            unrepeatable.check_builtin(self._state, frame, author, function)
+
+def _interest_in(known: _Code) -> int:
+    reflects = known.uses.reflects
+    return (
+        Interest.builtins
+        | Interest.standard * (known.author is Author.PYTHON)
+        | Interest.foreign * (known.author <= Author.LIBRARY)
+        | Interest.locals * (reflects or known.uses.changes_items)
+        | Interest.results * (reflects and known.author <= Author.LIBRARY)
+    )
 
 
 def _reads_setting(function: Any, author: Author) -> bool:
@@ -212,4 +240,8 @@ def _reads_setting(function: Any, author: Author) -> bool:
         return bool(function.__name__ == "initial_seed")
     if function is torch.is_inference_mode_enabled:
         return author is Author.USER
-    return function.__module__ in ("torch", "torch._C") and _SETTING.match(function.__name__) is not None
+    return _is_torchs(function) and _SETTING.match(function.__name__) is not None
+
+
+def _is_torchs(function: Any) -> bool:
+    return function.__module__ in ("torch", "torch._C")

@@ -53,6 +53,11 @@ def check_frame(state: State, frame: types.FrameType, author: Author, uses: Uses
                 raise Untraceable(_SEEDS.format(f"{snapshot.place.name!r} of NumPy"))
 
 
+def may_refuse(function: Any) -> bool:
+    """Whether `check_builtin` can refuse this C function, or this method of another instance."""
+    return isinstance(function.__self__, random.Random | torch.Generator) or _reaches_outside(function)
+
+
 def check_builtin(state: State, frame: types.FrameType, author: Author, function: Any) -> None:
     """For a C function that the frame is about to call."""
     owner, name = function.__self__, function.__name__

@@ -4,12 +4,14 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+from spotweld._core import ProfileHook, unprofiled
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -71,10 +73,10 @@ function_mode_count: Callable[[], int] = torch._C._len_torch_function_stack
 
 
 @contextlib.contextmanager
-def profiled_by(hook: Callable[[FrameType, str, Any], None]) -> Iterator[Callable[[], bool]]:
+def profiled_by(hook: ProfileHook) -> Iterator[Callable[[], bool]]:
     """For this thread. It yields a test of whether the hook is still in place."""
     previous: Any = sys.getprofile()
-    sys.setprofile(hook)
+    hook.install()
     try:
         yield lambda: sys.getprofile() is hook
     finally:
@@ -83,13 +85,7 @@ def profiled_by(hook: Callable[[FrameType, str, Any], None]) -> Iterator[Callabl
             previous.enable()
 
 
-def unprofiled(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls the function without Spotweld's hook, under which Python runs several times as slowly."""
+def foreign_calls() -> int | None:
+    """How many calls of the user's or a library's functions the hook has seen. None if it is not watching."""
     hook = sys.getprofile()
-    if not getattr(hook, "__module__", "").startswith("spotweld"):
-        return function(*args)
-    sys.setprofile(None)
-    try:
-        return function(*args)
-    finally:
-        sys.setprofile(hook)
+    return hook.foreign_calls if isinstance(hook, ProfileHook) else None

@@ -74,6 +74,11 @@ def is_built_in(op: Operator) -> bool:
     return op.namespace.startswith(("_", "c10d", "mkl", "onednn", "quantized")) or op.namespace in _OWN_NAMESPACES
 
 
+def gives_tensors(op: Operator) -> bool:
+    """And nothing else."""
+    return bool(op._schema.returns) and all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
 def returns_new_tensors(op: Operator) -> bool:
     """And nothing else."""
     return all(x.alias_info is None and str(x.type) in ("Tensor", "List[Tensor]") for x in op._schema.returns)

@@ -12,7 +12,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from spotweld._torch.api.operators import Operator, is_operator
+from spotweld._torch.api.operators import Operator, gives_tensors, is_operator
 
 aten = torch.ops.aten
 _KEY = torch._C.DispatchKey.Functionalize
@@ -25,8 +25,7 @@ _torch: Any = torch  # Its stubs lack some of these.
 def _is_plain(op: Operator) -> bool:
     if op.namespace != "aten" or op in _SPECIAL or torch.Tag.inplace_view in op.tags or op._can_decompose():
         return False
-    gives_tensors = bool(op._schema.returns) and all("Tensor" in str(result.type) for result in op._schema.returns)
-    return gives_tensors and (
+    return gives_tensors(op) and (
         not op._schema.is_mutable or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEY)
     )
 

@@ -14,15 +14,15 @@ import torch.utils._pytree as pytree
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import proxy_tensor
 
+from spotweld._core import unprofiled
 from spotweld._torch.api.compatibility import decompositions_of, earlier_source
-from spotweld._torch.api.frames import unprofiled
-from spotweld._torch.api.operators import Operator
+from spotweld._torch.api.operators import Operator, gives_tensors
 from spotweld._torch.api.symints import as_symbol, expression
 from spotweld._torch.patches.memo import ResultMemo
 from spotweld._torch.patches.patching import state
 
 _NEEDS_CARE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view)
-_PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format))
+PLAIN = frozenset((bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format))
 
 
 class _Unusual(Exception):
@@ -30,16 +30,15 @@ class _Unusual(Exception):
 
 
 @functools.cache
-def _is_common(op: Operator) -> bool:
+def is_common(op: Operator) -> bool:
     if op.namespace != "aten" or op._schema.is_mutable or "lift_fresh" in op.name() or op._can_decompose():
         return False
-    gives_tensors = bool(op._schema.returns) and all("Tensor" in str(result.type) for result in op._schema.returns)
-    return gives_tensors and not any(tag in _NEEDS_CARE for tag in op.tags)
+    return gives_tensors(op) and not any(tag in _NEEDS_CARE for tag in op.tags)
 
 
 def _to_nodes(tracer: Any, argument: Any) -> Any:
     kind = type(argument)
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return argument
     if kind is list or kind is tuple:
         return [_to_nodes(tracer, item) for item in argument]
@@ -98,7 +97,7 @@ def compute_once(usual: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def record(usual: Callable[..., Any], mode: Any, op: Operator, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
     """The nodes hold the fake tensors themselves, so functionalisation must run above: it never changes one."""
-    if pre_dispatch or op in decompositions_of(mode) or not _is_common(op):
+    if pre_dispatch or op in decompositions_of(mode) or not is_common(op):
         return usual(mode, op, pre_dispatch, args, kwargs)
     tracer = mode.tracer
     try:

@@ -13,8 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensor, disable_fake_tensor_cache
 from spotweld._torch.api.operators import Operator
 from spotweld._torch.api.tensors import is_dense, storage_id
 
+_META = torch.device("meta")
 
-class _Result(NamedTuple):
+
+class Layout(NamedTuple):
+    """Of an operator's result."""
+
     device: torch.device
     dtype: torch.dtype
     shape: torch.Size
@@ -23,7 +27,7 @@ class _Result(NamedTuple):
     is_view: bool  # Of the first argument.
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     return (
         type(tensor) is FakeTensor
         and not tensor._has_symbolic_sizes_strides
@@ -32,9 +36,29 @@ def _is_plain(tensor: Any) -> bool:
     )
 
 
+def layout_of(op: Operator, result: Any, first: Any) -> Layout | None:
+    """None unless `make_like` can make the result again. `first` is the operator's first argument."""
+    if not is_plain(result) or "as_strided" in op._opname:
+        return None
+    is_view = storage_id(result) == storage_id(first)
+    if not is_view and (op.is_view or result.storage_offset() != 0):
+        return None
+    return Layout(result.fake_device, result.dtype, result.shape, result.stride(), result.storage_offset(), is_view)
+
+
+def make_like(layout: Layout, mode: Any, first: Any) -> FakeTensor:
+    """No dispatch mode may be active."""
+    if layout.is_view:
+        meta = torch.empty(0, dtype=layout.dtype, device=_META)
+        meta.set_(first.untyped_storage(), layout.offset, layout.shape, layout.strides)
+    else:
+        meta = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_META)
+    return FakeTensor(mode, meta, layout.device)
+
+
 def _key(argument: Any) -> Any:
     if type(argument) is FakeTensor:
-        if not _is_plain(argument):
+        if not is_plain(argument):
             return object()
         return argument.fake_device, argument.dtype, argument.shape, argument.stride(), argument.storage_offset()
     if type(argument) in (list, tuple):
@@ -51,27 +75,18 @@ def _gives_one_tensor(op: Operator) -> bool:
 
 class ResultMemo:
     def __init__(self) -> None:
-        self._results: dict[Any, _Result] = {}
+        self._results: dict[Any, Layout] = {}
 
     def run(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a functional operator on fake tensors, plain values, symbolic floats and lists of them."""
-        if not args or type(first := args[0]) is not FakeTensor or "as_strided" in op._opname:
+        if not args or type(first := args[0]) is not FakeTensor:
             return op(*args, **kwargs)
         with torch._C._DisableTorchDispatch():
             key = op, _key(args), tuple(kwargs), _key(tuple(kwargs.values())), torch.get_default_dtype()
             if (known := self._results.get(key)) is not None:
-                if known.is_view:
-                    meta = torch.empty(0, dtype=known.dtype, device="meta")
-                    meta.set_(first.untyped_storage(), known.offset, known.shape, known.strides)
-                else:
-                    meta = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
-                return FakeTensor(first.fake_mode, meta, known.device)
+                return make_like(known, first.fake_mode, first)
         with disable_fake_tensor_cache(first.fake_mode) if _gives_one_tensor(op) else contextlib.nullcontext():
             result = op(*args, **kwargs)
-        if _is_plain(result):
-            is_view = storage_id(result) == storage_id(first)
-            if is_view or (not op.is_view and result.storage_offset() == 0):
-                self._results[key] = _Result(
-                    result.fake_device, result.dtype, result.shape, result.stride(), result.storage_offset(), is_view
-                )
+        if (layout := layout_of(op, result, first)) is not None:
+            self._results[key] = layout
         return result

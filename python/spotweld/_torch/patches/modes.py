@@ -8,8 +8,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from spotweld._core import unprofiled
 from spotweld._torch.api import compatibility
-from spotweld._torch.api.frames import unprofiled
 from spotweld._torch.api.operators import is_higher_order
 
 Overrides = list[Callable[..., Any]]

@@ -12,7 +12,7 @@ from torch._subclasses.fake_impls import _compute_stride
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spotweld._torch.api.frames import unprofiled
+from spotweld._core import unprofiled
 from spotweld._torch.api.operators import Operator
 from spotweld._torch.api.symints import example, expression, has_example
 from spotweld._torch.patches.copies import Copies, is_contiguous

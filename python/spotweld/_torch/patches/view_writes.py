@@ -37,6 +37,12 @@ def _view_of(tensor: object) -> _View | None:
     return getattr(tensor, "_spotweld_view", None)
 
 
+def note_made(tensor: FunctionalTensor) -> FunctionalTensor:
+    """Marks a traced tensor as an operator's result, and so no input."""
+    tensor._spotweld_made = True  # type: ignore[attr-defined]
+    return tensor
+
+
 def owner_of(tensor: torch.Tensor) -> torch.Tensor:
     """The traced tensor that this one is a view of, or else itself."""
     view = _view_of(tensor)
@@ -58,7 +64,7 @@ def _note_views(op: Operator, source: FunctionalTensor, results: Any) -> None:
         view = view._replace(invertible=False)
     for result in results if isinstance(results, list | tuple) else [results]:
         if result is not source:
-            result._spotweld_view, result._spotweld_made = view, True
+            note_made(result)._spotweld_view = view  # type: ignore[attr-defined]
 
 
 def _without_repeats(op: Operator, target: torch.Tensor) -> torch.Tensor:
@@ -146,7 +152,7 @@ def write_through_views(usual: Callable[..., Any], mode: Any, op: Any, types: An
     if not op.is_view and not op._schema.is_mutable:
         result = run()
         if type(result) is FunctionalTensor and not op._can_decompose():
-            result._spotweld_made = True  # type: ignore[attr-defined]
+            note_made(result)
         return result
     if op.is_view:
         results = run()

@@ -8,9 +8,9 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from spotweld._core import unprofiled
 from spotweld._torch.api.dtensors import is_dtensor_type
 from spotweld._torch.api.fakes import Untraceable
-from spotweld._torch.api.frames import unprofiled
 from spotweld._torch.api.operators import is_higher_order
 from spotweld._torch.distributed.functional_collectives import record
 from spotweld._torch.patches.draws import Draws, is_draw

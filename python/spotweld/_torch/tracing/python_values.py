@@ -23,6 +23,7 @@ from spotweld._torch.patches.plain_numbers import PlainNumbers, ReadsData, is_py
 from spotweld._torch.patches.shapes import floats_beside_sizes
 from spotweld._torch.patches.table import patched
 from spotweld._torch.tracing.layout_questions import QUESTIONS, LayoutQuestions
+from spotweld._torch.tracing.repeated_calls import RepeatedCalls
 from spotweld._torch.tracing.sparse_products import SparseProducts
 from spotweld._torch.tracing.tracer import Input, Tracer
 
@@ -60,6 +61,7 @@ class PythonValues(TorchFunctionMode):
         self.seen: set[int] = set()  # The ids of all that PyTorch's functions were given.
         self.layouts = LayoutQuestions()
         self.numbers = PlainNumbers()
+        self.repeats = RepeatedCalls(tracer)
         self._tracer = tracer
         self._sparse = SparseProducts(lambda x: id(x) in tracer.lifted and tracer.lifted[id(x)].input.is_written)
         self._floats: dict[Any, int] = {}  # The position of each float argument among the inputs, by its symbol.
@@ -177,7 +179,7 @@ class PythonValues(TorchFunctionMode):
         self.uses_gradients |= func in _BACKWARD or getattr(func, "__self__", None) is torch.Tensor.grad
         if (product := self._sparse.replace(func, args, kwargs)) is not None:
             return product
-        result = func(*args, **kwargs)
+        result = self.repeats.run(func, args, kwargs)
         self._sparse.note(func, args, kwargs, result)
         self.layouts.note_call(func, args, kwargs, result)
         return result

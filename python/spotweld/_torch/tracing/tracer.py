@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch._subclasses import fake_tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import is_accessor_node
 from torch.fx.passes.runtime_assert import insert_deferred_runtime_asserts
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _pop_mode_temporarily
 
 from spotweld._base.limits import check_operator_count
 from spotweld._torch.api.fakes import Untraceable, make_fake
@@ -25,6 +25,7 @@ from spotweld._torch.api.tensors import is_dense, storage_id
 from spotweld._torch.patches.checks import is_unused_check
 from spotweld._torch.patches.draws import Draws
 from spotweld._torch.patches.modes import FakeMode, FunctionalMode
+from spotweld._torch.patches.view_writes import note_made
 from spotweld._torch.tracing.environment import tracing
 from spotweld._torch.tracing.known_values import KnownValues
 from spotweld._torch.tracing.lifting import Lifting
@@ -90,26 +91,73 @@ class Tracer:
         self._stack = stack
         self._functional = FunctionalMode()
         self._recorder: Any = None
+        self._proxy_mode: Any = None
+        self._mode_count = 0
+
+    @property
+    def graph(self) -> torch.fx.Graph:
+        return self._recorder.graph  # type: ignore[no-any-return]
 
     def add_input(self, fake: Any) -> Input:
         """For a fake tensor of this tracer's mode, or a symbolic number."""
-        proxy = self._recorder.create_proxy("placeholder", f"input{len(self._recorder.graph.nodes)}", (), {})
+        name = f"input{len(self.graph.nodes)}"
+        if not isinstance(fake, Symbolic) and not fake._has_symbolic_sizes_strides:
+            node = self.graph.placeholder(name)
+            node.meta["val"] = fake
+            with torch._C._DisableTorchDispatch():
+                return Input(node, fake, self._wrap(node))
+        proxy = self._recorder.create_proxy("placeholder", name, (), {})
         with _disable_current_modes():
-            if isinstance(fake, Symbolic) or fake._has_symbolic_sizes_strides:
-                proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
-            else:
-                self._recorder.tensor_tracker[fake] = proxy_tensor._ProxyTensor(proxy, None)
+            proxy_tensor.track_tensor_tree(fake, proxy, constant=None, tracer=self._recorder)
             proxy.node.meta["val"] = fake
             if isinstance(fake, Symbolic):
                 return Input(proxy.node, fake, fake)
             return Input(proxy.node, fake, FunctionalTensor(torch._to_functional_tensor(fake), self._functional))
 
+    def add_call(self, target: Any, args: Any, kwargs: Any, value: Any) -> torch.fx.Node:
+        """Records a call without running it. Its result is known."""
+        node = self.graph.create_node("call_function", target, args, kwargs, getattr(target, "_opname", None))
+        node.meta["val"] = value
+        return node
+
+    def wrap(self, node: torch.fx.Node) -> torch.Tensor:
+        """A traced tensor for a node of `add_call`'s. No dispatch mode may be active."""
+        return note_made(self._wrap(node))
+
+    def _wrap(self, node: torch.fx.Node) -> FunctionalTensor:
+        fake = node.meta["val"]
+        self._recorder.tensor_tracker[fake] = proxy_tensor._ProxyTensor(torch.fx.Proxy(node, self._recorder), None)
+        return FunctionalTensor(torch._to_functional_tensor(fake), self._functional)
+
+    def value_of(self, tensor: torch.Tensor) -> Any:
+        """The fake tensor that it holds now. None for a real tensor that has not been used yet."""
+        if type(tensor) is not FunctionalTensor:
+            if (lifted := self.lifted.get(id(tensor))) is None:
+                return None
+            tensor = lifted.input.traced
+        untyped: Any = torch  # Its stubs lack these.
+        inner = tensor.elem  # type: ignore[attr-defined]
+        if untyped._functionalize_has_data_mutation(inner):  # A view is made again, below the modes that wrap results.
+            with _pop_mode_temporarily(), disable_functional_mode():
+                untyped._functionalize_sync(inner)
+        return untyped._from_functional_tensor(inner)
+
+    def node_of(self, fake: torch.Tensor) -> torch.fx.Node | None:
+        """None for a constant too."""
+        slot = self._recorder.tensor_tracker.get(fake)
+        return None if slot is None or slot.constant is not None else slot.proxy.node
+
+    def is_only_dispatch_mode(self) -> bool:
+        """Whether an operator would go straight to this trace: through no other mode, and not to a body's graph."""
+        return dispatch_mode_count() == self._mode_count and proxy_tensor.get_proxy_mode() is self._proxy_mode
+
     def fake_of(self, real: torch.Tensor) -> torch.Tensor:
         """It shares memory with nothing, and needs no gradient."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             if is_dense(real):
                 geometry = real.shape, real.stride(), int(real.storage_offset()), real.untyped_storage().nbytes()
                 return make_fake(self.fake_mode, real.device, real.dtype, *geometry)
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
             if type(real).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl:
                 raise Untraceable(f"it uses a {type(real).__name__}, which has a __torch_dispatch__ of its own")
             return self.fake_mode.from_tensor(real.detach(), static_shapes=True)  # type: ignore[no-any-return]
@@ -130,9 +178,9 @@ class Tracer:
         return self.lifted[id(real)].input.traced
 
     def locate_new_nodes(self) -> None:
-        check_operator_count(len(self._recorder.graph.nodes))
+        check_operator_count(len(self.graph.nodes))
         stack = None
-        for node in reversed(self._recorder.graph.nodes):
+        for node in reversed(self.graph.nodes):
             if "located" in node.meta:
                 break
             node.meta["located"] = True
@@ -140,9 +188,9 @@ class Tracer:
 
     def forget_failed_call(self) -> None:
         """`make_fx` records a call before it runs it, and the function may catch what it raises."""
-        last = next(iter(reversed(self._recorder.graph.nodes)), None)
+        last = next(iter(reversed(self.graph.nodes)), None)
         if last is not None and last.op == "call_function" and not {"val", "located"} & last.meta.keys():
-            self._recorder.graph.erase_node(last)
+            self.graph.erase_node(last)
 
     def trace(self, body: Callable[[], tuple[Sequence[Input], Sequence[Any]]]) -> FunctionalGraph:
         """`body` returns the graph's inputs in their order, and its outputs: traced tensors and symbolic numbers."""
@@ -150,9 +198,11 @@ class Tracer:
         input_views: set[int] = set()
 
         def whole() -> list[Any]:
-            self._recorder = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
+            self._proxy_mode = proxy_tensor.get_proxy_mode()
+            self._recorder = self._proxy_mode.tracer
             with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.Functionalize)):
                 with self._functional, Lifting(self):
+                    self._mode_count = dispatch_mode_count()
                     inputs, outputs = body()
                 order.extend(inputs)
                 storages = {storage_id(x.traced) for x in inputs} - {None}
