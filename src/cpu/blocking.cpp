@@ -164,7 +164,8 @@ class Blocker {
 
   void choose_prefetches() {
     // A stage's operands are in the cache, or are fetched a whole outer tile ahead.
-    if (std::ranges::any_of(kernel_.body, [](const loops::Instr& instr) { return instr.index.uses(VarKind::Step); }))
+    if (std::ranges::any_of(kernel_.body,
+                            [](const loops::Instr& instr) { return loops::uses_outer_tile(instr.index); }))
       return;
     const int64_t resident = std::min(cache_, kMaxResidentBytes);
     if (first_ && first_->bytes > resident) chosen_.streamed = first_;
@@ -243,7 +244,6 @@ class Blocker {
       chosen_.task_tiles = ceil_div(tiles, max(tasks, 1));
     }
     chosen_.task_tiles = clamp(chosen_.task_tiles, 1, tiles);
-    chosen_.divisible = chosen_.runs != 1 || chosen_.widens_panels;
   }
 
   const Kernel& kernel_;

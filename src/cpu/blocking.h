@@ -51,7 +51,6 @@ struct Blocking {
   int64_t run_depth = 1;  // And elements.
   Expr task_panels = 1;
   Expr task_tiles = 1;
-  bool divisible = false;  // Those are a grain of tasks, which many threads may share out.
 
   std::optional<loops::Access> streamed;  // The first operand, if it is too large to be in the cache already.
   std::optional<loops::Access> cold;      // Likewise the second. Both are prefetched.
@@ -62,6 +61,9 @@ struct Blocking {
   RowCopy row_copy = RowCopy::None;
   // The second operand is of a half type or quantised, and enough tiles read it that a task converts its panels once.
   bool widens_panels = false;
+
+  // Whether the `task_tiles` are a grain of tasks, which many threads may share out.
+  bool is_divisible() const { return runs != 1 || widens_panels; }
 };
 
 // For a kernel with a tile and a Dot.

@@ -36,7 +36,8 @@ class ContractionEmitter {
         dtype_(kernel_.body[dot_].dtype),
         blocking_(schedule.blocking.value()),
         rows_(blocking_.rows),
-        width_(blocking_.width) {}
+        width_(blocking_.width),
+        finishes_in_registers_(has_cheap_finish()) {}
 
   Expr run() {
     const Expr tiles = element_count(blocking_.tiles_shape);
@@ -50,26 +51,23 @@ class ContractionEmitter {
     Shape counts = blocking_.batch_shape;
     counts.push_back(ceil_div(blocking_.panels.steps(), blocking_.task_panels));
     counts.push_back(ceil_div(tiles, blocking_.task_tiles));
-    const Expr grain = blocking_.divisible ? blocking_.task_tiles : 1;
-    return emitter_.for_each_grain(
-        max(element_count(counts), 0), grain, [&](const Expr& task, const Expr& first, const Expr& end) {
-          Coords at = delinearize(task, counts);
-          for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
-          Coords vars(kernel_.rank());
-          for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars[blocking_.batch_vars[k]] = at[k];
-          first_panel_ = at[at.size() - 2] * blocking_.task_panels;
-          const Expr base = at.back() * blocking_.task_tiles;
-          const Expr first_tile = base + first;
-          const Expr end_tile = min(base + (blocking_.divisible ? end : blocking_.task_tiles), tiles);
-          // The last grain may have tasks to spare.
-          emitter_.when_positive(first == 0 ? 1 : end_tile - first_tile, [&] {
-            emitter_.loop(blocking_.runs, [&](const Expr& run) {
-              if (wide_panels_) widen_panels(vars, run);
-              emitter_.loop(first_tile, end_tile, {0, tiles.range().hi - 1},
-                            [&](const Expr& tile) { sum_tile(vars, run, tile, tile - base); });
-            });
-          });
+    const Expr grain = blocking_.is_divisible() ? blocking_.task_tiles : 1;
+    return emitter_.for_each_grain(counts, grain, [&](const Coords& at, const Expr& first, const Expr& end) {
+      Coords vars(kernel_.rank());
+      for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars[blocking_.batch_vars[k]] = at[k];
+      first_panel_ = at[at.size() - 2] * blocking_.task_panels;
+      const Expr base = at.back() * blocking_.task_tiles;
+      const Expr first_tile = base + first;
+      const Expr end_tile = min(base + (blocking_.is_divisible() ? end : blocking_.task_tiles), tiles);
+      // The last grain may have tasks to spare.
+      emitter_.when_positive(first == 0 ? 1 : end_tile - first_tile, [&] {
+        emitter_.loop(blocking_.runs, [&](const Expr& run) {
+          if (wide_panels_) widen_panels(vars, run);
+          emitter_.loop(first_tile, end_tile, {0, tiles.range().hi - 1},
+                        [&](const Expr& tile) { sum_tile(vars, run, tile, tile - base); });
         });
+      });
+    });
   }
 
  private:
@@ -107,7 +105,7 @@ class ContractionEmitter {
           });
         });
       });
-      if (finishes_in_registers()) return;
+      if (finishes_in_registers_) return;
       emitter_.when_positive(run + 2 - blocking_.runs, [&] { epilogue(vars, panel, rows, sums); });
     });
   }
@@ -274,13 +272,13 @@ class ContractionEmitter {
       }
     });
     for (const RegisterTile& other : std::span(tiles).subspan(1)) tile.add(other);
-    if (finishes_in_registers()) return finish(vars, tile, vectors);
+    if (finishes_in_registers_) return finish(vars, tile, vectors);
     const Pointer own = part.start == 0 ? sums : sums + emitter_.scalar(part.start * width_);
     tile.deposit(emitter_, run, [&](int64_t row, int64_t vector) { return own + (row * width_ + vector * lanes_); });
   }
 
   // After a short sum, the trip through scratch memory would cost about as much as a cheap epilogue itself.
-  bool finishes_in_registers() const {
+  bool has_cheap_finish() const {
     return blocking_.runs == 1 && blocking_.run_depth <= kMaxShortDepth && cost_of(kernel_.body) <= kMaxCheapEpilogue &&
            std::ranges::all_of(kernel_.extents, &Expr::is_constant) && mod(extent(row_var_), rows_) == 0;
   }
@@ -423,6 +421,7 @@ class ContractionEmitter {
   const Blocking& blocking_;
   int64_t rows_;   // Of a tile.
   int64_t width_;  // Of a tile, and a panel.
+  bool finishes_in_registers_;
   std::optional<Pointer> widened_;
   std::optional<Pointer> gathered_;
   std::optional<Pointer> wide_panels_;

@@ -30,9 +30,7 @@ class PairEmitter {
     Shape counts = blocking_.batch_shape;
     counts.push_back(ceil_div(blocking_.panels.steps(), blocking_.task_panels));
     counts.push_back(ceil_div(blocking_.tiles_shape[0], blocking_.task_tiles));
-    const auto run_grain = [&](const Expr& task, const Expr& first, const Expr& end) {
-      Coords at = delinearize(task, counts);
-      for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
+    const auto run_grain = [&](const Coords& at, const Expr& first, const Expr& end) {
       vars_.assign(kernel_.rank(), 0);
       for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars_[blocking_.batch_vars[k]] = at[k];
       first_panel_ = at.end()[-2] * blocking_.task_panels;
@@ -42,7 +40,7 @@ class PairEmitter {
         emitter_.loop(blocking_.runs, [&](const Expr& run) { sum_run(run, base + first, end_tile); });
       });
     };
-    const Expr tasks = emitter_.for_each_grain(max(element_count(counts), 0), blocking_.task_tiles, run_grain);
+    const Expr tasks = emitter_.for_each_grain(counts, blocking_.task_tiles, run_grain);
     multiplier_.release();
     return tasks;
   }

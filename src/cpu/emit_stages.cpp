@@ -55,10 +55,10 @@ Expr emit_stages(Emitter& whole, std::span<const Schedule> schedules) {
   const int64_t parts = is_divisible(schedules.back().cycles, total_cycles(schedules)) ? kParts : 1;
   const Expr& tiles = kernel.extents[0];
   Expr scratch_bytes = 0;
-  const Expr tasks = whole.for_each_grain(tiles, parts, [&](const Expr& number, const Expr& first, const Expr& end) {
+  const Expr tasks = whole.for_each_grain({tiles}, parts, [&](const Coords& at, const Expr& first, const Expr& end) {
     for (size_t k = 0; k < schedules.size(); ++k) {
       const Emitter::Part part = k + 1 == schedules.size() ? Emitter::Part{first, end, parts} : Emitter::Part{};
-      Emitter emitter(whole, kernel.stages[k], number, part);
+      Emitter emitter(whole, kernel.stages[k], at[0], part);
       for (const Run& run :
            &schedules[k] == &fetcher && fetcher.multiplies() ? runs_read(kernel) : std::vector<Run>{}) {
         const Coords next = {0, min(loops::outer_tile(tiles) + 1, tiles - 1)};

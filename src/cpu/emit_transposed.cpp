@@ -43,7 +43,7 @@ class TileEmitter {
       if (!tiles_.contains(id)) effects_.push_back(id);
     }
     for (const loops::Access& access : accesses(kernel_)) {
-      const bool is_part = access.index.uses(VarKind::Step);  // Of a larger buffer.
+      const bool is_part = loops::uses_outer_tile(access.index);  // Of a larger buffer.
       if ((access.bytes <= function_.target().l2_bytes && !is_part) || access.index.uses(VarKind::Value)) continue;
       if (access.strides[schedule.lane_var] == 1 && access.strides[schedule.cross_var] > 1)
         streams_.push_back(access.id);
@@ -120,7 +120,7 @@ class TileEmitter {
           Point at = column(square, k);
           if (turned_streams_.contains(id))
             emitter_.prefetch(at, id, 2,
-                              (kernel_.body[id].index.uses(VarKind::Step) ? kLinesAhead : 1) * kBufferAlignment /
+                              (loops::uses_outer_tile(kernel_.body[id].index) ? kLinesAhead : 1) * kBufferAlignment /
                                   byte_size(kernel_.body[id].dtype));
           return emitter_.value(at, id);
         });

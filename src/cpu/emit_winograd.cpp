@@ -88,22 +88,19 @@ class WinogradEmitter {
     // A task is one tile of a block's squares, or one vector of its channels.
     const int64_t unit = plan_.sums_pixels ? lanes_ : plan_.tile.rows;
     const Expr grain = ceil_div(kept_.block, unit);
-    return emitter_.for_each_grain(
-        max(element_count(counts), 0), grain, [&](const Expr& task, const Expr& first, const Expr& end) {
-          Coords at = delinearize(task, counts);
-          for (Expr& coordinate : at) coordinate = emitter_.name(coordinate);
-          Coords vars(kernel_.rank());
-          for (size_t k = 0; k < plan_.group_vars.size(); ++k) vars[plan_.group_vars[k]] = at[k];
-          const Span block = span_of(kept_, at.back());
-          const Expr skipped = first * unit;
-          const Span kept{block.first + skipped,
-                          emitter_.name(clamp(min(end * unit, block.count) - skipped, 0, kept_.block))};
-          // A band's blocks are consecutive grains, so its filters need testing only in the first that this call runs.
-          const Vec is_new_band =
-              (emitter_.scalar(task * grain - emitter_.first_task()) <= 0) | (emitter_.scalar(at.back()) == 0);
-          for_each_step(emitter_, columns, at.end()[-2], at.end()[-2] + 1,
-                        [&](const Step& band) { emit_block(vars, kept, band, is_new_band); });
-        });
+    return emitter_.for_each_grain(counts, grain, [&](const Coords& at, const Expr& first, const Expr& end) {
+      Coords vars(kernel_.rank());
+      for (size_t k = 0; k < plan_.group_vars.size(); ++k) vars[plan_.group_vars[k]] = at[k];
+      const Span block = span_of(kept_, at.back());
+      const Expr skipped = first * unit;
+      const Span kept{block.first + skipped,
+                      emitter_.name(clamp(min(end * unit, block.count) - skipped, 0, kept_.block))};
+      // A band's blocks are consecutive grains, so its filters need testing only in the first that this call runs.
+      const Expr earlier_tasks = linearize(at, counts) * grain - emitter_.first_task();
+      const Vec is_new_band = (emitter_.scalar(earlier_tasks) <= 0) | (emitter_.scalar(at.back()) == 0);
+      for_each_step(emitter_, columns, at.end()[-2], at.end()[-2] + 1,
+                    [&](const Step& band) { emit_block(vars, kept, band, is_new_band); });
+    });
   }
 
  private:

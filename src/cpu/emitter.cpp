@@ -98,10 +98,11 @@ void Emitter::loop(const Expr& count, const std::function<void(const Expr&)>& bo
 }
 
 void Emitter::for_each_task(const Expr& tasks, const std::function<void(const Expr&)>& body) {
-  for_each_grain(tasks, 1, [&](const Expr& task, const Expr& /*first*/, const Expr& /*end*/) { body(task); });
+  for_each_grain({tasks}, 1, [&](const Coords& at, const Expr& /*first*/, const Expr& /*end*/) { body(at[0]); });
 }
 
-Expr Emitter::for_each_grain(const Expr& grains, const Expr& grain, const GrainBody& body) {
+Expr Emitter::for_each_grain(const Shape& grid, const Expr& grain, const GrainBody& body) {
+  const Expr grains = max(element_count(grid), 0);
   const Expr tasks = grains * grain;
   grain_ = grain;
   const auto bound = [&](const Vec& given, const Expr& parts) {
@@ -112,8 +113,10 @@ Expr Emitter::for_each_grain(const Expr& grains, const Expr& grain, const GrainB
   const bool whole = begin == 0 && end == tasks;
   when_positive(part_ ? end - begin : 1, [&] {
     loop(floor_div(begin, grain), ceil_div(end, grain), {0, grains.range().hi - 1}, [&](const Expr& number) {
-      if (whole) return body(number, 0, grain);
-      body(number, name(clamp(begin - number * grain, 0, grain - 1)), name(clamp(end - number * grain, 1, grain)));
+      Coords at = grid.size() == 1 ? Coords{number} : delinearize(number, grid);
+      for (Expr& coordinate : at) coordinate = name(coordinate);
+      if (whole) return body(at, 0, grain);
+      body(at, name(clamp(begin - number * grain, 0, grain - 1)), name(clamp(end - number * grain, 1, grain)));
     });
   });
   return tasks;

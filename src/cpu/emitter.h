@@ -46,10 +46,10 @@ class Emitter {
   void loop(const Expr& count, const std::function<void(const Expr&)>& body);  // It may be zero.
   // The kernel's own loop, over the tasks that it is given.
   void for_each_task(const Expr& tasks, const std::function<void(const Expr&)>& body);
-  // Likewise for `grains` times `grain` tasks, whose number it returns. `body` takes the tasks [first, end) of one
-  // grain together, so that they can share work.
-  using GrainBody = std::function<void(const Expr& number, const Expr& first, const Expr& end)>;
-  Expr for_each_grain(const Expr& grains, const Expr& grain, const GrainBody& body);
+  // Likewise for a grid of grains with `grain` tasks each. It returns the number of tasks. `body` takes the tasks
+  // [first, end) of one grain together, so that they can share work.
+  using GrainBody = std::function<void(const Coords& at, const Expr& first, const Expr& end)>;
+  Expr for_each_grain(const Shape& grid, const Expr& grain, const GrainBody& body);
   const Expr& grain() const { return grain_; }
   const Expr& first_task() const { return first_task_; }  // Within those two loops.
   void when_positive(const Expr& condition, const std::function<void()>& body);

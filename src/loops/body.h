@@ -175,5 +175,6 @@ struct Kernel {
 
 constexpr int kOuterTileVar = 1;
 inline Expr outer_tile(const Expr& tiles) { return Expr::counter(VarKind::Step, kOuterTileVar, tiles); }
+inline bool uses_outer_tile(const Expr& index) { return index.uses(VarKind::Step, kOuterTileVar); }
 
 }  // namespace spotweld::loops
