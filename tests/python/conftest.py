@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import older_pytorch
@@ -11,6 +12,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if reason := older_pytorch.reason_to_fail(item.name):
             item.add_marker(pytest.mark.xfail(reason=f"PyTorch {torch.__version__}: {reason}"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_collections():
+    """Dynamo and many tests collect garbage, which would walk all that PyTorch and transformers have imported."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

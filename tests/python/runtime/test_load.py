@@ -90,7 +90,9 @@ def test_an_interrupt_ends_a_compilation_and_leaves_the_cache_sound(monkeypatch,
 
 def test_more_than_two_billion_elements():
     rows, columns = 2**15 + 3, 2**16
-    x = torch.frombuffer(mmap.mmap(-1, rows * columns, flags=mmap.MAP_PRIVATE), dtype=torch.uint8).view(rows, columns)
+    memory = mmap.mmap(-1, rows * columns, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)  # Otherwise its page faults take half a minute on a virtual machine.
+    x = torch.frombuffer(memory, dtype=torch.uint8).view(rows, columns)
     x[-1, -2], x[-2, 5] = 9, 7
     index = torch.tensor([x.numel() - 2, -2 * columns + 5, 0])
 
