@@ -250,6 +250,11 @@ def _():
     trace(lambda x: x.sin().sin().sin().sin().sin().sin(), (3,))
 
 
+@needs("fast batch norm", SAVINGS)
+def _():
+    trace(lambda x: torch.nn.functional.batch_norm(x, x[0, :, 0], x[1, :, 0]), (2, 3, 4))
+
+
 @needs("no summaries", SAVINGS)
 def _():
     trace(lambda x: x.t().t().t().t().t().t(), (3, 4), symbolic=True)

@@ -14,6 +14,7 @@ from spotweld._torch.distributed import process_groups
 from spotweld._torch.patches import (
     attention,
     autocast,
+    batch_norm,
     bodies,
     checks,
     composites,
@@ -88,6 +89,12 @@ TABLE = [
         "The fake and functional modes that PyTorch makes during a trace must be Spotweld's subclasses too.",
         Wrap(f"{_FAKE}.__init__", make_subclass),
         Wrap(f"{_FUNCTIONAL}.__init__", make_subclass),
+    ),
+    Patch(
+        "fast batch norm",
+        _EVERY_TRACE,
+        "Speed: fake tensors would do its arithmetic to find the shapes of its results.",
+        Override(f"{_FAKE}.dispatch", FakeMode.operators, batch_norm.find_results),
     ),
     Patch(
         "strides of results",

@@ -85,7 +85,7 @@ class RepeatedCalls:
         self._give_no_tensor: set[Any] = set()
 
     def forget(self) -> None:
-        """For when one of PyTorch's settings changes, such as the default dtype or the kernels that attention may use."""
+        """For when one of PyTorch's settings changes, such as the default dtype."""
         self._traces.clear()
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -215,6 +215,7 @@ class Tracer:
         grad = torch.is_grad_enabled()
         try:
             with torch.inference_mode(False), torch.set_grad_enabled(grad), tracing(self.draws), self.fake_mode:
+                # Its function mode must stay on: Dynamo then traces bodies afresh, and its cache would miss new hooks.
                 module: torch.fx.GraphModule = proxy_tensor.make_fx(whole)()
         finally:
             for lifted in self.lifted.values():
