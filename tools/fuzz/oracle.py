@@ -128,6 +128,9 @@ def is_defined(program: Program, most_elements: float = math.inf) -> bool:
     try:
         values = program.arguments()
         if _replay(program, values, None, most_elements) is not None:
+            last = program.steps[-1]
+            if any(x.name and x.name not in values for x in program.steps[-2:-1]) and values.keys() >= {*last.operands}:
+                evaluate(last.code, values)  # It comes after the error, and must not have one of its own.
             return all(step.name in values for step in program.steps[:-2] if step.name)
     except (Undefined, RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
         return False
