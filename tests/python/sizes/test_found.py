@@ -316,3 +316,14 @@ def test_a_caught_error_about_sizes_is_guarded(combine, lowest):
     program = spotweld.capture(f, (small(4), small(5)), dynamic_shapes=marks)
     for m, n in ((4, 5), (6, 6), (3, max(lowest, 1)), (7, 2)):
         assert_identical(f, torch.full((m,), 3.0), torch.ones(n), compiled=program)
+
+
+def test_pooling_a_chunk_whose_size_would_be_negative_for_a_size_of_1():
+    def f(x, n):
+        chunk = x.chunk(n, 2)[1]
+        return F.adaptive_avg_pool1d(chunk.double(), 2), chunk.split(n, 1)[-1]
+
+    marks = [dict.fromkeys(range(3), Dim.AUTO(min=2)), Dim.AUTO(min=2)]
+    program = spotweld.capture(f, (small(2, 2, 2), 2), dynamic_shapes=marks, fallback=False)
+    for size, n in ((2, 2), (8, 4)):
+        assert_identical(f, small(size, size, size), n, compiled=program)

@@ -102,6 +102,14 @@ def _returned(graph: torch.fx.Graph, through: Callable[[torch.fx.Node], bool]) -
     return found
 
 
+def _hypothetical(size: Any, replacements: dict[Any, Any], examples: dict[Any, Any]) -> int:
+    """A formula that stops making sense with the replacements, as `n - 2` does, gives 0."""
+    try:
+        return max(int(sympy.sympify(expression(size)).xreplace(replacements).xreplace(examples)), 0)
+    except ZeroDivisionError:
+        return 0
+
+
 def _with_ones(source: torch.Tensor, other: Sequence[Any]) -> Iterator[tuple[Sequence[Any], list[list[int]]]]:
     """Each set of the tensor's symbolic sizes, with its shape, its strides and the `other` sizes where those are 1."""
     numbers: list[Any] = [x for x in (*source.shape, *source.stride(), *other) if has_example(x)]
@@ -110,8 +118,7 @@ def _with_ones(source: torch.Tensor, other: Sequence[Any]) -> Iterator[tuple[Seq
     for ones in (x for count in range(len(sizes)) for x in itertools.combinations(sizes, count + 1)):
         replacements = dict.fromkeys(ones, sympy.Integer(1))
         values = [
-            [int(sympy.sympify(expression(x)).xreplace(replacements).xreplace(examples)) for x in part]
-            for part in (source.shape, source.stride(), other)
+            [_hypothetical(x, replacements, examples) for x in part] for part in (source.shape, source.stride(), other)
         ]
         yield ones, values
 
