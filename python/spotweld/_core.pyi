@@ -458,6 +458,7 @@ class ProfileHook:
     def mute_builtin(self, function: Any, /) -> None:
         """No longer reports this C function, or this method for any instance of its class."""
 
+    def __call__(self, frame: FrameType, event: str, argument: Any, /) -> None: ...
     def skip(self, frame: FrameType, /) -> None:
         """Reports nothing until the frame returns."""
 

@@ -44,7 +44,7 @@ class _Step(NamedTuple):
     target: Any
     args: Any
     kwargs: Any
-    results: Layout | Sequence[Layout] | None  # None for an item of another step's results.
+    layouts: Layout | list[Layout] | None  # None for an item of another step's results.
 
 
 class _Trace(NamedTuple):
@@ -58,20 +58,33 @@ def _fill(argument: Any, nodes: Sequence[Node]) -> Any:
     return [_fill(item, nodes) for item in argument] if isinstance(argument, list | tuple) else argument
 
 
-def _results_of(node: Node) -> Layout | Sequence[Layout] | None:
-    if node.target is operator.getitem:
+def _first_value(args: Sequence[Any]) -> Any:
+    return args[0].meta["val"] if args and isinstance(args[0], Node) else None
+
+
+def _layouts_of(node: Node) -> Layout | list[Layout] | None:
+    op: Any = node.target
+    if op is operator.getitem:
         return None
-    if not is_operator(node.target) or not is_common(node.target) or is_draw(node.target):
+    if not is_operator(op) or not is_common(op) or is_draw(op):
         raise _Unusual
-    first = node.args[0].meta["val"] if node.args and isinstance(node.args[0], Node) else None
 
     def layout(result: Any) -> Layout:
-        if (found := layout_of(node.target, result, first)) is None:
+        if (found := layout_of(op, result, _first_value(node.args))) is None:
             raise _Unusual
         return found
 
     value = node.meta.get("val")
-    return type(value)(map(layout, value)) if type(value) in (list, tuple) else layout(value)
+    return [*map(layout, value)] if isinstance(value, list | tuple) else layout(value)
+
+
+def _value_of(step: _Step, args: Sequence[Any], mode: Any) -> Any:
+    first = _first_value(args)
+    if step.layouts is None:
+        return first[args[1]]
+    if isinstance(step.layouts, list):
+        return tuple(make_like(layout, mode, first) for layout in step.layouts)
+    return make_like(step.layouts, mode, first)
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -183,7 +196,7 @@ class RepeatedCalls:
         def general(argument: Any) -> Any:
             return map_aggregate(argument, lambda x: operands[x] if isinstance(x, Node) else x)
 
-        steps = [_Step(x.target, general(x.args), general(x.kwargs), _results_of(x)) for x in added]
+        steps = [_Step(x.target, general(x.args), general(x.kwargs), _layouts_of(x)) for x in added]
         return _Trace(steps, operands[last])
 
     def _is_new(self, result: FunctionalTensor, value: Any, given: list[Any]) -> bool:
@@ -200,17 +213,10 @@ class RepeatedCalls:
             traced = (x if type(x) is FunctionalTensor else tracer.lift(x) for x in tensors)
             nodes: list[Any] = [tracer.node_of(tracer.value_of(x)) for x in traced]
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            for target, args, kwargs, results in trace.steps:
-                args = tuple(_fill(args, nodes))
-                kwargs = {name: _fill(x, nodes) for name, x in kwargs.items()}
-                first = args[0].meta["val"] if args and isinstance(args[0], Node) else None
-                if results is None:
-                    value = first[args[1]]
-                elif type(results) is Layout:
-                    value = make_like(results, tracer.fake_mode, first)
-                else:
-                    value = type(results)(make_like(x, tracer.fake_mode, first) for x in results)
-                nodes.append(tracer.add_call(target, args, kwargs, value))
+            for step in trace.steps:
+                args = tuple(_fill(step.args, nodes))
+                kwargs = {name: _fill(x, nodes) for name, x in step.kwargs.items()}
+                nodes.append(tracer.add_call(step.target, args, kwargs, _value_of(step, args, tracer.fake_mode)))
             result = tracer.wrap(nodes[trace.result.position])
         tracer.locate_new_nodes()
         return result

@@ -136,7 +136,7 @@ class Tracer:
                 return None
             tensor = lifted.input.traced
         untyped: Any = torch  # Its stubs lack these.
-        inner = tensor.elem  # type: ignore[attr-defined]
+        inner = tensor.elem
         if untyped._functionalize_has_data_mutation(inner):  # A view is made again, below the modes that wrap results.
             with _pop_mode_temporarily(), disable_functional_mode():
                 untyped._functionalize_sync(inner)
