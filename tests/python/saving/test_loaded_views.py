@@ -132,13 +132,22 @@ def test_as_strided_on_a_computed_value_needs_the_layout_that_it_inherits(reload
         lambda x: x * x.is_contiguous(),
     ],
 )
-def test_other_strides_are_refused_where_they_would_change_what_is_shared(reloaded, f):
+@pytest.mark.parametrize("shapes", [None, [{0: torch.export.Dim("rows", min=1)}]], ids=["static", "dynamic"])
+def test_other_strides_are_refused_where_they_would_change_what_is_shared(reloaded, f, shapes):
     x, turned = torch.randn(4, 4), torch.randn(4, 4).t()
     for example, other in ((x, turned), (turned, x)):
-        loaded, twin = reloaded(f, example), example.clone()
+        loaded, twin = reloaded(f, example, dynamic_shapes=shapes), example.clone()
         torch.testing.assert_close((loaded(example), example), (f(twin), twin))
         with pytest.raises(spotweld.GuardError, match="'x' has strides"):
             loaded(other)
+
+
+@pytest.mark.parametrize("f", [lambda x: x.contiguous(), lambda x: x * (x.shape[0] > 2 or x.is_contiguous())])
+def test_a_file_that_depends_on_strides_takes_its_example_with_gaps(reloaded, f):
+    x = torch.randn(4, 5)[:, :3]
+    loaded = reloaded(f, x, dynamic_shapes=[{0: torch.export.Dim("rows", min=1)}])
+    for rows in (4, 2, 1):
+        torch.testing.assert_close(loaded(x[:rows]), f(x[:rows]))
 
 
 def test_other_strides_pass_where_a_copy_cannot_be_told_from_a_view(reloaded):

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -28,27 +29,45 @@ def _addressed(trace: Trace) -> Iterator[Addressed]:
     return addressed_arguments(trace.module, len(trace.argument_names), trace.needs_strides)
 
 
-def _without_gaps(source: Source) -> Source:
-    """An example such as `ids[:, :8]` has room for only so many elements in a row. A dense one has room for any."""
-    call, trace = source.call, source.general
-    parameters = sequence(list, trace.parameters)
-    leaves = parameters.flatten(binding.bind(call.signature, call.args, call.kwargs)) or []
-    kept, changed = {layout.position for layout in _addressed(trace)}, False
-    for position, (name, x) in enumerate(zip(trace.argument_names, leaves, strict=True)):
-        may_change = name in call.shapes.marks and isinstance(x, torch.Tensor) and position not in kept
-        if may_change and extent(x.shape, x.stride()) > x.numel() and not may_overlap_itself(x.shape, x.stride()):
-            leaves[position], changed = torch.empty_like(x, requires_grad=x.requires_grad), True
-    if not changed:
-        return source
-    args, kwargs = binding.unbind(call.signature, parameters.build(leaves), len(call.args), call.kwargs)
+def _leaves(source: Source) -> list[Any]:
+    call = source.call
+    return sequence(list, source.general.parameters).flatten(binding.bind(call.signature, call.args, call.kwargs)) or []
+
+
+def _with_gaps(source: Source) -> set[int]:
+    """The positions of the dynamic examples, such as `ids[:, :8]`, whose rows have room for only so many elements."""
+    named = enumerate(zip(source.general.argument_names, _leaves(source), strict=True))
+    dynamic = ((k, x) for k, (name, x) in named if name in source.call.shapes.marks and isinstance(x, torch.Tensor))
+    return {
+        k for k, x in dynamic if extent(x.shape, x.stride()) > x.numel() and not may_overlap_itself(x.shape, x.stride())
+    }
+
+
+def _with_dense(source: Source, positions: set[int]) -> Source:
+    call, leaves = source.call, _leaves(source)
+    for k in positions:
+        leaves[k] = torch.empty_like(leaves[k], requires_grad=leaves[k].requires_grad)
+    arguments = sequence(list, source.general.parameters).build(leaves)
+    args, kwargs = binding.unbind(call.signature, arguments, len(call.args), call.kwargs)
     return dataclasses.replace(source, call=dataclasses.replace(call, args=args, kwargs=kwargs))
 
 
-def _variants(given: Source, effects: Effects) -> list[Variant]:
-    source = _without_gaps(given)
-    call = source.call
-    examples = call.shapes.solve(dict(by_name(call.signature, binding.bind(call.signature, call.args, call.kwargs))))
-    variants = Coverage(source, examples, functools.partial(effects.draft, source)).variants(source is given)
+def _cover(given: Source, effects: Effects) -> list[Variant]:
+    """A dense example takes the place of one with gaps, unless some variant depends on its layout."""
+    dense = _with_gaps(given) - {layout.position for layout in _addressed(given.general)}
+    while True:
+        source = _with_dense(given, dense) if dense else given
+        call = source.call
+        arguments = dict(by_name(call.signature, binding.bind(call.signature, call.args, call.kwargs)))
+        coverage = Coverage(source, call.shapes.solve(arguments), functools.partial(effects.draft, source))
+        variants = coverage.variants(source is given)
+        if dense.isdisjoint(addressed := {x.position for each in variants for x in _addressed(each.draft.trace)}):
+            return variants
+        dense -= addressed
+
+
+def _variants(source: Source, effects: Effects) -> list[Variant]:
+    variants = _cover(source, effects)
     result = common_result([variant.draft.result for variant in variants])
     for variant in variants:
         if conform(variant.draft, result):

@@ -103,8 +103,15 @@ def contiguous(
     shape, strides = _examples(source.shape), _examples(source.stride())
     has_examples = source._has_symbolic_sizes_strides and None not in (*shape, *strides)
     if has_examples and not is_contiguous(shape, strides, memory_format):
-        return state(Copies).make(source, memory_format)
+        return contiguous_copy(source, memory_format)
     return torch.Tensor.contiguous(source, memory_format=memory_format)
+
+
+def contiguous_copy(source: torch.Tensor, memory_format: torch.memory_format) -> Any:
+    """Function modes see it, since eager would make no copy of a tensor with other strides."""
+    if torch.overrides.has_torch_function_unary(source):
+        return torch.overrides.handle_torch_function(contiguous_copy, (source,), source, memory_format)
+    return state(Copies).make(source, memory_format)
 
 
 def linear(op: Operator, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 
 from spotweld._torch.api.tensors import storage_id
+from spotweld._torch.patches.sizes import contiguous_copy
 
 _Tensor = torch.Tensor
 _RESHAPES = frozenset((_Tensor.reshape, _Tensor.reshape_as, _Tensor.flatten, torch.reshape, torch.flatten))
-_MAY_COPY = _RESHAPES | {_Tensor.contiguous, _Tensor.ravel, torch.ravel}
+_MAY_COPY = _RESHAPES | {_Tensor.contiguous, contiguous_copy, _Tensor.ravel, torch.ravel}
 QUESTIONS = frozenset((_Tensor.is_contiguous, _Tensor.stride, _Tensor.dim_order))
 
 
