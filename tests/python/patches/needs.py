@@ -446,6 +446,16 @@ def _():
     assert sum(tensor.numel() == 24 * 40 for tensor in saved) == 1
 
 
+@needs("overlap of fixed sizes")
+def _():
+    def f(x, y):
+        x.add_(1)
+        return y.reshape(4, 2) + torch.ones(4, 2) * x * y
+
+    x = small(4, 2)
+    assert_identical(f, x, x[...], compiled=native(f, dynamic=True))
+
+
 @needs("views of shared arguments")
 def _():
     def f(x, y):

@@ -364,6 +364,12 @@ TABLE = [
         Setting("torch._functorch.config.ban_recompute_materialized_backward", False),
     ),
     Patch(
+        "overlap of fixed sizes",
+        Stage.AOT,
+        "Arguments that share memory could not be compared if all their dynamic sizes have turned out to be constants.",
+        Wrap("torch._functorch._aot_autograd.input_output_analysis.compute_overlapping_tensors", sizes.find_overlap),
+    ),
+    Patch(
         "views of shared arguments",
         Stage.SHARING,
         "A result that is a view of one of them would be made from the wrong tensor.",
