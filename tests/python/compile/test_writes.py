@@ -1,5 +1,7 @@
 """Graphs that write their arguments, whatever memory those share."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from programs import assert_like_eager, native, partly_eager
 
 import spotweld
 from spotweld._tools import testing
+from spotweld._torch.patches.overlap import may_share_bytes
 
 
 def add_then_multiply(a, b):
@@ -33,6 +36,21 @@ def test_sharing_may_change_from_call_to_call(order, dynamic):
 def test_interleaved_arguments_are_native():
     x = torch.arange(16.0)
     assert_like_eager(add_then_multiply, native(add_then_multiply), x[::2], x[1::2])
+
+
+def test_overlap_is_found_exactly():
+    choices, memory, found = random.Random(0), torch.arange(200), []
+
+    def view():
+        rank = choices.randrange(4)
+        shape, strides = ([choices.randrange(limit) for _ in range(rank)] for limit in (5, 13))
+        return memory.as_strided(shape, strides, choices.randrange(12))
+
+    for _ in range(3000):
+        a, b = view(), view()
+        found.append(bool(torch.isin(a.contiguous(), b.contiguous()).any()))
+        assert may_share_bytes(a, b) == found[-1], (a, b)
+    assert 100 < sum(found) < 2900
 
 
 def test_memory_that_pytorch_does_not_know_is_shared():

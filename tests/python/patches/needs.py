@@ -456,6 +456,19 @@ def _():
     assert_identical(f, x, x[...], compiled=native(f, dynamic=True))
 
 
+@needs("overlap of shared arguments")
+def _():
+    def run(f):
+        x = torch.arange(12.0).view(4, 3)[:, 1:]
+        return f(x, x[1:])
+
+    def f(x, rows):
+        rows.add_(100)
+        return x * 2
+
+    assert_close(run(native(f)), run(f))
+
+
 @needs("views of shared arguments")
 def _():
     def f(x, y):

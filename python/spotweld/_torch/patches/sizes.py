@@ -128,11 +128,6 @@ def solve(usual: Callable[..., Any], relation: Any, unknown: Any, *args: Any, **
     return usual(relation, unknown, *args, **kwargs)
 
 
-def find_overlap(usual: Callable[..., Any], tensors: Sequence[torch.Tensor], symbolic: bool) -> Any:
-    """Python sees a size that has become a constant as a plain int, but C++ still needs the symbolic way."""
-    return usual(tensors, symbolic=symbolic or any(x._has_symbolic_sizes_strides for x in tensors))
-
-
 def _guard_divisor(other: Any, divisor: Any) -> None:
     """PyTorch takes it for granted that a symbolic divisor is not 0. In the user's code, that needs a guard."""
     is_pytorchs = sys._getframe(2).f_globals.get("__name__", "").startswith(("torch.", "spotweld."))

@@ -29,6 +29,7 @@ from spotweld._torch.patches import (
     inference_mode,
     least_squares,
     optimizers,
+    overlap,
     plain_numbers,
     recurrences,
     repeated_regions,
@@ -66,6 +67,7 @@ _BRANCHES, _FLOW = (
     f"torch.ops.higher_order.{{{','.join(x)}}}" for x in (functional_bodies.BRANCHES, functional_bodies.OPERATORS)
 )
 _GROUPS = "torch._C._distributed_c10d"
+_OVERLAP = "torch._functorch._aot_autograd.input_output_analysis.compute_overlapping_tensors"
 _RESIZES = (
     f"{_ATEN}.{{{{upsample_nearest,_upsample_nearest_exact}}{{1,2,3}}d,"
     "upsample_{linear1,bilinear2,trilinear3,bicubic2}d}"
@@ -367,7 +369,13 @@ TABLE = [
         "overlap of fixed sizes",
         Stage.AOT,
         "Arguments that share memory could not be compared if all their dynamic sizes have turned out to be constants.",
-        Wrap("torch._functorch._aot_autograd.input_output_analysis.compute_overlapping_tensors", sizes.find_overlap),
+        Wrap(_OVERLAP, overlap.find_symbolically),
+    ),
+    Patch(
+        "overlap of shared arguments",
+        Stage.SHARING,
+        "Some that overlap would be taken for disjoint, so that a write to one would not show in the other.",
+        Wrap(_OVERLAP, overlap.find_exactly),
     ),
     Patch(
         "views of shared arguments",
