@@ -11,7 +11,8 @@ Tensor join(const Arguments& args, bool new_axis) {
   const int axis = args.axis("dim", static_cast<int>(args.shape().size()));
   std::vector<Tensor> parts;
   for (const Tensor& part : args.tensors("tensors")) {
-    if (!part.empty()) parts.push_back((new_axis ? part.unsqueeze(axis) : part).to(args.dtype()));
+    if (!new_axis && part.rank() == 1 && part.empty()) continue;  // It fits any shape.
+    parts.push_back((new_axis ? part.unsqueeze(axis) : part).to(args.dtype()));
   }
   return concat(parts, axis);
 }

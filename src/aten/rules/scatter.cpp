@@ -36,11 +36,11 @@ Tensor scatter_elements(const Arguments& args, const std::string& how) {
   return scatter_reduce(args, x, selection, updates, how);
 }
 
-Tensor scatter_slices(const Arguments& args, const Tensor& updates, const std::string& how, const Bounds& bounds) {
+Tensor scatter_slices(const Arguments& args, const Tensor& index, const Tensor& updates, const std::string& how,
+                      const Bounds& bounds) {
   const Tensor x = args.self().at_least_1d();
   require_same_dtype(x, updates);
-  const Selection selection =
-      slices_along(x.shape(), args.axis("dim", x.rank()), args.tensor("index").flatten(), bounds);
+  const Selection selection = slices_along(x.shape(), args.axis("dim", x.rank()), index.flatten(), bounds);
   if (args.has("source") && updates.at_least_1d().shape() != selection.shape()) {
     fail(ErrorKind::Runtime, "the source has shape {}, but the index selects {}", to_string(updates.shape()),
          to_string(selection.shape()));
@@ -49,16 +49,21 @@ Tensor scatter_slices(const Arguments& args, const Tensor& updates, const std::s
 }
 
 Tensor index_add(const Arguments& args) {
-  const Tensor source = args.tensor("source");
+  Tensor source = args.tensor("source");
+  Tensor index = args.tensor("index").flatten();
   const Tensor alpha = args.scalar("alpha", source.dtype());
   const auto known = alpha.constant();
   const bool plain = known && known->as_float() == 1;
   const int rank = source.rank();
   const int axis = args.axis("dim", rank);
   // In this case eager hands the work to scatter_add, which raises another class.
-  const bool delegated =
-      plain && rank > 1 && (axis == 0 || axis == rank - 1) && args.tensor("index").dtype() == DType::I64;
-  return scatter_slices(args, plain ? source : (source.widened() * alpha.widened()).to(source.dtype()), "add",
+  const bool delegated = plain && rank > 1 && (axis == 0 || axis == rank - 1) && index.dtype() == DType::I64;
+  if (rank > 1 && args.self().size(axis).range().lo == 0 && source.size(axis) == index.count()) {
+    const Expr used = index.count() * min(args.self().size(axis), 1);  // Eager checks no index of an empty matrix.
+    index = index.slice(0, 0, used);
+    source = source.slice(axis, 0, used);
+  }
+  return scatter_slices(args, index, plain ? source : (source.widened() * alpha.widened()).to(source.dtype()), "add",
                         {delegated ? ErrorKind::Runtime : ErrorKind::Index});
 }
 
@@ -116,10 +121,10 @@ void add_scatter_rules(Rules& rules) {
   rules.add("scatter_add", [](Args args) { return scatter_elements(args, "add"); });
   rules.add("index_add", index_add);
   rules.add("index_copy index_reduce", [](Args args) {
-    return scatter_slices(args, args.tensor("source"), args.text("reduce"), {ErrorKind::Index});
+    return scatter_slices(args, args.tensor("index"), args.tensor("source"), args.text("reduce"), {ErrorKind::Index});
   });
   rules.add("index_fill.int_Scalar index_fill.int_Tensor", [](Args args) {
-    return scatter_slices(args, args.scalar("value", args.dtype()), "", {ErrorKind::Index, true});
+    return scatter_slices(args, args.tensor("index"), args.scalar("value", args.dtype()), "", {ErrorKind::Index, true});
   });
   rules.add("index_put _unsafe_index_put _index_put_impl", index_put);
   rules.add("put", put);

@@ -327,3 +327,17 @@ def test_pooling_a_chunk_whose_size_would_be_negative_for_a_size_of_1():
     program = spotweld.capture(f, (small(2, 2, 2), 2), dynamic_shapes=marks, fallback=False)
     for size, n in ((2, 2), (8, 4)):
         assert_identical(f, small(size, size, size), n, compiled=program)
+
+
+def test_resizing_a_batch_that_is_empty_in_the_example():
+    agrees(lambda x: F.interpolate(x[2:], size=3), small(2, 3, 4), small(5, 3, 4))
+
+
+def test_joining_a_part_that_is_always_empty_to_one_that_may_be():
+    agrees(lambda x, y: torch.cat([x[2:], y, x[2:]], 1), (small(2, 3), small(0, 4)), (small(2, 5), small(0, 2)))
+
+
+@pytest.mark.parametrize("alpha", [1, 2])
+def test_index_add_checks_no_index_of_an_empty_matrix(alpha):
+    calls = [(small(3, columns), torch.tensor([0, 1, 1]), small(3, 3)) for columns in (4, 0, 2)]
+    agrees(lambda x, index, source: x.index_add(1, index, source, alpha=alpha), *calls)

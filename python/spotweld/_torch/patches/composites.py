@@ -6,18 +6,24 @@ import torch
 import torch._decomp
 
 from spotweld._torch.api.operators import Operator, bind
+from spotweld._torch.api.symints import example
 from spotweld._torch.patches.patching import AUTOGRAD
+
+
+def _is_zero(size: Any) -> bool:
+    """It adds a guard only if so."""
+    return example(size) == 0 and bool(size == 0)
 
 
 def resize(op: Operator, image: torch.Tensor, size: Any, *options: Any) -> Any:
     """The overload that takes a list of scales, in terms of the one that has a kernel."""
     *flags, scales = options
     size = torch._decomp.decompositions.upsample_compute_output_size(image.shape, size, scales)
-    if any(isinstance(length, int) and length == 0 for length in image.shape[1:]):  # Fake tensors raise a TypeError.
+    if any(map(_is_zero, image.shape[1:])):  # Fake tensors raise a TypeError.
         raise RuntimeError(
             f"Non-empty {image.dim()}D data tensor expected but got a tensor with sizes {[*image.shape]}"
         )
-    if isinstance(image.shape[0], int) and image.shape[0] == 0:  # Eager takes an empty batch, but fake tensors fail.
+    if _is_zero(image.shape[0]):  # Eager takes an empty batch, but fake tensors fail.
         return image.new_empty(0, image.shape[1], *size)
     return op.overloadpacket.default(image, size, *flags, *(scales or ()))
 
