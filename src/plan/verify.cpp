@@ -113,7 +113,7 @@ class Verifier {
     if (kernel.gpu || kernel.builtin) return;
     const bool has_entry = kernel.code.entry >= 0 && std::cmp_less(kernel.code.entry, kernel.code.bytes.size());
     if (!has_entry) fail(ErrorKind::Internal, "invalid plan: the entry of {} is outside its code", kernel.name);
-    if (estimate(kernel.tasks) < 0 || estimate(kernel.scratch_bytes) < 0) {
+    if (kernel.tasks.range().hi < 0 || kernel.scratch_bytes.range().hi < 0) {
       fail(ErrorKind::Internal, "invalid plan: {} has a negative size", kernel.name);
     }
   }

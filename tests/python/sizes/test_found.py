@@ -341,3 +341,13 @@ def test_joining_a_part_that_is_always_empty_to_one_that_may_be():
 def test_index_add_checks_no_index_of_an_empty_matrix(alpha):
     calls = [(small(3, columns), torch.tensor([0, 1, 1]), small(3, 3)) for columns in (4, 0, 2)]
     agrees(lambda x, index, source: x.index_add(1, index, source, alpha=alpha), *calls)
+
+
+def test_a_row_whose_length_is_a_difference_of_small_sizes():
+    def f(x, n):
+        rest = x.split(n)[-1].exp()
+        return rest - rest.amax(0, keepdim=True)
+
+    program = spotweld.capture(f, (torch.zeros(12), 5), dynamic_shapes=[{0: Dim.AUTO(min=1)}, Dim.AUTO(min=1)])
+    for length, n in ((12, 5), (200, 70)):
+        assert_identical(f, torch.zeros(length), n, compiled=program)
