@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from programs import assert_identical, native
 from torch import nn
 from torch._higher_order_ops.associative_scan import associative_scan
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -252,7 +253,8 @@ def _():
 
 @needs("fast batch norm", SAVINGS)
 def _():
-    trace(lambda x: torch.nn.functional.batch_norm(x, x[0, :, 0], x[1, :, 0]), (2, 3, 4))
+    FakeTensorMode.cache_clear()
+    trace(lambda x: F.batch_norm(x, x[0, :, 0], x[1, :, 0]), (2, 3, 4))
 
 
 @needs("no summaries", SAVINGS)
