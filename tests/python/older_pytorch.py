@@ -32,6 +32,7 @@ TESTS = {
         test_convolution_pooling_and_resizing test_a_computed_size_of_1_broadcasts
         [computed_sizes_of_0_and_1] [symbols_from_sizes]
     """,
+    "it takes some overlapping arguments for disjoint, so they run in eager": "[overlap_of_shared_arguments]",
     "its Dynamo skips the whole function": "test_explain_reports_a_layer_that_dynamo_has_skipped",
     "its operators differ": "[resizes] [bags_and_segments] [distances_and_margins] test_every_row_runs",
 }

@@ -38,6 +38,18 @@ def test_interleaved_arguments_are_native():
     assert_like_eager(add_then_multiply, native(add_then_multiply), x[::2], x[1::2])
 
 
+def test_a_write_shows_in_a_matrix_with_gaps_that_overlaps_it():
+    def run(f):
+        x = torch.arange(12.0).view(4, 3)[:, 1:]
+        return f(x[1:], x)
+
+    def f(rows, x):
+        rows.add_(100)
+        return x * 2
+
+    torch.testing.assert_close(run(native(f, fallback=True)), run(f))
+
+
 def test_overlap_is_found_exactly():
     choices, memory, found = random.Random(0), torch.arange(200), []
 

@@ -26,6 +26,7 @@ def is_tested(version: str) -> bool:
 
 
 IS_OLDER = release(torch.__version__) < NEWEST
+ASKS_OVERLAP_AT_EACH_CALL = IS_OLDER  # AOTAutograd's wrapper does, when no patch applies.
 DIFFERENTIATES_SCANS = not IS_OLDER  # Older versions can give wrong gradients for the operator under `scan`.
 
 if not is_tested(torch.__version__):

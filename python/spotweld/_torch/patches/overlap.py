@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from spotweld._torch.api.compatibility import ASKS_OVERLAP_AT_EACH_CALL
+from spotweld._torch.api.fakes import Untraceable
+
 _MAX_STEPS = 10_000  # Of the search for one pair. Beyond that they count as overlapping, which is always right.
 
 
@@ -39,10 +42,13 @@ def may_share_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _may_sum_to(last - first, sorted(counts.items(), reverse=True))
 
 
-def find_exactly(_usual: object, tensors: Sequence[torch.Tensor], symbolic: bool) -> set[int]:
+def find_exactly(usual: Callable[..., Any], tensors: Sequence[torch.Tensor], symbolic: bool) -> set[int]:
     """For fixed sizes. PyTorch's own test takes some matrices for disjoint that are not, such as `x` and `x[1:]`."""
     pairs = itertools.combinations(enumerate(tensors), 2)
-    return {k for (i, a), (j, b) in pairs if may_share_bytes(a, b) for k in (i, j)}
+    found = {k for (i, a), (j, b) in pairs if may_share_bytes(a, b) for k in (i, j)}
+    if found and ASKS_OVERLAP_AT_EACH_CALL and not usual(tensors, symbolic=symbolic):
+        raise Untraceable("a call would not merge its overlapping arguments")
+    return found
 
 
 def find_symbolically(usual: Callable[..., Any], tensors: Sequence[torch.Tensor], symbolic: bool) -> Any:
