@@ -40,6 +40,35 @@ Tensor slide(const Tensor& x, const std::vector<Window>& windows, const Scalar& 
   return x.pad(before, after, fill).view(std::move(shape), std::move(map));
 }
 
+Tensor spread(const Tensor& x, int axis, int64_t step) {
+  if (step == 1) return x;
+  Shape shape = x.shape();
+  shape[axis] = shape[axis] * step;
+  const Tensor spaced = x.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1, {}).reshape(shape);
+  return spaced.slice(axis, 0, shape[axis] - (step - 1));
+}
+
+Tensor overlap_add(const Tensor& windows, int axis, const Window& window, const Expr& length) {
+  const int last = windows.rank() - 1;
+  const int64_t stride = window.stride;
+  if (stride > 1 && window.dilation > 1) {
+    const Tensor dense = spread(windows, last, window.dilation);
+    return overlap_add(dense, axis, {(window.size - 1) * window.dilation + 1, stride, window.padding}, length);
+  }
+  const int64_t covering = ceil_div(window.size, stride).value();
+  const Expr beyond = max(ceil_div(length + window.padding, stride) - windows.size(axis), 0);
+  const Tensor padded =
+      windows.pad(axis, (covering - 1) * window.dilation, beyond, {}).pad(last, 0, covering * stride - window.size, {});
+  Shape shape = windows.shape();
+  shape[axis] = length;
+  shape.back() = covering;
+  Coords map = dims_of(shape);
+  const Expr position = map[axis] + window.padding;
+  map[axis] = floor_div(position, stride) + map.back() * window.dilation;
+  map.back() = mod(position, stride) + (covering - 1 - map.back()) * stride;
+  return sum(padded.view(shape, map), {last}).select(-1, 0);
+}
+
 Tensor spatial_positions(const Tensor& x, int rank) {
   const Shape all = x.shape();
   const Shape shape(all.end() - rank, all.end());

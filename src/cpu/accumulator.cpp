@@ -1,7 +1,6 @@
 #include "cpu/accumulator.h"
 
 #include <array>
-#include <limits>
 #include <numeric>
 
 #include "cpu/arith.h"
@@ -193,19 +192,6 @@ void Scanner::advance(Point& point) {
     carry_[k].set(along_lanes_ ? shuffle(results[k], results[k], last) : results[k]);
   }
   emitter_->supply(point, id_, results);
-}
-
-Vec sort_key(const Vec& key, bool descending) {
-  Vec ordered;
-  if (is_float(key.dtype)) {
-    const Vec largest = key.function->index(std::numeric_limits<int64_t>::max());
-    const Vec bits = bitcast(cast(key, DType::F64) + 0.0, DType::I64);  // Adding zero makes the two zeros one.
-    // NOLINTNEXTLINE(misc-redundant-expression): true for NaN
-    ordered = select(key != key, largest, select(bits < 0, bits ^ largest, bits));
-  } else {
-    ordered = cast(key, DType::I64);
-  }
-  return descending ? ~ordered : ordered;
 }
 
 }  // namespace spotweld::cpu

@@ -58,7 +58,4 @@ class Scanner {
   std::vector<Variable> carry_;
 };
 
-// An I64 that orders as the sort's key does, with the wanted end smallest.
-Vec sort_key(const Vec& key, bool descending);
-
 }  // namespace spotweld::cpu

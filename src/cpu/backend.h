@@ -15,7 +15,7 @@ Graph plan_contractions(const Graph& graph, const Target& target);
 // Makes kernels the stages of their consumer, where that keeps a large intermediate in the cache.
 loops::Program tile_across_kernels(loops::Program program, const Target& target);
 
-// Reshapes the loops of transposes whose side is shorter than a few vectors.
+// Reshapes loops that are contiguous in memory, but too short to fill vectors.
 loops::Program join_short_sides(loops::Program program, const Target& target);
 
 Code emit(const loops::Program& program, const Target& target, const Workers& workers, bool with_listings);

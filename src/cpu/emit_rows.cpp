@@ -8,6 +8,8 @@
 #include "cpu/nest.h"
 #include "cpu/row_passes.h"
 #include "cpu/schedule.h"
+#include "cpu/sliding.h"
+#include "cpu/sort_items.h"
 #include "cpu/vec.h"
 #include "loops/analysis.h"
 
@@ -24,8 +26,7 @@ constexpr int64_t kMaxChains = 4;          // Along a row.
 constexpr int64_t kMaxStrip = 8;           // Vectors of adjacent rows: long enough runs for the hardware prefetcher.
 constexpr int64_t kMaxRepeatedCode = 600;  // Vector instructions, over all the borders and the interior of a kernel.
 constexpr int64_t kMinKeptVectors = 6;     // Fewer do not pay for walking memory in strides.
-constexpr int kSlidingSteps = 4;     // They halve the loads of a window of 3, and their sums still fit in registers.
-constexpr int64_t kStepsAhead = 16;  // Along a row: about the latency of memory.
+constexpr int64_t kStepsAhead = 16;        // Along a row: about the latency of memory.
 constexpr int64_t kUncachedTableBytes =
     32 << 20;                      // A smaller table fits a last-level cache, where prefetching only costs.
 constexpr int64_t kMinStrips = 8;  // So that threads have something to share.
@@ -49,8 +50,16 @@ class RowEmitter {
         along_row_(schedule.family == Family::AlongRow) {
     const int64_t row_bytes = estimate(kernel_.row_length()) * 4 * (along_row_ ? 1 : schedule.lanes);
     plan_ = plan_row_passes(kernel_, row_bytes <= function_.target().l2_bytes / 4);
-    if (!along_row_ && schedule.lane_var >= 0) strip_ = choose_strip();
-    plan_prefetch();
+    if (!along_row_ && schedule.lane_var >= 0) {
+      const int innermost = loop_order().back();
+      if (kernel_.has_row()) {
+        sliding_ = find_sliding_row(kernel_, schedule, function_.target());
+      } else if (innermost != schedule.lane_var) {
+        sliding_ = find_sliding_body(kernel_, innermost);
+      }
+      if (!sliding_) strip_ = choose_strip();
+    }
+    if (!sliding_) plan_prefetch();
   }
 
   Expr run() {
@@ -61,12 +70,13 @@ class RowEmitter {
     int64_t code = cost_of(kernel_.body) + 1;
     for (size_t k = order.size(); k-- > 0;) {
       const int var = order[k];
-      axes[k] = var == schedule_.lane_var ? split_axis(kernel_, var, schedule_.lanes, strip_)
-                                          : split_axis(kernel_, var, 1, k + 1 == order.size() ? sliding_steps(var) : 1);
-      if (var != schedule_.lane_var && code * std::ssize(axes[k].stretches) > kMaxRepeatedCode) {
+      axes[k] = var == schedule_.lane_var
+                    ? split_axis(kernel_, var, schedule_.lanes, strip_)
+                    : split_axis(kernel_, var, 1, sliding_ && var == sliding_->var ? sliding_->steps : 1);
+      if (var != schedule_.lane_var && code * axes[k].copies() > kMaxRepeatedCode) {
         axes[k] = uniform_axis(kernel_.extents[var]);
       }
-      code *= std::ssize(axes[k].stretches);
+      code *= axes[k].copies();
     }
     allocate_scratch();
     double steps = 1;
@@ -81,7 +91,9 @@ class RowEmitter {
         vars[schedule_.lane_var] = vector.start + lane(active);
         rows.push_back(emitter_.point(vars, schedule_.lanes, active, vector.missing));
       }
-      if (across && lane_axis + 1 < std::ssize(at)) slide(rows, order.back(), at.back().width);
+      if (sliding_) {
+        slide(rows, sliding_->var, at[std::ranges::find(order, sliding_->var) - order.begin()].width);
+      }
       for (const RowPass& pass : plan_.passes) emit_pass(pass, rows);
       for (Point& row : rows) emitter_.run(row, plan_.effects);
     });
@@ -118,21 +130,6 @@ class RowEmitter {
     return order;
   }
 
-  // How many steps of an innermost variable to take together. Those of a sliding window share most of their loads.
-  int sliding_steps(int var) const {
-    if (along_row_ || schedule_.lane_var < 0 || !kernel_.extents[var].is_constant()) return 1;
-    Coords next = counters(VarKind::Loop, kernel_.extents);
-    next[var] = next[var] + 1;
-    const bool overlaps = std::ranges::any_of(kernel_.body, [&](const Instr& load) {
-      if (!load.is<ins::Load>() || !load.index.uses(VarKind::Loop, var)) return false;
-      const Expr shifted = substitute(load.index, VarKind::Loop, next);
-      return std::ranges::any_of(kernel_.body, [&](const Instr& other) {
-        return other.buffer == load.buffer && other.is<ins::Load>() && other.index == shifted;
-      });
-    });
-    return overlaps ? kSlidingSteps : 1;
-  }
-
   // Repeats the rows for `steps` values of `var`. All their loads come before the first store, so that equal ones
   // merge.
   void slide(std::vector<Point>& rows, int var, int64_t steps) {
@@ -141,6 +138,7 @@ class RowEmitter {
       next.vars[var] = next.vars[var] + 1;
       rows.push_back(std::move(next));
     }
+    if (kernel_.has_row()) return;
     for (Point& row : rows) {
       for (const Id id : plan_.effects) kernel_.body[id].for_each_input([&](Id input) { emitter_.value(row, input); });
     }
@@ -196,18 +194,43 @@ class RowEmitter {
       for (const Id id : pass.scans) chain.scanners.emplace_back(emitter_, id, schedule_.lanes, along_row_);
     }
     const Variable counter = function_.variable(function_.index(0));
-    for_each_step(emitter_, axes, [&](const std::vector<Step>& at) {
-      emit_step(pass, rows, chains, at);
-      if (!flushes) return;
-      counter.set(counter.get() + 1);
-      const auto flush = [&] {
-        for (Chain& chain : chains) {
-          for (auto& entry : chain.accumulators) entry.second.flush();
-        }
-      };
-      function_.when((counter.get() & (Accumulator::kFlushInterval - 1)) == 0, flush, true);
-    });
+    // Counting a window's unrolled taps as one step, a flush comes after at most twice as many elements.
+    const int64_t interval = sliding_ ? std::bit_floor<uint64_t>(2 * Accumulator::kFlushInterval / sliding_->taps)
+                                      : Accumulator::kFlushInterval;
+    for_each_row_step(
+        std::move(axes), [&](const std::vector<Step>& at) { emit_step(pass, rows, chains, at); },
+        [&] {
+          if (!flushes) return;
+          counter.set(counter.get() + 1);
+          const auto flush = [&] {
+            for (Chain& chain : chains) {
+              for (auto& entry : chain.accumulators) entry.second.flush();
+            }
+          };
+          function_.when((counter.get() & (interval - 1)) == 0, flush, true);
+        });
     finish_pass(pass, rows, chains);
+  }
+
+  // Runs `body` for each step of the row, and `after` for each iteration. A window's taps are innermost, and unrolled.
+  void for_each_row_step(std::vector<Axis> axes, const NestBody& body, const std::function<void()>& after) {
+    const int taps = sliding_ ? sliding_->tap_var - kernel_.parallel : -1;
+    if (sliding_) {
+      axes.erase(axes.begin() + taps);
+      axes.push_back(uniform_axis(kernel_.extents[sliding_->tap_var], sliding_->taps));
+    }
+    for_each_step(emitter_, axes, [&](std::vector<Step> at) {
+      if (!sliding_) body(at);
+      if (sliding_) {
+        std::rotate(at.begin() + taps, at.end() - 1, at.end());
+        const Step unrolled = at[taps];
+        for (int64_t k = 0; k < unrolled.width; ++k) {
+          at[taps] = {unrolled.start + k};
+          body(at);
+        }
+      }
+      after();
+    });
   }
 
   void emit_step(const RowPass& pass, const std::vector<Point>& rows, std::vector<Chain>& chains,
@@ -237,8 +260,8 @@ class RowEmitter {
   void emit_element(const RowPass& pass, Point& point, Chain& chain, const Expr& slot) {
     const auto saved = [&](Id id, const Expr& offset) { return saved_.at(id) + emitter_.scalar(offset); };
     for (const Id id : pass.restored) {
-      const bool sorted = kernel_.body[id].is<ins::Sort>();
-      point.values[id] = function_.load(saved(id, sorted ? slot * 2 + 1 : slot), schedule_.lanes);
+      point.values[id] = kernel_.body[id].is<ins::Sort>() ? load_sorted_positions(saved(id, slot * 2), schedule_.lanes)
+                                                          : function_.load(saved(id, slot), schedule_.lanes);
     }
     if (&pass == prefetching_) prefetch_next_row(point);
     if (!gathers_.empty()) prefetch_gathers(point);
@@ -246,8 +269,8 @@ class RowEmitter {
     for (const Id id : pass.reductions) {
       const Instr& instr = kernel_.body[id];
       if (const auto* sort = instr.as<ins::Sort>()) {
-        function_.store(saved(id, slot * 2), sort_key(emitter_.value(point, instr.operands[0]), sort->descending));
-        function_.store(saved(id, slot * 2 + 1), emitter_.scalar(slot));
+        store_sort_items(saved(id, slot * 2), emitter_.value(point, instr.operands[0]), sort->descending,
+                         emitter_.scalar(slot), schedule_.lanes);
       } else {
         chain.accumulators.at(id).add(point, along_row_ ? emitter_.active_lanes(point) : Vec{});
       }
@@ -349,6 +372,7 @@ class RowEmitter {
   const Schedule& schedule_;
   bool along_row_;
   RowPasses plan_;
+  std::optional<Sliding> sliding_;
   int strip_ = 1;  // Vectors of rows in one step.
   std::map<Id, Pointer> saved_;
   std::vector<Id> streams_;  // Loads that miss the cache.

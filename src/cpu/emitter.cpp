@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -46,6 +47,18 @@ std::vector<bool> find_short_nans(const loops::Body& body) {
   };
   for (const Instr& instr : body) found.push_back(instr.dtype == DType::F32 && is_short(instr));
   return found;
+}
+
+// A condition that can change only between whole vectors is the same in every lane. It then needs no masked load,
+// which takes a hundred cycles if its address is not mapped.
+Expr without_needless_lane(const Expr& condition) {
+  int64_t period = 0;
+  for (const Term& term : condition.terms()) {
+    if (!term.factor.uses(VarKind::Step, 0)) period = std::gcd(period, term.coefficient);
+  }
+  if (period < 2 || !condition.uses(VarKind::Step, 0)) return condition;
+  const Expr coarse = floor_div(condition, period);
+  return coarse.uses(VarKind::Step, 0) ? condition : coarse;
 }
 
 }  // namespace
@@ -206,7 +219,7 @@ void Emitter::emit(Point& point, Id id) {
                  [&](const ins::Constant& constant) { result = function_.constant(constant.value); },
                  [&](const ins::Index&) { result = index(point, instr.index, DType::I64); },
                  [&](const ins::Holds&) {
-                   const Expr condition = in_steps(point, instr.index);
+                   const Expr condition = without_needless_lane(in_steps(point, instr.index));
                    if (condition.range().lo >= 0 || condition.range().hi < 0) return settle(condition.range().lo >= 0);
                    result =
                        compute(point, condition, varies(point, condition) ? index_type(condition) : DType::I64) >= 0;

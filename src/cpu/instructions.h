@@ -29,6 +29,7 @@ Vec unsigned_less(const Vec& a, const Vec& b);
 Vec machine_div(const Vec& a, const Vec& b, bool as_unsigned);
 // Converts between numbers, or from Bool, where the value fits. F16 converts to and from F32, and BF16 to F32.
 Vec convert(const Vec& a, DType to);
+Vec upper_halves(const Vec& a);  // Of an I32, as an I16.
 
 // Picks from the 32-bit lanes of `registers`, which are a power of two of full registers, by the low bits of an I32.
 Vec permute(std::span<const Vec> registers, const Vec& index);

@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <set>
 
-#include "loops/analysis.h"
+#include "cpu/cuts.h"
 
 namespace spotweld::cpu {
 namespace {
 
 constexpr double kTaskCycles = 1000;       // Hides the divisions that turn a task's number into coordinates.
 constexpr double kSizedTaskCycles = 4000;  // The same where they are by sizes, which no multiplication replaces.
-constexpr size_t kMaxCuts = 4;             // Each repeats the body's code.
-constexpr int64_t kMaxCutBodyCost = 200;
 
 void append(Axis& axis, int64_t start, int64_t end, int64_t width) {
   const int64_t steps = (end - start) / width;
@@ -77,26 +74,13 @@ Axis halving_axis(const Expr& extent, int64_t width) {
 
 Axis split_axis(const loops::Kernel& kernel, int var, int lanes, int unroll) {
   if (!kernel.extents[var].is_constant()) return uniform_axis(kernel.extents[var], int64_t{lanes} * unroll, lanes);
-  const int64_t extent = kernel.extents[var].value();
-  std::set<int64_t> cuts;
-  for (const loops::Instr& instr : kernel.body) {
-    const int64_t slope = coefficient(instr.index, VarKind::Loop, var).value_or(0);
-    if (!instr.is<loops::ins::Holds>() || instr.index.vars().size() != 1 || slope == 0) continue;
-    // The first value for which the condition differs from that for the one before.
-    const Expr change =
-        slope > 0 ? ceil_div(-instr.index.offset(), slope) : floor_div(instr.index.offset(), -slope) + 1;
-    cuts.insert(floor_div(change, lanes).value() * lanes);
-    cuts.insert(ceil_div(change, lanes).value() * lanes);
-  }
-  std::erase_if(cuts, [&](int64_t cut) { return cut <= 0 || cut >= extent; });
-  if (cuts.size() > kMaxCuts || cost_of(kernel.body) > kMaxCutBodyCost) cuts.clear();
-  cuts.insert(extent);
+  const Cuts cuts = find_cuts(kernel, var, lanes);
   Axis axis;
-  int64_t start = 0;
-  for (const int64_t cut : cuts) {
-    append(axis, start, cut, int64_t{lanes} * unroll);
-    start = cut;
+  for (int64_t start = 0; const int64_t end : cuts.ends) {
+    append(axis, start, end, int64_t{lanes} * unroll);
+    start = end;
   }
+  axis.specialized = std::ssize(cuts.ends) - cuts.copies;
   return axis;
 }
 

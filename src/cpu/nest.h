@@ -19,7 +19,9 @@ struct Stretch {
 
 struct Axis {
   std::vector<Stretch> stretches;
+  int64_t specialized = 0;  // The copies of the kernel's code that are saved, since stretches need only parts of it.
   Expr steps() const;
+  int64_t copies() const { return std::ssize(stretches) - specialized; }
 };
 
 // Steps of `width` elements, and a shorter one for what is left. If only the run knows how much that is, it is left to
@@ -29,8 +31,8 @@ Axis uniform_axis(const Expr& extent, int64_t width = 1, int lanes = 1);
 Axis ragged_axis(const Expr& extent, int64_t width);
 // Likewise, but such a rest is taken in whole steps of falling powers of two.
 Axis halving_axis(const Expr& extent, int64_t width);
-// Like uniform_axis, but with stretches that end near where the kernel's conditions on `var` change, at multiples of
-// `lanes`. The interior of a padded or concatenated tensor then runs with no masks.
+// Like uniform_axis, but with stretches that end at the kernel's cuts along `var` (see cuts.h). The interior of a
+// padded or concatenated tensor then runs with no masks.
 Axis split_axis(const loops::Kernel& kernel, int var, int lanes, int unroll);
 
 struct Step {

@@ -36,11 +36,20 @@ class ConvolutionPlanner {
 
   Value build(const Target& target) {
     const bool tiled = is_float(builder_.dtype(input_)) && ample_extent(group_channels_) >= kMinTiledChannels &&
-                       element_count(kernel_) != kernel_[0] && element_count(result_) != result_[1];
+                       element_count(kernel_) != kernel_[0] && element_count(result_) != result_[1] &&
+                       !has_groups_within_vectors(target);
     return tiled ? build_tiled(target) : build_plain();
   }
 
  private:
+  // A tile would leave half of its lanes or more empty, where a plain vector spans several groups.
+  bool has_groups_within_vectors(const Target& target) const {
+    const int64_t lanes = target.vector_bytes() / 4;
+    return group_channels_.is_constant() && group_channels_ == kernel_[1] && group_channels_.value() < lanes &&
+           lanes % group_channels_.value() == 0 && attributes_.groups * group_channels_.value() >= lanes &&
+           builder_.dtype(input_) != DType::F64 && !sums_images() && !has_stored_panels();
+  }
+
   std::vector<int> channels_last() const {
     std::vector<int> order = sequence(1, spatial_ + 2);
     order[0] = 0;
@@ -73,15 +82,25 @@ class ConvolutionPlanner {
   // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
   Value build_plain() {
     bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
+    const bool is_wide = estimate(element_count(std::span(kernel_).subspan(1))) >= kMinWideWindow;
     if (planar && ample_extent(result_.back()) <= kMaxShortRow && ample_extent(kernel_[0]) > kMaxShortRow &&
         estimate(element_count(std::span(kernel_).subspan(2))) >= kMinWideWindow) {
       input_ = pack_dense(builder_, input_, channels_last());
       planar = false;
     }
-    if (!planar && ample_extent(kernel_[0]) >= kMinChannelsLast && !has_stored_panels()) {
+    if (!planar && ample_extent(builder_.shape(input_)[1]) < kMinChannelsLast && is_wide) {
+      input_ = pack_dense(builder_, input_, sequence(0, spatial_ + 2));
+      planar = true;
+    }
+    if (!planar && !has_stored_panels()) {
       std::vector<int> order = sequence(1, spatial_ + 2);
       order.push_back(0);
-      weight_ = pack_dense(builder_, weight_, order);
+      // Vectors run along the channels of the result, or else along those that each result sums.
+      if (ample_extent(kernel_[0]) >= kMinChannelsLast) {
+        weight_ = pack_dense(builder_, weight_, order);
+      } else if (ample_extent(kernel_[1]) >= kMinChannelsLast) {
+        weight_ = pack_dense(builder_, weight_, channels_last());
+      }
     }
     Shape shape = result_;
     shape.insert(shape.end(), kernel_.begin() + 1, kernel_.end());

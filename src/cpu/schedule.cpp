@@ -199,7 +199,6 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
   const Estimator estimator(kernel, buffers);
   Schedule best;
   best.cycles = estimator.cycles(best);
-  if (loops::contains<ins::Sort>(kernel)) return best;
   const auto consider = [&](Schedule schedule) {
     schedule.cycles = estimator.cycles(schedule);
     if (schedule.cycles <= best.cycles) best = std::move(schedule);  // Of equals, the innermost.
@@ -208,6 +207,10 @@ Schedule choose_schedule(const Kernel& kernel, const std::vector<loops::Buffer>&
   const auto lanes_for = [&](int64_t extent) {
     return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(extent, widest))));
   };
+  if (loops::contains<ins::Sort>(kernel)) {  // Vectors only prepare the items, so the routine's time remains.
+    const bool is_long = kernel.rank() == kernel.parallel + 1 && ample_extent(kernel.extents.back()) >= widest;
+    return is_long ? Schedule{Family::AlongRow, widest, kernel.rank() - 1, -1, {}, best.cycles} : best;
+  }
   for (int var = 0; var < kernel.parallel; ++var) {
     const int64_t extent = ample_extent(kernel.extents[var]);
     consider({Family::AcrossRows, lanes_for(extent), var});

@@ -107,9 +107,12 @@ Vec unsigned_rem(const Vec& a, const Vec& b) {
 
 Vec round_to_bfloat16(const Vec& a, bool short_nans) {
   const Vec bits = bitcast(a, DType::I32);
-  const Vec rounded = bits + 0x7fff + (unsigned_shr(bits, like(bits, 16)) & 1);
+  // A tie goes to the even neighbour. A test into a mask and a masked addition are one instruction fewer.
+  const Vec low = bits + 0x7fff;
+  const Vec rounded = a.function->target().emits_avx512() ? select((bits & 0x10000) != 0, bits + 0x8000, low)
+                                                          : low + (unsigned_shr(bits, like(bits, 16)) & 1);
   const Vec kept = short_nans ? rounded : select(is_nan(a), like(bits, 0x7fc00000), rounded);
-  return bitcast(convert(unsigned_shr(kept, like(bits, 16)), DType::I16), DType::BF16);
+  return bitcast(upper_halves(kept), DType::BF16);
 }
 
 Vec cast(const Vec& a, DType to) {

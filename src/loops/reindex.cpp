@@ -65,6 +65,26 @@ bool contiguous(const Kernel& kernel, int outer) {
   });
 }
 
+// A step that follows data counts as one along the dimension that is looked up, so that its place carries through.
+std::vector<Access> accesses_by_source_layout(const Kernel& kernel) {
+  std::vector<Access> all = accesses(kernel);
+  const std::vector<VarSet> depends = dependences(kernel);
+  for (Access& access : all) {
+    for (int var = 0; var < kernel.rank(); ++var) {
+      if (access.strides[var] != kFarStride) continue;
+      int64_t stride = 0;
+      for (const Var& value : access.index.vars()) {
+        if (value.kind != VarKind::Value || (depends[value.id] & var_bit(var)) == 0) continue;
+        const std::optional<Expr> step = slope(access.index, VarKind::Value, value.id);
+        stride = std::max(stride, step ? std::abs(estimate(*step)) : kFarStride);
+      }
+      const std::optional<Expr> own = slope(access.index, VarKind::Loop, var);
+      access.strides[var] = std::max(stride, own ? std::abs(estimate(*own)) : kFarStride);
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 Kernel reindex(const Kernel& kernel, Shape extents, int parallel, std::span<const Expr> vars) {
@@ -75,7 +95,7 @@ Kernel reindex(const Kernel& kernel, Shape extents, int parallel, std::span<cons
 }
 
 std::vector<int> memory_order(const Kernel& kernel) {
-  const std::vector<Access> all = accesses(kernel);
+  const std::vector<Access> all = accesses_by_source_layout(kernel);
   // Positive if `a` belongs outside `b`, and zero if no access moves along both.
   const auto vote = [&](int a, int b) {
     int64_t balance = 0;

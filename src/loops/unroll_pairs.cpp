@@ -21,20 +21,23 @@ bool alternates(const Kernel& kernel, int var) {
 
 }  // namespace
 
+Kernel unroll_pair(Kernel kernel, int var) {
+  kernel.extents.erase(kernel.extents.begin() + var);
+  --kernel.parallel;
+  BodyBuilder builder;
+  for (const int64_t value : {0, 1}) {
+    Coords vars = counters(VarKind::Loop, kernel.extents);
+    vars.insert(vars.begin() + var, value);
+    builder.splice(kernel.body, vars);
+  }
+  kernel.body = without_dead_code(builder.body());
+  return normalize_loops(std::move(kernel));
+}
+
 Kernel unroll_pairs(Kernel kernel) {
   if (kernel.has_row() || kernel.tile || kernel.scatters || kernel.rank() < 2) return kernel;
   for (int var = 0; var < kernel.rank(); ++var) {
-    if (!alternates(kernel, var)) continue;
-    kernel.extents.erase(kernel.extents.begin() + var);
-    --kernel.parallel;
-    BodyBuilder builder;
-    for (const int64_t value : {0, 1}) {
-      Coords vars = counters(VarKind::Loop, kernel.extents);
-      vars.insert(vars.begin() + var, value);
-      builder.splice(kernel.body, vars);
-    }
-    kernel.body = without_dead_code(builder.body());
-    return normalize_loops(std::move(kernel));
+    if (alternates(kernel, var)) return unroll_pair(std::move(kernel), var);
   }
   return kernel;
 }

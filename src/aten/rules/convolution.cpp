@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "aten/rules.h"
-#include "aten/selection.h"
 #include "aten/windows.h"
 
 namespace spotweld::aten {
@@ -14,15 +13,6 @@ constexpr int64_t kMaxParts = 9;  // Convolutions for one transposed convolution
 
 Tensor convolve(const Tensor& x, const Tensor& weight, op::Convolution convolution) {
   return x.with(x.builder().convolution(x.value(), weight.value(), std::move(convolution)));
-}
-
-// Puts `step - 1` zeros between neighbours.
-Tensor spread(const Tensor& x, int axis, int64_t step) {
-  if (step == 1) return x;
-  Shape shape = x.shape();
-  shape[axis] = shape[axis] * step;
-  const Tensor spaced = x.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1, {}).reshape(shape);
-  return spaced.slice(axis, 0, shape[axis] - (step - 1));
 }
 
 // A transposed convolution is a plain one of stride 1 with the weights flipped. Along an axis whose stride divides the
@@ -249,7 +239,7 @@ std::vector<Window> patches(const Arguments& args, const Shape& image) {
   return windows;
 }
 
-// [..., row, column, i, j] -> [..., i, j, row, column].
+// [..., row, column, i, j] -> [..., i, j, row, column], and back.
 Tensor window_first(const Tensor& x) { return x.transpose(-4, -2).transpose(-3, -1); }
 
 Tensor image_to_columns(const Arguments& args) {
@@ -258,17 +248,16 @@ Tensor image_to_columns(const Arguments& args) {
   return window_first(slide(x, patches(args, x.shape()), {})).reshape(args.shape());
 }
 
-// Adds each element to the pixel that it would have been read from. Those from the padding go to a spare pixel.
+// Adds each element to the pixel that it would have been read from.
 Tensor columns_to_image(const Arguments& args) {
-  const Tensor image = literal(args.self(), 0).expand(args.shape());
-  const Expr pixels = image.size(-1) * image.size(-2);
-  const Tensor sources =
-      slide(spatial_positions(image, 2), patches(args, args.shape()), Scalar::of_int(DType::I64, pixels.value()));
-  const Shape planes = {floor_div(image.count(), pixels), pixels + 1};
-  const Selection targets = slices_along(planes, 1, window_first(sources));
-  const Tensor sums =
-      scatter(literal(image, 0).expand(planes), targets, args.self().reshape(targets.shape()), Arith::Add);
-  return sums.slice(1, 0, pixels).reshape(args.shape());
+  const std::vector<Window> windows = patches(args, args.shape());
+  const Tensor columns = args.self().dtype() == DType::Bool ? args.self().to(DType::I32) : args.self().widened();
+  if (columns.empty()) return literal(columns, 0).expand(args.shape());
+  Shape shape(args.shape().begin(), args.shape().end() - 2);
+  const int rows = static_cast<int>(shape.size());
+  shape.insert(shape.end(), {windows[0].size, windows[1].size, windows[0].count, windows[1].count});
+  const Tensor strips = overlap_add(window_first(columns.reshape(shape)), rows + 1, windows[1], args.shape().back());
+  return overlap_add(strips, rows, windows[0], args.shape()[rows]);
 }
 
 }  // namespace

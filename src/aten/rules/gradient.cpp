@@ -57,26 +57,14 @@ Tensor fixed_max_pool_backward(const Arguments& args, int spatial) {
   return sum(shares, axis_range(rank, rank + spatial)).reshape(x.shape());
 }
 
-// Adds overlapping windows back together. Each element reads the few windows that cover it, which fuses.
-Tensor overlap_add(const Arguments& args) {
+Tensor unfold_backward(const Arguments& args) {
   const Tensor windows = args.promoted("grad_in");
   if (args.shape().empty()) return windows;
   const int axis = args.axis("dim", windows.rank() - 1);
-  const int64_t size = args.integer("size");
   const int64_t step = args.integer("step");
   if (step <= 0) fail(ErrorKind::Runtime, "step is {} but must be > 0", step);
   if (windows.empty()) return literal(windows, 0);
-  const int64_t covering = ceil_div(size, step).value();
-  Shape shape = windows.shape();
-  shape[axis] = args.shape()[axis];
-  shape.back() = covering;
-  const Expr beyond = max(ceil_div(shape[axis], step) - windows.size(axis), 0);
-  const Tensor padded = windows.pad(axis, covering - 1, beyond, {}).pad(-1, 0, covering * step - size, {});
-  Coords map = dims_of(shape);
-  const Expr position = map[axis];
-  map[axis] = floor_div(position, step) + map.back();
-  map.back() = mod(position, step) + (covering - 1 - map.back()) * step;
-  return sum(padded.view(shape, map), {windows.rank() - 1}).select(-1, 0);
+  return overlap_add(windows, axis, {args.integer("size"), step}, args.shape()[axis]);
 }
 
 // The weight is v * g / |v|, with the norm over all axes but `dim`.
@@ -126,7 +114,7 @@ void add_gradient_rules(Rules& rules) {
               [n](Args args) { return max_pool_backward(args, n); });
   }
   rules.add("_weight_norm_interface_backward", weight_norm_backward);
-  rules.add("unfold_backward", overlap_add);
+  rules.add("unfold_backward", unfold_backward);
   rules.add("hardshrink_backward", hardshrink_backward);
 }
 

@@ -1,6 +1,7 @@
 // The operations of vec.h and instructions.h that are one LLVM instruction or intrinsic each.
 #include "cpu/instructions.h"
 
+#include <llvm/Analysis/VectorUtils.h>
 #include <llvm/IR/IntrinsicsAArch64.h>
 #include <llvm/IR/IntrinsicsX86.h>
 #include <llvm/IR/PatternMatch.h>
@@ -9,6 +10,7 @@
 #include <array>
 #include <bit>
 #include <numeric>
+#include <ranges>
 
 #include "cpu/llvm/state.h"
 
@@ -140,15 +142,38 @@ Vec permute_register(std::span<const Vec> registers, const Vec& index) {
   return same_type(table, builder_of(index).CreateIntrinsic(table.ir->getType(), id, arguments));
 }
 
-Vec widen_bfloat16(const Vec& a) {
+// AVX-512 moves 16-bit words anywhere in a register with one instruction, where a shift and a conversion take more.
+bool permutes_words(const Vec& a) { return a.function->target().emits_avx512() && a.lanes == 16; }
+
+// If `a` came from upper_halves, its operand.
+llvm::Value* before_narrowing(const Vec& a) {
   namespace match = llvm::PatternMatch;
-  // A value that has just been rounded is still at hand in the upper halves of 32-bit lanes.
   llvm::Value* wide = nullptr;
-  if (match::match(a.ir, match::m_Trunc(match::m_LShr(match::m_Value(wide), match::m_SpecificInt(16)))) &&
-      wide->getType()->getScalarSizeInBits() == 32) {
+  llvm::ArrayRef<int> picks;
+  const auto picks_odd_words = [&] {
+    return std::ranges::equal(picks, std::views::iota(0, a.lanes), {}, {}, [](int lane) { return 2 * lane + 1; });
+  };
+  const bool found =
+      match::match(a.ir, match::m_Trunc(match::m_LShr(match::m_Value(wide), match::m_SpecificInt(16)))) ||
+      (match::match(a.ir,
+                    match::m_Shuffle(match::m_BitCast(match::m_Value(wide)), match::m_Value(), match::m_Mask(picks))) &&
+       picks_odd_words());
+  return found && wide->getType() == a.function->state().type(DType::I32, a.lanes) ? wide : nullptr;
+}
+
+Vec widen_bfloat16(const Vec& a) {
+  llvm::IRBuilder<>& builder = builder_of(a);
+  // A value that has just been rounded is still at hand in the upper halves of 32-bit lanes.
+  if (llvm::Value* wide = before_narrowing(a))
     return bitcast(Vec{a.function, wide, DType::I32, a.lanes} & 0xffff0000, DType::F32);
+  llvm::Value* wide = builder.CreateZExt(a.ir, a.function->state().type(DType::I32, a.lanes));
+  if (permutes_words(a)) {
+    std::vector<int> picks;
+    for (int lane = 0; lane < a.lanes; ++lane) picks.insert(picks.end(), {a.lanes, lane});
+    llvm::Value* words = builder.CreateShuffleVector(a.ir, llvm::Constant::getNullValue(a.ir->getType()), picks);
+    return {a.function, builder.CreateBitCast(words, a.function->state().type(DType::F32, a.lanes)), DType::F32,
+            a.lanes};
   }
-  wide = builder_of(a).CreateZExt(a.ir, a.function->state().type(DType::I32, a.lanes));
   return bitcast(Vec{a.function, wide, DType::I32, a.lanes} << 16, DType::F32);
 }
 
@@ -260,6 +285,13 @@ Vec convert(const Vec& a, DType to) {
     result = builder.CreateCast(op, a.ir, type);
   }
   return {a.function, result, to, a.lanes};
+}
+
+Vec upper_halves(const Vec& a) {
+  if (!permutes_words(a)) return convert(unsigned_shr(a, like(a, 16)), DType::I16);
+  llvm::IRBuilder<>& builder = builder_of(a);
+  llvm::Value* words = builder.CreateBitCast(a.ir, a.function->state().type(DType::I16, 2 * a.lanes));
+  return {a.function, builder.CreateShuffleVector(words, llvm::createStrideMask(1, 2, a.lanes)), DType::I16, a.lanes};
 }
 
 Vec bitcast(const Vec& a, DType to) {
