@@ -41,8 +41,8 @@ class ContractionEmitter {
 
   Expr run() {
     const Expr tiles = element_count(blocking_.tiles_shape);
-    sums_ = emitter_.allocate_scratch(
-        dtype_, rows_ * width_ * (blocking_.runs != 1 ? blocking_.task_tiles * blocking_.task_panels : 1));
+    const Expr kept = blocking_.runs != 1 ? blocking_.task_tiles * blocking_.task_panels : 1;
+    sums_ = emitter_.allocate_scratch(dtype_, finishes_in_registers_ ? 0 : rows_ * width_ * kept);
     if (blocking_.row_copy == RowCopy::Widen) widened_ = emitter_.allocate_scratch(dtype_, rows_ * widened_stride());
     if (blocking_.row_copy == RowCopy::Gather)
       gathered_ = emitter_.allocate_scratch(dtype_, blocking_.run_depth * gathered_stride());

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <map>
+#include <utility>
 
 #include "cpu/accumulator.h"
 #include "cpu/nest.h"
@@ -57,9 +58,11 @@ class RowEmitter {
       } else if (innermost != schedule.lane_var) {
         sliding_ = find_sliding_body(kernel_, innermost);
       }
-      if (!sliding_) strip_ = choose_strip();
+      strip_ = choose_strip();
+      if (sliding_ && 2 * sliding_->steps <= strip_) sliding_.reset();
+      if (sliding_) strip_ = 1;
     }
-    if (!sliding_) plan_prefetch();
+    plan_prefetch();
   }
 
   Expr run() {
@@ -250,7 +253,8 @@ class RowEmitter {
         point.vars.back() = point.vars.back() + lane(point.active);
       } else {
         slot = (slot * strip_ + static_cast<int64_t>(k)) * schedule_.lanes;
-        if (&pass == &plan_.passes.front()) prefetch_columns(point, static_cast<int64_t>(k));
+        if (&pass == &plan_.passes.front() && std::cmp_less(k, strip_))
+          prefetch_columns(point, static_cast<int64_t>(k));
       }
       emit_element(pass, point, chains[k], slot);
     }

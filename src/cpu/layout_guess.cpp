@@ -1,12 +1,29 @@
 #include "cpu/layout_guess.h"
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 
 namespace spotweld::cpu {
 namespace {
 
 constexpr int64_t kMaxComplexity = 64;  // Nodes. A more involved address says nothing useful about strides.
+
+// Dense, with the dimensions that are kept in the order of their strides.
+std::optional<LayoutGuess> after_reduction(const LayoutGuess& source, const std::vector<int>& axes,
+                                           const Shape& shape) {
+  std::vector<int64_t> strides;
+  for (int dim = 0; strides.size() < shape.size(); ++dim) {
+    if (std::ranges::count(axes, dim) != 0) continue;
+    const int64_t stride = shape[strides.size()] == 1 ? 1 : source.stride(dim).value_or(0);
+    if (stride <= 0) return std::nullopt;
+    strides.push_back(stride);
+  }
+  std::vector<int> order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int dim) { return strides[dim]; });
+  return LayoutGuess{dot(dims_of(shape), dense_strides(shape, order))};
+}
 
 }  // namespace
 
@@ -38,6 +55,8 @@ LayoutGuess LayoutGuesser::next(const Graph& graph, Value value) const {
     });
     return {guesses_[largest->id].address};
   }
+  if (const auto* reduce = op->as<op::Reduce>(); reduce != nullptr && !reduce->tile)
+    return after_reduction(guesses_[op->operands[0].id], reduce->axes, type.shape).value_or(row_major);
   return row_major;
 }
 

@@ -37,25 +37,25 @@ std::optional<Sliding> find_sliding_row(const loops::Kernel& kernel, const Sched
   if (!has_plain_row(kernel) || cost_of(kernel.body) > kMaxStepCost) return std::nullopt;
   // Each step keeps a result and an element in registers, and one more holds a weight.
   const int64_t most = std::min<int64_t>(kMaxRowSteps, (target.vector_registers() - 1) / 2);
-  std::optional<Sliding> found;
+  std::optional<Sliding> window;
+  std::optional<Sliding> standing;
   for (const loops::Access& load : accesses(kernel)) {
     if (load.writes || load.index.uses(VarKind::Value)) continue;
     for (int var = 0; var < kernel.parallel; ++var) {
+      if (var == schedule.lane_var || !kernel.extents[var].is_constant() || kernel.extents[var] == 0) continue;
+      const int steps = even_part(kernel.extents[var].value(), most);
+      const int64_t step = load.strides[var];
       for (int tap_var = kernel.parallel; tap_var < kernel.rank(); ++tap_var) {
-        const Expr& length = kernel.extents[var];
-        const Expr& width = kernel.extents[tap_var];
-        const int64_t step = load.strides[var];
         const int64_t tap = load.strides[tap_var];
-        if (var == schedule.lane_var || !length.is_constant() || !width.is_constant() || step == 0 || tap == 0)
-          continue;
-        const int taps = even_part(width.value(), kMaxTaps);
-        const int steps = even_part(length.value(), most);
+        if (!kernel.extents[tap_var].is_constant() || kernel.extents[tap_var] == 0 || tap == 0) continue;
+        const int taps = even_part(kernel.extents[tap_var].value(), kMaxTaps);
+        if (step == 0 && load.strides[schedule.lane_var] != 0) standing = {var, steps, kernel.rank() - 1, 1};
         // Neighbours share at least half of their elements.
-        if (step % tap == 0 && 2 * (step / tap) <= taps && steps >= kBodySteps) found = {var, steps, tap_var, taps};
+        if (step != 0 && step % tap == 0 && 2 * (step / tap) <= taps) window = {var, steps, tap_var, taps};
       }
     }
   }
-  return found;
+  return window ? window : standing;
 }
 
 std::optional<Sliding> find_sliding_body(const loops::Kernel& kernel, int var) {

@@ -15,7 +15,8 @@ struct Sliding {
   int taps = 1;      // and how many of that one's values to unroll.
 };
 
-// Of a kernel with a row that is vectorised across rows.
+// Of a kernel with a row that is vectorised across rows. A window that stands still counts too: neighbours then share
+// all of one operand.
 std::optional<Sliding> find_sliding_row(const loops::Kernel& kernel, const Schedule& schedule, const Target& target);
 // Of a kernel whose window is written out in its body, if that slides along `var`.
 std::optional<Sliding> find_sliding_body(const loops::Kernel& kernel, int var);

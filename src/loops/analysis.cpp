@@ -111,7 +111,7 @@ std::vector<int> buffers_between_stages(const Kernel& kernel) {
   return buffers_of(std::span(kernel.stages).first(kernel.stages.size() - 1), true);
 }
 
-bool transposes(const Kernel& kernel) {
+int contiguous_directions(const Kernel& kernel) {
   const std::vector<Access> all = accesses(kernel);
   int64_t largest = 0;
   for (const Access& access : all) largest = std::max(largest, access.bytes);
@@ -122,7 +122,7 @@ bool transposes(const Kernel& kernel) {
       contiguous |= var_bit(static_cast<int>(unit - access.strides.begin()));
     }
   }
-  return std::popcount(contiguous) > 1;
+  return std::popcount(contiguous);
 }
 
 bool is_contiguous(const Kernel& kernel, int var, int width) {

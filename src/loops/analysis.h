@@ -37,8 +37,9 @@ std::vector<int> buffers_read(const Kernel& kernel);
 std::vector<int> buffers_written(const Kernel& kernel);
 std::vector<int> buffers_between_stages(const Kernel& kernel);
 
-// Whether large accesses are contiguous along different variables.
-bool transposes(const Kernel& kernel);
+// Along how many different variables its large accesses are contiguous.
+int contiguous_directions(const Kernel& kernel);
+inline bool transposes(const Kernel& kernel) { return contiguous_directions(kernel) > 1; }
 
 // Whether every access outside the row is contiguous, or stays put, over each aligned run of `width` values of `var`.
 bool is_contiguous(const Kernel& kernel, int var, int width);

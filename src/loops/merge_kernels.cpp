@@ -96,6 +96,10 @@ std::variant<Kernel, Refusal> merge_kernels(const Kernel& first, const Kernel& s
   if (merged.tile && !is_contiguous(merged, merged.parallel - 1, std::gcd(merged.tile->lanes, kWidestVector))) {
     return "the epilogue would cross the tile's lanes";
   }
+  if (!merged.has_row() && contiguous_directions(merged) > 2 && contiguous_directions(first) <= 2 &&
+      contiguous_directions(second) <= 2) {
+    return "a transpose has only two directions";
+  }
   return normalize_loops(std::move(merged));
 }
 

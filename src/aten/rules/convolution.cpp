@@ -42,14 +42,14 @@ Tensor transposed_at_once(Tensor x, const Tensor& weight, const op::Convolution&
   }
 
   const Expr inputs = floor_div(weight.size(0), given.groups);
-  Shape channels = {given.groups, weight.size(1)};
-  channels.insert(channels.end(), phases.begin(), phases.end());
+  Shape channels = {given.groups, weight.size(1)};  // Those of one phase stay neighbours.
+  channels.insert(channels.begin() + 1, phases.begin(), phases.end());
   Shape filter_shape = {element_count(channels), inputs};
   filter_shape.insert(filter_shape.end(), taps.begin(), taps.end());
   const Coords tap = dims_of(filter_shape);
   const Coords channel = delinearize(tap[0], channels);
-  Coords source = {channel[0] * inputs + tap[1], channel[1]};
-  for (int k = 0; k < spatial; ++k) source.push_back((taps[k] - 1 - tap[2 + k]) * phases[k] + channel[2 + k]);
+  Coords source = {channel[0] * inputs + tap[1], channel.back()};
+  for (int k = 0; k < spatial; ++k) source.push_back((taps[k] - 1 - tap[2 + k]) * phases[k] + channel[1 + k]);
   const Tensor phased =
       convolve(x, weight.view(filter_shape, source), {std::vector<int64_t>(spatial, 1), given.dilation, given.groups});
 
@@ -58,12 +58,14 @@ Tensor transposed_at_once(Tensor x, const Tensor& weight, const op::Convolution&
   Coords map = dims_of(whole);
   std::vector<Expr> before(x.rank(), 0);
   std::vector<Expr> after(x.rank(), 0);
+  Coords place = delinearize(map[1], Shape{given.groups, weight.size(1)});
   for (int k = 0; k < spatial; ++k) {
-    map[1] = map[1] * phases[k] + mod(map[2 + k], phases[k]);
+    place.insert(place.end() - 1, mod(map[2 + k], phases[k]));
     map[2 + k] = floor_div(map[2 + k], phases[k]);
     before[2 + k] = -unwanted[k];
     after[2 + k] = result[2 + k] + unwanted[k] - whole[2 + k];
   }
+  map[1] = linearize(place, channels);
   return phased.view(whole, map).pad(before, after, {});
 }
 

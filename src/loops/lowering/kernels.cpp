@@ -4,6 +4,30 @@
 #include "loops/lowering/rules.h"
 
 namespace spotweld::loops {
+namespace {
+
+// A Scatter's base, where its result will lie. A fill has no layout of its own, so it takes that of the updates.
+Home copy_of_base(Lowering& lowering, const Op& op) {
+  const Graph& graph = lowering.graph();
+  const Value result = op.results[0];
+  const auto& map = op.as<op::Scatter>()->to.map;
+  const Shape& shape = graph.type(op.operands[1]).shape;
+  const Coords dims = dims_of(shape);
+  bool is_aligned = map.size() == shape.size();  // Each dimension of the updates stands for the same of the base.
+  for (size_t k = 0; is_aligned && k < map.size(); ++k) is_aligned = !map[k] || *map[k] == dims[k];
+  const Op* base = graph.producer(op.operands[0]);
+  while (base != nullptr && base->is<op::View>()) base = graph.producer(base->operands[0]);
+  if (!is_aligned || base == nullptr || !base->is<op::Constant>() || lowering.residence(result).destination != nullptr)
+    return lowering.pointwise(op.operands[0], result);
+  Draft updates = lowering.draft();
+  const Coords coords = updates.parallel_loops(shape);
+  updates.element(op.operands[1], coords);
+  const Home home = lowering.choose_home(result, updates, coords);
+  lowering.compute_into(home, op.operands[0]);
+  return home;
+}
+
+}  // namespace
 
 void lower_inlinable(Lowering& lowering, const Op& op) {
   for (const Value result : op.results) {
@@ -118,7 +142,7 @@ void lower_scatter(Lowering& lowering, const Op& op) {
   const Residence& residence = lowering.residence(op.results[0]);
   const auto reused =
       residence.updates_input || residence.destination == nullptr ? lowering.take_over(op, 0) : std::nullopt;
-  const Home home = reused ? *reused : lowering.pointwise(op.operands[0], op.results[0]);
+  const Home home = reused ? *reused : copy_of_base(lowering, op);
   // A kernel runs on after a fault, with wrong values and clamped indices. Those must not reach the caller's tensor.
   if (lowering.is_input(home)) {
     for (const Value operand : std::span(op.operands).subspan(1)) lowering.store_if_it_can_fault(operand);

@@ -108,3 +108,37 @@ def test_random_folds(seed):
     columns = F.unfold(randn(2, 3, *pixels), size, dilation, padding, stride).normal_()
     program = checked(lambda x: F.fold(x, pixels, size, dilation, padding, stride), columns[rng.choice([0, ...])])
     assert not any("scatter" in name for name in program.launches)
+
+
+def convolution_gradients(gradient, x, weight, stride=1, groups=1):
+    wanted = [True, True, False]
+    return torch.ops.aten.convolution_backward(
+        gradient, x, weight, None, [stride] * 2, [1, 1], [1, 1], False, [0, 0], groups, wanted
+    )[:2]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("each", [1, 4])
+def test_gradients_of_convolutions_with_small_groups(each, stride):
+    gradient, x = image(3, 48, 12 // stride, 18 // stride), image(3, 48, 12, 18)
+    checked(lambda *args: convolution_gradients(*args, stride, 48 // each), gradient, x, randn(48, each, 3, 3))
+
+
+def test_a_weight_is_packed_for_each_direction_by_a_kernel_of_its_own():
+    def f(gradient, x, weight):
+        return F.conv2d(x, weight, padding=1), convolution_gradients(gradient, x, weight)[0]
+
+    program = checked(f, image(2, 64, 6, 6), image(2, 64, 6, 6), randn(64, 64, 3, 3))
+    assert sum(name.startswith("copy") for name in program.launches) == 2
+
+
+def test_a_scatter_into_zeros_keeps_the_layout_of_its_updates(tmp_path, monkeypatch):
+    def f(gradient):
+        return torch.ops.aten.upsample_bilinear2d_backward(gradient, [20, 20], [1, 32, 10, 10], False).square().sum()
+
+    assert "masked.scatter" not in assembly_of(f, image(1, 32, 20, 20), folder=tmp_path, monkeypatch=monkeypatch)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_the_phases_of_a_transposed_convolution(groups):
+    checked(lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), 1, 0, groups), image(2, 6, 5, 7), randn(6, 5, 4, 3))
