@@ -163,10 +163,12 @@ class Blocker {
   }
 
   void choose_prefetches() {
-    // A stage's operands are in the cache, or are fetched a whole outer tile ahead.
+    // A stage's operands are in the cache, or are fetched a whole outer tile ahead if they fit there.
     if (std::ranges::any_of(kernel_.body,
-                            [](const loops::Instr& instr) { return loops::uses_outer_tile(instr.index); }))
+                            [](const loops::Instr& instr) { return loops::uses_outer_tile(instr.index); })) {
+      if (first_ && loops::uses_outer_tile(first_->index) && first_->bytes > cache_) chosen_.streamed = first_;
       return;
+    }
     const int64_t resident = std::min(cache_, kMaxResidentBytes);
     if (first_ && first_->bytes > resident) chosen_.streamed = first_;
     if (!second_ || chosen_.widens_panels || !columns_.is_constant() || !kernel_.row_length().is_constant()) return;

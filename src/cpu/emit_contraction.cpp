@@ -37,7 +37,8 @@ class ContractionEmitter {
         blocking_(schedule.blocking.value()),
         rows_(blocking_.rows),
         width_(blocking_.width),
-        finishes_in_registers_(has_cheap_finish()) {}
+        finishes_in_registers_(has_cheap_finish()),
+        is_interleaved_((dependences(kernel_)[kernel_.body[dot_].operands[0]] & loops::var_bit(lane_var_)) != 0) {}
 
   Expr run() {
     const Expr tiles = element_count(blocking_.tiles_shape);
@@ -257,6 +258,11 @@ class ContractionEmitter {
             return function_.load(
                 *gathered_ + emitter_.scalar(step * gathered_stride() + part.start) + (k * gathered_stride() + row), 1);
           }
+          if (is_interleaved_) {
+            Coords at = vars;
+            at[row_var_] = at[row_var_] + row;
+            return vectors_at(emitter_, at, operands[0], lanes_, {vectors[0]})[0];
+          }
           if (!widened_) return element_at(emitter_, vars, operands[0], row_var_, row);
           return function_.load(
               *widened_ + emitter_.scalar(part.start * widened_stride() + last.start - run * blocking_.run_depth) +
@@ -308,7 +314,10 @@ class ContractionEmitter {
     if (blocking_.streamed->strides[row_var_] == 1) return fetch(2 * line, 0);
     // Where all rows share a set of the first-level cache, the later tile's would push out this one's.
     const bool share_sets = blocking_.streamed->strides[row_var_] * element % (kPageBytes / 2) == 0;
-    for (int64_t k = step; k < rows_; k += count) fetch(rows_ + k, share_sets ? (2 + k) * line : 0);
+    const int64_t lines = is_interleaved_ ? ceil_div(count * blocking_.streamed->strides.back(), line).value() : 1;
+    for (int64_t k = step; k < rows_; k += count) {
+      for (int64_t next = 0; next < lines; ++next) fetch(rows_ + k, ((share_sets ? 2 + k : 0) + next) * line);
+    }
   }
 
   void prefetch_next_run(Coords vars, const Step& panel) {
@@ -422,6 +431,7 @@ class ContractionEmitter {
   int64_t rows_;   // Of a tile.
   int64_t width_;  // Of a tile, and a panel.
   bool finishes_in_registers_;
+  bool is_interleaved_;  // The first operand repeats a few elements along the lanes, alike in every vector.
   std::optional<Pointer> widened_;
   std::optional<Pointer> gathered_;
   std::optional<Pointer> wide_panels_;

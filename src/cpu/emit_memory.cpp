@@ -89,7 +89,8 @@ std::optional<Vec> Emitter::load_nearby(const Point& point, const Instr& instr, 
   const auto [lowest, highest] = std::ranges::minmax(offsets);
   if (highest - lowest >= int64_t{kMaxShuffledSpan} * point.lanes) return std::nullopt;
   const int span = static_cast<int>(highest - lowest) + 1;
-  const int width = std::max(point.lanes, static_cast<int>(std::bit_ceil(static_cast<unsigned>(span))));
+  const int whole = static_cast<int>(std::bit_ceil(static_cast<unsigned>(span)));
+  const int width = whole == span && point.missing == 0 ? span : std::max(point.lanes, whole);
   Vec wanted = function_.first_lanes(span, width);
   if (point.missing != 0) {  // Their elements lie at one end of the span.
     const Vec place = function_.ramp(DType::I32, width);

@@ -21,8 +21,8 @@ struct Run {
   int64_t bytes = 0;
 };
 
-// The longest.
-std::vector<Run> runs_read(const Kernel& kernel) {
+// The longest, of those that no contraction streams by itself.
+std::vector<Run> runs_read(const Kernel& kernel, std::span<const Schedule> schedules) {
   const std::vector<int> outside = buffers_read(kernel);
   std::vector<Run> runs;
   for (const Kernel& stage : kernel.stages) {
@@ -36,6 +36,10 @@ std::vector<Run> runs_read(const Kernel& kernel) {
         runs.push_back({access.buffer, start + reach.lo, bytes});
       }
     }
+  }
+  for (const Schedule& schedule : schedules) {
+    if (!schedule.blocking || !schedule.blocking->streamed) continue;
+    std::erase_if(runs, [&](const Run& run) { return run.buffer == schedule.blocking->streamed->buffer; });
   }
   std::ranges::stable_sort(runs, std::greater(), &Run::bytes);
   runs.resize(std::min(runs.size(), kMaxFetchedRuns));
@@ -60,7 +64,7 @@ Expr emit_stages(Emitter& whole, std::span<const Schedule> schedules) {
       const Emitter::Part part = k + 1 == schedules.size() ? Emitter::Part{first, end, parts} : Emitter::Part{};
       Emitter emitter(whole, kernel.stages[k], at[0], part);
       for (const Run& run :
-           &schedules[k] == &fetcher && fetcher.multiplies() ? runs_read(kernel) : std::vector<Run>{}) {
+           &schedules[k] == &fetcher && fetcher.multiplies() ? runs_read(kernel, schedules) : std::vector<Run>{}) {
         const Coords next = {0, min(loops::outer_tile(tiles) + 1, tiles - 1)};
         emitter.add_stream(run.buffer, substitute(run.start, VarKind::Step, next), run.bytes);
       }

@@ -25,6 +25,10 @@ constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has
 // Sequential reads that one core's prefetchers follow at once. From memory, eight measured 1.3 times as fast as one.
 constexpr int64_t kStreams = 8;
 constexpr int64_t kStreamMultiple = 16;  // Elements: whole vectors on every target.
+constexpr int64_t kMaxInterleave = 4;    // Elements: the shortest vector of any target.
+constexpr int64_t kMinInterleavedDepth =
+    256;  // Adding up the sums takes a kernel, which a shorter depth does not repay.
+constexpr double kMinInterleaveGain = 1.25;
 
 // A product whose first operand is [batch..., rows, depth] and second [batch..., depth, columns].
 struct Product {
@@ -36,18 +40,43 @@ struct Product {
   bool second_is_constant = false;
   double cycles = 0;
   bool in_pairs = false;
+  int64_t interleave = 1;  // Steps of the depth that share a vector.
 };
+
+// Few columns leave lanes empty, as a short prompt's tokens do. If the first operand runs along the depth, neighbouring
+// steps of it fill them: a tile broadcasts that many of its elements at once, and their sums are added at the end.
+int64_t choose_interleave(const Graph& graph, Value first, const LayoutGuess& layout, const Expr& columns,
+                          const Target& target) {
+  const Type& type = graph.type(first);
+  const Expr& depth = type.shape.back();
+  if (type.dtype != DType::F32 || !layout.exact || layout.stride(type.rank() - 1) != 1 ||
+      !layout.is_regular(type.rank()) || !columns.is_constant() || !depth.is_constant() ||
+      depth.value() < kMinInterleavedDepth) {
+    return 1;
+  }
+  const auto vectors = [&](int64_t steps) {
+    return static_cast<double>(ceil_div(columns * steps, target.vector_bytes() / 4).value()) /
+           static_cast<double>(steps);
+  };
+  int64_t steps = 1;
+  while (steps < kMaxInterleave && mod(depth, 2 * steps) == 0 &&
+         vectors(2 * steps) * kMinInterleaveGain < vectors(steps))
+    steps *= 2;
+  return steps;
+}
 
 Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target,
                      bool second_is_stored = false) {
   const Type& type = graph.type(second);
   const int last = type.rank() - 1;
   const int64_t rows = ample_extent(graph.type(first).shape[last - 1]);
-  const int64_t depth = ample_extent(type.shape[last - 1]);
-  const int64_t columns = ample_extent(type.shape[last]);
   const DType dtype = arithmetic_type(type.dtype);
   const LayoutGuess a = layouts.guess(graph, first);
   const LayoutGuess b = layouts.guess(graph, second);
+  const int64_t interleave =
+      a.constant || b.constant ? 1 : choose_interleave(graph, first, a, type.shape[last], target);
+  const int64_t depth = ample_extent(type.shape[last - 1]) / interleave;
+  const int64_t columns = ample_extent(type.shape[last]) * interleave;
   const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
   // The run may have few columns. A tile of two vectors is as fast as a wider one, and high enough to do well on one.
   // With AVX2, a wider tile would also leave no register to widen half types in.
@@ -62,7 +91,7 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   if (a.constant && a.stride(last).value_or(0) * byte_size(type.dtype) >= kFarStrideBytes)
     choice.cycles *= kFarStrideCost;
   // Packing costs more than it saves if few tiles would read the result.
-  const bool in_place = b.exact && !b.constant && b.is_regular(type.rank()) && b.stride(last) == 1 &&
+  const bool in_place = interleave == 1 && b.exact && !b.constant && b.is_regular(type.rank()) && b.stride(last) == 1 &&
                         (rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes);
   // A computed operand that runs along the columns already is written straight into its panels.
   const bool free = in_place || b.constant || (!b.exact && b.stride(last) == 1);
@@ -83,12 +112,27 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
           !in_place && !second_is_stored,
           b.constant,
           static_cast<double>(depth) * (choice.cycles + (free ? 0 : kPackCyclesPerVector * vectors)),
-          pairs != Pairs::None};
+          pairs != Pairs::None,
+          interleave};
+}
+
+// [batch..., depth, columns] as [batch..., depth / steps, columns * steps].
+Value interleaved(Builder& builder, Value matrix, int64_t steps) {
+  Shape shape = builder.shape(matrix);
+  shape.end()[-2] = floor_div(shape.end()[-2], steps);
+  shape.back() = shape.back() * steps;
+  Coords map = dims_of(shape);
+  map.end()[-2] = map.end()[-2] * steps + mod(map.back(), steps);
+  map.back() = floor_div(map.back(), steps);
+  return builder.view(matrix, shape, std::move(map));
 }
 
 Value build_product(Builder& builder, Product product) {
+  const int64_t steps = product.interleave;
   Shape shape = builder.shape(product.first);
   const int rank = static_cast<int>(shape.size());
+  if (steps > 1) product.second = interleaved(builder, product.second, steps);
+  shape.back() = floor_div(shape.back(), steps);
   shape.insert(shape.end() - 1, builder.shape(product.second).back());
   if (product.packs_first)
     product.first = pack_dense(builder, without_repeats(builder, product.first), sequence(0, rank));
@@ -107,8 +151,12 @@ Value build_product(Builder& builder, Product product) {
     map.insert(map.end(), {second_last, last});
     return widen(builder, builder.view(operand, shape, std::move(map)));
   };
-  const Value first = spread(product.first, dims[rank - 2], dims[rank]);
-  return builder.dot(first, spread(product.second, dims[rank], dims[rank - 1]), {rank}, product.tile);
+  const Value first = spread(product.first, dims[rank - 2], dims[rank] * steps + mod(dims[rank - 1], steps));
+  const Value sums = builder.dot(first, spread(product.second, dims[rank], dims[rank - 1]), {rank}, product.tile);
+  if (steps == 1) return sums;
+  shape.end()[-2] = floor_div(shape.end()[-2], steps);
+  shape.back() = steps;
+  return builder.reduce(op::Reduction::Sum, builder.reshape(sums, shape), {rank});
 }
 
 // A frozen matrix, as [rows, depth], that a vector multiplies. It is read once, so memory's speed is the limit: each

@@ -243,3 +243,14 @@ def test_a_transpose_with_a_short_side(shape):
 
 def test_a_large_transpose_whose_lines_share_cache_sets():
     checked(lambda x, y: (x.t() + y).contiguous(), torch.randn(777, 1024), torch.randn(1024, 777))
+
+
+@pytest.mark.parametrize("tokens", [2, 3, 4, 7, 8, 17, 20, 24])
+@pytest.mark.parametrize(("features", "depth"), [(70, 256), (33, 258), (40, 4100), (3000, 300)])
+def test_few_tokens_share_their_vectors_between_steps_of_the_depth(tokens, features, depth):
+    def f(x, w, b):
+        return F.linear(x, w, b).relu(), (w.expand(2, -1, -1) @ torch.stack([x, -x]).mT).sum(0)
+
+    program = checked(f, randn(tokens, depth), randn(features, depth), randn(features))
+    if tokens == 2 and features == 3000:
+        assert any("x8x75" in name for name in program.launches)
