@@ -51,17 +51,7 @@ class RowEmitter {
         along_row_(schedule.family == Family::AlongRow) {
     const int64_t row_bytes = estimate(kernel_.row_length()) * 4 * (along_row_ ? 1 : schedule.lanes);
     plan_ = plan_row_passes(kernel_, row_bytes <= function_.target().l2_bytes / 4);
-    if (!along_row_ && schedule.lane_var >= 0) {
-      const int innermost = loop_order().back();
-      if (kernel_.has_row()) {
-        sliding_ = find_sliding_row(kernel_, schedule, function_.target());
-      } else if (innermost != schedule.lane_var) {
-        sliding_ = find_sliding_body(kernel_, innermost);
-      }
-      strip_ = choose_strip();
-      if (sliding_ && 2 * sliding_->steps <= strip_) sliding_.reset();
-      if (sliding_) strip_ = 1;
-    }
+    if (!along_row_ && schedule.lane_var >= 0) choose_step();
     plan_prefetch();
   }
 
@@ -147,6 +137,18 @@ class RowEmitter {
     }
   }
 
+  // A step takes a strip of vectors, or else several places of a window.
+  void choose_step() {
+    if (kernel_.has_row()) {
+      sliding_ = find_sliding_row(kernel_, schedule_, function_.target());
+    } else if (const int innermost = loop_order().back(); innermost != schedule_.lane_var) {
+      sliding_ = find_sliding_body(kernel_, innermost);
+    }
+    const int strip = choose_strip();
+    if (sliding_ && 2 * sliding_->steps <= strip) sliding_.reset();
+    if (!sliding_) strip_ = strip;
+  }
+
   int choose_strip() const {
     if (plan_.passes.empty()) return 1;
     int64_t strip = std::min(kMaxStrip, estimate(kernel_.parallel_count()) / schedule_.lanes / kMinStrips);
@@ -197,43 +199,33 @@ class RowEmitter {
       for (const Id id : pass.scans) chain.scanners.emplace_back(emitter_, id, schedule_.lanes, along_row_);
     }
     const Variable counter = function_.variable(function_.index(0));
-    // Counting a window's unrolled taps as one step, a flush comes after at most twice as many elements.
     const int64_t interval = sliding_ ? std::bit_floor<uint64_t>(2 * Accumulator::kFlushInterval / sliding_->taps)
                                       : Accumulator::kFlushInterval;
-    for_each_row_step(
-        std::move(axes), [&](const std::vector<Step>& at) { emit_step(pass, rows, chains, at); },
-        [&] {
-          if (!flushes) return;
-          counter.set(counter.get() + 1);
-          const auto flush = [&] {
-            for (Chain& chain : chains) {
-              for (auto& entry : chain.accumulators) entry.second.flush();
-            }
-          };
-          function_.when((counter.get() & (interval - 1)) == 0, flush, true);
-        });
+    if (sliding_) {  // Its taps are innermost.
+      axes.erase(axes.begin() + (sliding_->tap_var - kernel_.parallel));
+      axes.push_back(uniform_axis(kernel_.extents[sliding_->tap_var], sliding_->taps));
+    }
+    for_each_step(emitter_, axes, [&](const std::vector<Step>& at) {
+      for (const std::vector<Step>& place : unrolled_taps(at)) emit_step(pass, rows, chains, place);
+      if (!flushes) return;
+      counter.set(counter.get() + 1);
+      const auto flush = [&] {
+        for (Chain& chain : chains) {
+          for (auto& entry : chain.accumulators) entry.second.flush();
+        }
+      };
+      function_.when((counter.get() & (interval - 1)) == 0, flush, true);
+    });
     finish_pass(pass, rows, chains);
   }
 
-  // Runs `body` for each step of the row, and `after` for each iteration. A window's taps are innermost, and unrolled.
-  void for_each_row_step(std::vector<Axis> axes, const NestBody& body, const std::function<void()>& after) {
-    const int taps = sliding_ ? sliding_->tap_var - kernel_.parallel : -1;
-    if (sliding_) {
-      axes.erase(axes.begin() + taps);
-      axes.push_back(uniform_axis(kernel_.extents[sliding_->tap_var], sliding_->taps));
-    }
-    for_each_step(emitter_, axes, [&](std::vector<Step> at) {
-      if (!sliding_) body(at);
-      if (sliding_) {
-        std::rotate(at.begin() + taps, at.end() - 1, at.end());
-        const Step unrolled = at[taps];
-        for (int64_t k = 0; k < unrolled.width; ++k) {
-          at[taps] = {unrolled.start + k};
-          body(at);
-        }
-      }
-      after();
-    });
+  // The places that one iteration covers, each in the order of the row's variables.
+  std::vector<std::vector<Step>> unrolled_taps(const std::vector<Step>& at) const {
+    if (!sliding_) return {at};
+    std::vector<std::vector<Step>> places(at.back().width, {at.begin(), at.end() - 1});
+    for (int64_t tap = 0; std::vector<Step> & place : places)
+      place.insert(place.begin() + (sliding_->tap_var - kernel_.parallel), Step{at.back().start + tap++});
+    return places;
   }
 
   void emit_step(const RowPass& pass, const std::vector<Point>& rows, std::vector<Chain>& chains,

@@ -79,29 +79,33 @@ class ConvolutionPlanner {
     return coords;
   }
 
-  // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
-  Value build_plain() {
+  // Vectors run along the pixels of a planar image. Otherwise they run along the result's channels, or along those that
+  // each result sums. An image is transposed first if that saves more than it costs.
+  void pack_for_plain() {
     bool planar = layouts_.guess(builder_.graph(), input_).stride(spatial_ + 1) == 1;
-    const bool is_wide = estimate(element_count(std::span(kernel_).subspan(1))) >= kMinWideWindow;
-    if (planar && ample_extent(result_.back()) <= kMaxShortRow && ample_extent(kernel_[0]) > kMaxShortRow &&
-        estimate(element_count(std::span(kernel_).subspan(2))) >= kMinWideWindow) {
-      input_ = pack_dense(builder_, input_, channels_last());
-      planar = false;
+    const auto is_wide_from = [&](int dim) {
+      return estimate(element_count(std::span(kernel_).subspan(dim))) >= kMinWideWindow;
+    };
+    const bool is_cramped = planar ? ample_extent(result_.back()) <= kMaxShortRow &&
+                                         ample_extent(kernel_[0]) > kMaxShortRow && is_wide_from(2)
+                                   : ample_extent(builder_.shape(input_)[1]) < kMinChannelsLast && is_wide_from(1);
+    if (is_cramped) {
+      planar = !planar;
+      input_ = pack_dense(builder_, input_, planar ? sequence(0, spatial_ + 2) : channels_last());
     }
-    if (!planar && ample_extent(builder_.shape(input_)[1]) < kMinChannelsLast && is_wide) {
-      input_ = pack_dense(builder_, input_, sequence(0, spatial_ + 2));
-      planar = true;
-    }
-    if (!planar && !has_stored_panels()) {
+    if (planar || has_stored_panels()) return;
+    if (ample_extent(kernel_[0]) >= kMinChannelsLast) {
       std::vector<int> order = sequence(1, spatial_ + 2);
       order.push_back(0);
-      // Vectors run along the channels of the result, or else along those that each result sums.
-      if (ample_extent(kernel_[0]) >= kMinChannelsLast) {
-        weight_ = pack_dense(builder_, weight_, order);
-      } else if (ample_extent(kernel_[1]) >= kMinChannelsLast) {
-        weight_ = pack_dense(builder_, weight_, channels_last());
-      }
+      weight_ = pack_dense(builder_, weight_, order);
+    } else if (ample_extent(kernel_[1]) >= kMinChannelsLast) {
+      weight_ = pack_dense(builder_, weight_, channels_last());
     }
+  }
+
+  // Depthwise and other narrow convolutions: a reduction over [n, out, spatial..., in, window...].
+  Value build_plain() {
+    pack_for_plain();
     Shape shape = result_;
     shape.insert(shape.end(), kernel_.begin() + 1, kernel_.end());
     const Coords dims = dims_of(shape);

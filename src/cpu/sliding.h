@@ -1,5 +1,4 @@
-// Sliding windows, whose neighbouring results read mostly the same elements. Computing several at once loads those
-// once.
+// Sliding windows, whose neighbouring results share most of their loads if they are computed together.
 #pragma once
 
 #include <optional>

@@ -166,15 +166,13 @@ Vec widen_bfloat16(const Vec& a) {
   // A value that has just been rounded is still at hand in the upper halves of 32-bit lanes.
   if (llvm::Value* wide = before_narrowing(a))
     return bitcast(Vec{a.function, wide, DType::I32, a.lanes} & 0xffff0000, DType::F32);
-  llvm::Value* wide = builder.CreateZExt(a.ir, a.function->state().type(DType::I32, a.lanes));
-  if (permutes_words(a)) {
-    std::vector<int> picks;
-    for (int lane = 0; lane < a.lanes; ++lane) picks.insert(picks.end(), {a.lanes, lane});
-    llvm::Value* words = builder.CreateShuffleVector(a.ir, llvm::Constant::getNullValue(a.ir->getType()), picks);
-    return {a.function, builder.CreateBitCast(words, a.function->state().type(DType::F32, a.lanes)), DType::F32,
-            a.lanes};
-  }
-  return bitcast(Vec{a.function, wide, DType::I32, a.lanes} << 16, DType::F32);
+  llvm::Type* type = a.function->state().type(DType::I32, a.lanes);
+  if (!permutes_words(a))
+    return bitcast(Vec{a.function, builder.CreateZExt(a.ir, type), DType::I32, a.lanes} << 16, DType::F32);
+  std::vector<int> picks;
+  for (int lane = 0; lane < a.lanes; ++lane) picks.insert(picks.end(), {a.lanes, lane});
+  llvm::Value* words = builder.CreateShuffleVector(a.ir, llvm::Constant::getNullValue(a.ir->getType()), picks);
+  return bitcast(Vec{a.function, builder.CreateBitCast(words, type), DType::I32, a.lanes}, DType::F32);
 }
 
 }  // namespace
