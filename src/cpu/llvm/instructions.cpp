@@ -204,7 +204,12 @@ Vec operator-(const Vec& a) {
 }
 
 Vec machine_div(const Vec& a, const Vec& b, bool as_unsigned) {
-  return binary(by_kind(a, Op::FDiv, as_unsigned ? Op::UDiv : Op::SDiv, Op::UDiv), a, b);
+  // LLVM 19 takes 0 / 0 for 0 in lanes that it knows to be zero, as those of a masked load are. It then drops a
+  // selection of zero there. The fence hides the divisor's lanes, and costs no instruction.
+  const std::optional<Scalar> known = constant_value(b);
+  const bool may_hold_zeros = is_float(b.dtype) && std::max(a.lanes, b.lanes) > 1 && (!known || known->as_float() == 0);
+  const Vec divisor = may_hold_zeros ? same_type(b, builder_of(b).CreateArithmeticFence(b.ir, b.ir->getType())) : b;
+  return binary(by_kind(a, Op::FDiv, as_unsigned ? Op::UDiv : Op::SDiv, Op::UDiv), a, divisor);
 }
 
 Vec operator==(const Vec& a, const Vec& b) {
