@@ -3,6 +3,7 @@
 
 #include "aten/linalg/algebra.h"
 #include "aten/rules.h"
+#include "aten/strided.h"
 
 namespace spotweld::aten {
 namespace {
