@@ -13,8 +13,11 @@ int sums_register(int half, int strip) { return 2 * half + strip; }
 
 }  // namespace
 
-Amx::Amx(Emitter& emitter, int depth_bytes)
-    : emitter_(emitter), function_(emitter.function()), configuration_(amx::configuration(depth_bytes)) {
+Amx::Amx(Emitter& emitter, int depth_bytes, Passing passing)
+    : emitter_(emitter),
+      function_(emitter.function()),
+      configuration_(amx::configuration(depth_bytes)),
+      passing_(passing) {
   ensure(function_.target().amx && (depth_bytes == 16 || depth_bytes == 32 || depth_bytes == 64),
          "the target has AMX, and the probe has tried this depth");
   if (function_.target().emulated) {
@@ -72,7 +75,11 @@ void Amx::store(const Extent& extent, const Pointer& sums, int64_t row_length) c
 }
 
 void Amx::move(int tile, const Pointer& memory, int64_t stride_bytes, bool stores) const {
-  if (!emulated_) return (stores ? tile_instructions::store : tile_instructions::load)(tile, memory, stride_bytes);
+  if (!emulated_) {
+    if (stores) return tile_instructions::store(tile, memory, stride_bytes);
+    const Passing own = tile >= amx::kSecondOperand ? Passing::Second : Passing::First;
+    return tile_instructions::load(tile, memory, stride_bytes, own == passing_);
+  }
   const Pointer words{&function_, memory.ir, DType::I32};
   for_each_row(tile, [&](const Vec& row) {
     const Pointer inside = emulated_row(tile, row);

@@ -13,8 +13,11 @@ class Amx {
  public:
   static constexpr int kSide = 2 * amx::kRows;  // The most rows, and columns.
 
+  // An operand that passes through the first-level cache is loaded so that it does not push the other one out.
+  enum class Passing : uint8_t { Neither, First, Second };
+
   // Configures the registers. A step sums `depth_bytes` of each row: 16, 32 or 64.
-  Amx(Emitter& emitter, int depth_bytes);
+  Amx(Emitter& emitter, int depth_bytes, Passing passing = Passing::Neither);
   // The kernel must end with it, so that the system need not save the registers.
   void release() const;
 
@@ -39,6 +42,7 @@ class Amx {
   Emitter& emitter_;
   Function& function_;
   amx::Configuration configuration_;
+  Passing passing_;
   std::optional<Pointer> emulated_;
 };
 
@@ -48,7 +52,7 @@ namespace tile_instructions {
 void configure(const Pointer& configuration);
 void release(Function& function);
 void zero(Function& function, int tile);
-void load(int tile, const Pointer& from, int64_t stride);
+void load(int tile, const Pointer& from, int64_t stride, bool passes);
 void store(int tile, const Pointer& to, int64_t stride);
 void multiply(Function& function, DType first_dtype, int sums, int first, int second);
 

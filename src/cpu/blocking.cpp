@@ -32,11 +32,13 @@ constexpr int64_t kMinTaskProducts = 4096;  // Vector multiply-adds.
 // Of a task that widens its panels. Converting an element costs about as much as three of its products.
 constexpr int64_t kMaxWidenedColumns = 128;
 constexpr int64_t kMaxWidenedRows = 192;
-constexpr int64_t kMinPairedSide = 8;    // Fewer rows or columns would not repay copying the operands.
-constexpr int64_t kMaxPairedSteps = 16;  // In a run. AMX's rows then take 32 KiB of the first-level cache.
-// Rows and columns of a task. Each operand is copied once for this many of the other's.
-constexpr int64_t kMaxPairedSide = 256;
-constexpr int64_t kMinPairedTaskSide = 64;
+constexpr int64_t kMinPairedSide = 8;  // Fewer rows or columns would not repay copying the operands.
+// In a run. On Emerald Rapids, AMX is a seventh faster on 16, but adding up the runs costs more than that.
+constexpr int64_t kMaxAmxSteps = 64;
+constexpr int64_t kMaxDotProductSteps = 16;
+// Rows or columns that a task keeps. The other operand is copied once for this many.
+constexpr int64_t kMaxKeptSide = 512;
+constexpr int64_t kMinKeptSide = 64;
 
 class Blocker {
  public:
@@ -92,15 +94,17 @@ class Blocker {
   }
 
   bool choose_paired() {
-    if (!first_ || !second_ || first_->strides.back() != 1 || second_->strides[row_var_ + 1] > 1 ||
+    if (!first_ || !second_ || first_->strides.back() != 1 ||
+        (second_->strides[row_var_ + 1] > 1 && second_->strides.back() != 1) ||
         !std::ranges::all_of(dot_.operands, [&](Id id) { return bfloat16_behind(kernel_, id).has_value(); })) {
       return false;
     }
     const Shape& shared = chosen_.tiles_shape;
     const Expr rows = element_count(std::span(shared).first(shared.size() - 1)) * rows_;
     const int64_t columns = ample_extent(columns_);
-    chosen_.pairs =
-        choose_pairs(DType::BF16, ample_extent(rows), columns, ample_extent(kernel_.extents.back()), target_);
+    const bool transposes = second_->strides[row_var_ + 1] > 1;
+    chosen_.pairs = choose_pairs(DType::BF16, ample_extent(rows), columns, ample_extent(kernel_.extents.back()),
+                                 target_, transposes);
     if (chosen_.pairs == Pairs::None) return false;
     const bool amx = chosen_.pairs == Pairs::Amx;
     chosen_.width = std::min<int64_t>(amx ? Amx::kSide : 4 * lanes_, ceil_div(columns, lanes_).value() * lanes_);
@@ -110,25 +114,50 @@ class Blocker {
     chosen_.depth_shape.assign(kernel_.extents.begin() + kernel_.parallel, kernel_.extents.end());
     chosen_.depth_shape.back() = ceil_div(chosen_.depth_shape.back(), kPairStep);
     const Expr steps = element_count(chosen_.depth_shape);
-    chosen_.runs = max(ceil_div(steps, kMaxPairedSteps), 1);
-    chosen_.run_steps = steps.is_constant() ? ceil_div(steps, chosen_.runs).value() : kMaxPairedSteps;
+    // One run is best if the smaller operand fits, since a thread then copies it only once.
+    const int64_t least_side = std::min(columns, likely_extent(rows));
+    const bool fits = steps.is_constant() && steps.value() <= 2 * kMaxAmxSteps &&
+                      2 * kPairStep * steps.value() * least_side <= cache_;
+    const int64_t most = amx ? (fits ? 2 : 1) * kMaxAmxSteps : kMaxDotProductSteps;
+    chosen_.runs = max(ceil_div(steps, most), 1);
+    chosen_.run_steps = steps.is_constant() ? ceil_div(steps, chosen_.runs).value() : most;
     chosen_.run_depth = chosen_.run_steps * kPairStep;
-    if (first_->bytes > kMaxResidentBytes) chosen_.streamed = first_;
+    chosen_.transposes_panels = transposes;
+    // The larger operand streams, unless its panels would be a cache line from each of many pages.
+    chosen_.streams_panels = amx && columns > likely_extent(rows) && second_->strides.back() <= chosen_.width;
+    if (chosen_.streams_panels) {
+      chosen_.cold = second_;
+    } else if (first_->bytes > kMaxResidentBytes && chosen_.depth_shape.size() == 1) {
+      chosen_.streamed = first_;
+    }
     choose_paired_tasks();
     return true;
   }
 
-  // As large as leaves enough of them.
+  // The streamed tiles or panels of a task are a grain. Where they are too few to share out, it keeps fewer.
   void choose_paired_tasks() {
-    const Expr tiles = max(chosen_.tiles_shape[0], 1);
-    const Expr panels = max(chosen_.panels.steps(), 1);
-    const auto even = [](const Expr& count, int64_t most) { return max(ceil_div(count, ceil_div(count, most)), 1); };
-    for (int64_t side = kMaxPairedSide; side >= kMinPairedTaskSide; side /= 2) {
-      chosen_.task_tiles = min(even(tiles, side / chosen_.rows), side / chosen_.rows);
-      chosen_.task_panels = min(even(panels, side / chosen_.width), side / chosen_.width);
-      const Expr tasks = ceil_div(tiles, side / chosen_.rows) * ceil_div(panels, side / chosen_.width);
-      if (likely_extent(element_count(chosen_.batch_shape) * tasks) >= kMinTasks) return;
+    struct Side {
+      Expr count;
+      int64_t unit;
+      Expr* in_task;
+    };
+    Side streamed{max(chosen_.tiles_shape[0], 1), chosen_.rows, &chosen_.task_tiles};
+    Side kept{max(chosen_.panels.steps(), 1), chosen_.width, &chosen_.task_panels};
+    if (chosen_.streams_panels) std::swap(streamed, kept);
+    const auto divide = [](const Side& side, int64_t length) {
+      const int64_t most = std::max<int64_t>(length / side.unit, 1);
+      *side.in_task = clamp(ceil_div(side.count, ceil_div(side.count, most)), 1, most);
+      return likely_extent(ceil_div(side.count, most));
+    };
+    int64_t length = std::min(kMaxKeptSide, cache_ / (2 * chosen_.run_depth));
+    const int64_t batch = likely_extent(element_count(chosen_.batch_shape));
+    while (batch * divide(kept, length) < kMinTasks && length >= 2 * kMinKeptSide &&
+           likely_extent(streamed.count) * streamed.unit < std::max(length, kMinTasks * streamed.unit)) {
+      length /= 2;
     }
+    const int64_t sums_bytes = likely_extent(*kept.in_task) * kept.unit * element_;  // For each streamed row or column.
+    divide(streamed, cache_ / 2 / sums_bytes);
+    if (chosen_.runs == 1) *streamed.in_task = streamed.count;
   }
 
   bool is_strided(const std::optional<Access>& access) const {
@@ -270,8 +299,9 @@ std::string_view name_of(Pairs pairs) {
 }
 
 // Padding K must not undo the gain, which is twofold for the dot product and many times that for AMX.
-Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target) {
-  if (dtype != DType::BF16 || std::min(rows, columns) < kMinPairedSide) return Pairs::None;
+Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target, bool along_depth) {
+  if (dtype != DType::BF16 || std::min(rows, columns) < (target.amx && along_depth ? 2 : kMinPairedSide))
+    return Pairs::None;
   const int64_t padded = ceil_div(inner, kPairStep).value() * kPairStep;
   if (target.amx) return 2 * inner >= padded ? Pairs::Amx : Pairs::None;
   return target.bfloat16 && 4 * inner >= 3 * padded ? Pairs::DotProduct : Pairs::None;

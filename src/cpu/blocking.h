@@ -27,16 +27,21 @@ enum class Pairs : uint8_t { None, DotProduct, Amx };
 constexpr int kPairStep = 32;  // The elements of K in one of their steps. K's last variable is padded to whole steps.
 
 std::string_view name_of(Pairs pairs);
-// For operands of `dtype`. `inner` is the extent of K's last variable.
-Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target);
+// For operands of `dtype`. `inner` is the extent of K's last variable. If the second operand is read where it lies,
+// `along_depth`, it must be copied in any case, so few rows repay that.
+Pairs choose_pairs(DType dtype, int64_t rows, int64_t columns, int64_t inner, const Target& target,
+                   bool along_depth = false);
 
 constexpr int64_t kMinTilesToWidenPanels = 3;
 
 struct Blocking {
   // With pairs, `tiles_shape` is one count for all row variables, and `depth_shape` counts steps. K has no axes.
   Pairs pairs = Pairs::None;
-  int64_t rows = 1;   // Of a tile.
-  int64_t width = 1;  // Of a tile, and a panel.
+  // With pairs, a task keeps its part of one operand, and the other streams past it a tile or a panel at a time.
+  bool streams_panels = false;
+  bool transposes_panels = false;  // The second operand runs along K.
+  int64_t rows = 1;                // Of a tile.
+  int64_t width = 1;               // Of a tile, and a panel.
   Axis panels;
 
   std::vector<int> batch_vars;   // Outer variables with a second operand of their own.

@@ -21,6 +21,7 @@ namespace ins = loops::ins;
 
 constexpr int kWidenedVectors = 8;  // In one iteration: a head of the usual size.
 constexpr int64_t kMinBlock = 32;   // Keys, over which the rescaling of earlier sums is spread.
+constexpr int64_t kAmxBlock = 256;  // Keys. On Emerald Rapids fewer are slower, and more no faster.
 
 Vec exp_of(const Vec& x) { return emit_arith(Arith::Exp, std::array{x}, x.dtype)[0]; }
 
@@ -44,9 +45,12 @@ class AttentionEmitter {
     int64_t key_bytes = (width_ + (widens_values ? likely_extent(features) : 0)) * byte_size(dtype_);
     const std::vector<Id> crossing = crossing_loads();
     for (const Id id : crossing) key_bytes += width_ * byte_size(kernel_.body[id].dtype);
-    const int64_t fitting = std::max(function_.target().l1_bytes / 2 / key_bytes, kMinBlock);
+    const bool in_pairs = PairAttention::suits(kernel_, function_.target());
+    const int64_t fitting = in_pairs && function_.target().amx
+                                ? kAmxBlock
+                                : std::max(function_.target().l1_bytes / 2 / key_bytes, kMinBlock);
     block_ = ceil_div(keys_.is_constant() ? ceil_div(keys_, ceil_div(keys_, fitting)) : fitting, rows_).value() * rows_;
-    if (PairAttention::suits(kernel_, function_.target())) {
+    if (in_pairs) {
       block_ = ceil_div(block_, kPairStep).value() * kPairStep;
       pairs_.emplace(emitter, block_);
     }

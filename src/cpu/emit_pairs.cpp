@@ -1,4 +1,5 @@
-// A task copies a run of its panels to scratch memory, and then one tile's rows after another.
+// A task copies a run of its part of one operand to scratch memory, and keeps it there. It then copies and multiplies
+// the other one a tile or a panel at a time, and prefetches the next meanwhile.
 #include "cpu/emit_pairs.h"
 
 #include "cpu/pairs.h"
@@ -18,75 +19,139 @@ class PairEmitter {
         rows_(blocking.rows),
         width_(blocking.width),
         row_vars_(blocking.shared_vars),
-        multiplier_(emitter, blocking.pairs, rows_, blocking.run_steps) {
+        multiplier_(emitter, blocking.pairs, rows_, blocking.run_steps,
+                    blocking.streams_panels ? Amx::Passing::First : Amx::Passing::Second) {
     row_vars_.push_back(kernel_.parallel - 2);
     for (const int var : row_vars_) rows_shape_.push_back(kernel_.extents[var]);
   }
 
   Expr run() {
-    const Expr kept = blocking_.runs != 1 ? blocking_.task_tiles * blocking_.task_panels : 1;
-    sums_ = emitter_.allocate_scratch(DType::F32, kept * (rows_ * width_));
-    second_ = emitter_.allocate_scratch(DType::I32, blocking_.task_panels * panel_length());
+    const bool streams_panels = blocking_.streams_panels;
+    const Expr blocks = blocking_.runs != 1 ? blocking_.task_tiles * blocking_.task_panels : 1;
+    const Expr held_tiles = streams_panels ? blocking_.task_tiles : 1;
+    sums_ = emitter_.allocate_scratch(DType::F32, blocks * (rows_ * width_));
+    first_ = emitter_.allocate_scratch(DType::I32, held_tiles * multiplier_.tile_length());
+    exponents_ = emitter_.allocate_scratch(DType::I32, held_tiles);
+    second_ = emitter_.allocate_scratch(DType::I32, (streams_panels ? 1 : blocking_.task_panels) * panel_length());
+    const Expr kept = streams_panels ? blocking_.tiles_shape[0] : blocking_.panels.steps();
+    const Expr streamed = streams_panels ? blocking_.panels.steps() : blocking_.tiles_shape[0];
+    const Expr grain = streams_panels ? blocking_.task_panels : blocking_.task_tiles;
     Shape counts = blocking_.batch_shape;
-    counts.push_back(ceil_div(blocking_.panels.steps(), blocking_.task_panels));
-    counts.push_back(ceil_div(blocking_.tiles_shape[0], blocking_.task_tiles));
+    counts.insert(counts.end(), {ceil_div(kept, task_kept()), ceil_div(streamed, grain)});
     const auto run_grain = [&](const Coords& at, const Expr& first, const Expr& end) {
       vars_.assign(kernel_.rank(), 0);
       for (size_t k = 0; k < blocking_.batch_vars.size(); ++k) vars_[blocking_.batch_vars[k]] = at[k];
-      first_panel_ = at.end()[-2] * blocking_.task_panels;
-      const Expr base = at.back() * blocking_.task_tiles;
-      const Expr end_tile = min(base + end, blocking_.tiles_shape[0]);
-      emitter_.when_positive(end_tile - base - first, [&] {
-        emitter_.loop(blocking_.runs, [&](const Expr& run) { sum_run(run, base + first, end_tile); });
+      const Span own_streamed{at.back() * grain + first, min(at.back() * grain + end, streamed)};
+      const Span own_kept{at.end()[-2] * task_kept(), min((at.end()[-2] + 1) * task_kept(), kept)};
+      tiles_ = streams_panels ? own_kept : own_streamed;
+      panels_ = streams_panels ? own_streamed : own_kept;
+      emitter_.when_positive(own_streamed.end - own_streamed.first, [&] {
+        emitter_.loop(blocking_.runs, [&](const Expr& run) {
+          run_ = run;
+          steps_ = emitter_.name(
+              clamp(element_count(blocking_.depth_shape) - run * blocking_.run_steps, 0, blocking_.run_steps));
+          streams_panels ? stream_panels() : stream_tiles();
+        });
       });
     };
-    const Expr tasks = emitter_.for_each_grain(counts, blocking_.task_tiles, run_grain);
+    const Expr tasks = blocking_.runs == 1 ? emitter_.for_each_keeping_grain(counts, grain, run_grain)
+                                           : emitter_.for_each_grain(counts, grain, run_grain);
     multiplier_.release();
     return tasks;
   }
 
  private:
-  // The rows of a tile are consecutive in all of the row variables together.
+  struct Span {
+    Expr first;
+    Expr end;
+  };
+
+  // The rows of a tile are consecutive in all of the row variables together. A place counts from the task's first.
   struct Tile {
     Expr top;
     Expr height;
+    Expr place;
   };
 
-  void sum_run(const Expr& run, const Expr& first_tile, const Expr& end_tile) {
-    run_ = run;
-    steps_ =
-        emitter_.name(clamp(element_count(blocking_.depth_shape) - run * blocking_.run_steps, 0, blocking_.run_steps));
-    const Vec second_exponent = copy_panels();
-    const Expr& tiles = blocking_.tiles_shape[0];
-    emitter_.loop(first_tile, end_tile, {0, tiles.range().hi - 1}, [&](const Expr& number) {
-      const Expr all = element_count(rows_shape_);
-      const Tile tile{number * rows_,
-                      mod(all, rows_) == 0 ? rows_ : emitter_.name(clamp(all - number * rows_, 1, rows_))};
-      const Vec first_exponent = copy_rows(tile);
+  // A run of a tile or a panel, in scratch memory.
+  struct Copy {
+    Pointer memory;
+    Vec least_exponent;
+  };
+
+  using Prefetch = std::function<void(const Expr& step)>;
+
+  const Expr& task_kept() const { return blocking_.streams_panels ? blocking_.task_tiles : blocking_.task_panels; }
+
+  void stream_tiles() {
+    const auto strips_at = [&](const Expr& place) { return second_ + emitter_.scalar(place * panel_length()); };
+    emitter_.unless_kept([&] {
+      const LeastExponent least(function_);
+      emitter_.loop(steps_, [&](const Expr& step) {
+        for_each_panel([&](const Step& panel, const Expr& place) { copy_step(panel, step, strips_at(place), least); });
+      });
+      function_.store(exponents_, least.get());
+    });
+    const Vec exponent = function_.load(exponents_, 1);
+    for_each_tile([&](const Tile& tile) {
+      const Copy rows{first_, copy_rows(tile, first_)};
       for_each_panel([&](const Step& panel, const Expr& place) {
-        const Expr slot = blocking_.runs != 1 ? (number - first_tile) * blocking_.task_panels + place : 0;
-        const Pointer sums = sums_ + emitter_.scalar(slot * (rows_ * width_));
-        const int64_t count = ceil_div(panel.width, kPairLanes).value();
-        multiplier_.multiply({tile.height, steps_, strips_at(place), count, sums, width_, run}, first_exponent,
-                             second_exponent);
-        emitter_.when_positive(run + 2 - blocking_.runs, [&] {
-          emitter_.loop(tile.height, [&](const Expr& row) {
-            finish_row(emitter_, at_row(tile.top + row), dot_, panel, kPairLanes, sums + emitter_.scalar(row * width_));
-          });
-        });
+        multiply(tile, rows, panel, place, {strips_at(place), exponent}, prefetch_next_tile(tile, place + 1));
       });
     });
   }
 
-  // `place` counts from the task's first panel.
+  void stream_panels() {
+    const auto rows_of = [&](const Tile& tile) {
+      return first_ + emitter_.scalar(tile.place * multiplier_.tile_length());
+    };
+    const auto exponent_of = [&](const Tile& tile) { return exponents_ + emitter_.scalar(tile.place); };
+    emitter_.unless_kept([&] {
+      for_each_tile([&](const Tile& tile) { function_.store(exponent_of(tile), copy_rows(tile, rows_of(tile))); });
+    });
+    for_each_panel([&](const Step& panel, const Expr& place) {
+      const LeastExponent least(function_);
+      const Prefetch prefetch = prefetch_next_panel(panel, 0);
+      emitter_.loop(steps_, [&](const Expr& step) {
+        prefetch(step);
+        copy_step(panel, step, second_, least);
+      });
+      const Copy strips{second_, least.get()};
+      for_each_tile([&](const Tile& tile) {
+        multiply(tile, {rows_of(tile), function_.load(exponent_of(tile), 1)}, panel, place, strips,
+                 prefetch_next_panel(panel, tile.place + 1));
+      });
+    });
+  }
+
+  void multiply(const Tile& tile, const Copy& rows, const Step& panel, const Expr& panel_place, const Copy& strips,
+                const Prefetch& prefetch) {
+    const Expr slot = blocking_.runs != 1 ? tile.place * blocking_.task_panels + panel_place : 0;
+    const Pointer sums = sums_ + emitter_.scalar(slot * (rows_ * width_));
+    const int64_t count = ceil_div(panel.width, kPairLanes).value();
+    multiplier_.multiply({tile.height, steps_, rows.memory, strips.memory, count, sums, width_, run_, prefetch},
+                         rows.least_exponent, strips.least_exponent);
+    emitter_.when_positive(run_ + 2 - blocking_.runs, [&] {
+      emitter_.loop(tile.height, [&](const Expr& row) {
+        finish_row(emitter_, at_row(tile.top + row), dot_, panel, kPairLanes, sums + emitter_.scalar(row * width_));
+      });
+    });
+  }
+
+  void for_each_tile(const std::function<void(const Tile&)>& body) {
+    emitter_.loop(tiles_.first, tiles_.end, {0, blocking_.tiles_shape[0].range().hi - 1}, [&](const Expr& number) {
+      const Expr all = element_count(rows_shape_);
+      body({number * rows_, mod(all, rows_) == 0 ? rows_ : emitter_.name(clamp(all - number * rows_, 1, rows_)),
+            number - tiles_.first});
+    });
+  }
+
   void for_each_panel(const std::function<void(const Step& panel, const Expr& place)>& body) {
-    const Expr end = min(first_panel_ + blocking_.task_panels, blocking_.panels.steps());
-    for_each_step(emitter_, blocking_.panels, first_panel_, end,
-                  [&](const Step& panel) { body(panel, floor_div(panel.start, width_) - first_panel_); });
+    for_each_step(emitter_, blocking_.panels, panels_.first, panels_.end,
+                  [&](const Step& panel) { body(panel, floor_div(panel.start, width_) - panels_.first); });
   }
 
   int64_t panel_length() const { return width_ / kPairLanes * multiplier_.strip_length(); }
-  Pointer strips_at(const Expr& place) { return second_ + emitter_.scalar(place * panel_length()); }
   Id narrow(int operand) const { return bfloat16_behind(kernel_, kernel_.body[dot_].operands[operand]).value(); }
 
   Coords at_row(const Expr& row) {
@@ -106,48 +171,111 @@ class PairEmitter {
   }
 
   // Returns the least exponent.
-  Vec copy_rows(const Tile& tile) {
+  Vec copy_rows(const Tile& tile, const Pointer& to) {
     const LeastExponent least(function_);
     emitter_.loop(tile.height, [&](const Expr& row) {
       Coords vars = at_row(tile.top + row);
       emitter_.loop(steps_, [&](const Expr& step) {
         const Expr missing = move_to_step(vars, step);
-        prefetch_later_row(vars);
+        if (blocking_.streamed) emitter_.when_positive(share_of(rows_) - row, [&] { prefetch_later_row(vars); });
         vars.back() = vars.back() + lane(kPairStep);
         Point point = emitter_.point(vars, kPairStep, kPairStep, missing);
-        multiplier_.store_row(row, step, multiplier_.pairs_along(point, narrow(0)), least);
+        multiplier_.store_row(to, row, step, multiplier_.pairs_along(point, narrow(0)), least);
       });
     });
     return least.get();
   }
 
+  // The copy's share of the next tile.
   void prefetch_later_row(Coords vars) {
-    if (!blocking_.streamed) return;
     vars[row_vars_.back()] = vars[row_vars_.back()] + rows_;
     Point point = emitter_.point(std::move(vars));
-    emitter_.prefetch(point, blocking_.streamed->id, 2);
+    emitter_.prefetch(point, blocking_.streamed.value().id, 2);
   }
 
-  // Returns the least exponent.
-  Vec copy_panels() {
-    const LeastExponent least(function_);
-    for_each_panel([&](const Step& panel, const Expr& place) {
-      with_fitted_width(emitter_, panel, kPairLanes, [&](const Step& fitted) {
-        emitter_.loop(steps_, [&](const Expr& step) {
-          Coords vars = vars_;
-          const Expr length = kPairStep - move_to_step(vars, step);
-          const std::vector<Step> strips = vectors_of(fitted, kPairLanes);
-          const auto bits = [&](int64_t strip, const Expr& k) {
-            Coords at = vars;
-            at.back() = at.back() + k;
-            Point point = vector_point(emitter_, std::move(at), kPairLanes, strips[strip]);
-            return multiplier_.bits_of(point, narrow(1));
-          };
-          multiplier_.store_strips(strips_at(place), std::ssize(strips), step, length, bits, least);
-        });
+  void copy_step(const Step& panel, const Expr& step, const Pointer& to, const LeastExponent& least) {
+    Coords vars = vars_;
+    const Expr missing = move_to_step(vars, step);
+    if (blocking_.transposes_panels) {
+      return emitter_.loop(ceil_div(panel.count(), kPairLanes), [&](const Expr& strip) {
+        const auto pairs = [&](int column) {
+          Coords at = vars;
+          const Expr own = panel.start + strip * kPairLanes + column;
+          const Expr& columns = kernel_.extents[kernel_.parallel - 1];
+          at[kernel_.parallel - 1] = mod(columns, kPairLanes) == 0 ? own : min(own, columns - 1);
+          at.back() = at.back() + lane(kPairStep);
+          Point point = emitter_.point(std::move(at), kPairStep, kPairStep, missing);
+          return multiplier_.pairs_along(point, narrow(1));
+        };
+        multiplier_.store_columns(to + emitter_.scalar(strip * multiplier_.strip_length()), step, pairs, least);
       });
+    }
+    with_fitted_width(emitter_, panel, kPairLanes, [&](const Step& fitted) {
+      const std::vector<Step> strips = vectors_of(fitted, kPairLanes);
+      const auto bits = [&](int64_t strip, const Expr& k) {
+        Coords at = vars;
+        at.back() = at.back() + k;
+        Point point = vector_point(emitter_, std::move(at), kPairLanes, strips[strip]);
+        return multiplier_.bits_of(point, narrow(1));
+      };
+      multiplier_.store_strips(to, std::ssize(strips), step, kPairStep - missing, bits, least);
     });
-    return least.get();
+  }
+
+  // The next tile or panel is `count` streams, each of which advances by a cache line in a step. Copying the current
+  // one, and each product with it, is a `turn` that fetches a share of them, so that memory is never idle.
+  Prefetch prefetch_share(int64_t count, const Expr& turn, const std::function<Pointer(const Expr&)>& start_of) {
+    const Expr share = share_of(count);
+    const auto start = [=](const Expr& k) { return start_of(min(turn * share + k, count - 1)); };
+    return [=, this](const Expr& step) {
+      const auto fetch = [&](const Expr& k) { function_.prefetch(start(k) + emitter_.scalar(step * kPairStep), 2); };
+      if (!share.is_constant()) return emitter_.loop(share, fetch);
+      for (int64_t k = 0; k < share.value(); ++k) fetch(k);
+    };
+  }
+
+  Expr share_of(int64_t streams) const { return ceil_div(streams, task_kept() + 1); }
+
+  Pointer start_of_run(Coords vars, const loops::Access& access) {
+    move_to_step(vars, 0);
+    Point point = emitter_.point(std::move(vars));
+    return emitter_.pointer_to(point, access.id);
+  }
+
+  Prefetch prefetch_next_tile(const Tile& tile, const Expr& turn) {
+    if (!blocking_.streamed) return [](const Expr&) {};
+    const Pointer top =
+        start_of_run(at_row(min(tile.top + rows_, element_count(rows_shape_) - 1)), *blocking_.streamed);
+    const Expr stride = stride_of(*blocking_.streamed, row_vars_.back());
+    return prefetch_share(rows_, turn, [=, this](const Expr& row) { return top + emitter_.scalar(row * stride); });
+  }
+
+  // Its streams are its columns, or equal parts of a packed panel, or of each of a file's narrower ones.
+  Prefetch prefetch_next_panel(const Step& panel, const Expr& turn) {
+    const loops::Access& access = blocking_.cold.value();
+    const int lane_var = kernel_.parallel - 1;
+    const auto start_at = [&](int64_t column) {
+      Coords vars = vars_;
+      vars[lane_var] = min(floor_div(panel.start, width_) + 1, blocking_.panels.steps() - 1) * width_ + column;
+      return start_of_run(std::move(vars), access);
+    };
+    const Pointer first = start_at(0);
+    const Expr stride = blocking_.transposes_panels ? stride_of(access, lane_var) : steps_ * kPairStep;
+    if (access.strides.back() != kPairLanes || width_ <= kPairLanes)
+      return prefetch_share(width_, turn, [=, this](const Expr& k) { return first + emitter_.scalar(k * stride); });
+    const auto strip = [&](const Pointer& start) {
+      return prefetch_share(kPairLanes, turn, [=, this](const Expr& k) { return start + emitter_.scalar(k * stride); });
+    };
+    return [left = strip(first), right = strip(start_at(kPairLanes))](const Expr& step) {
+      left(step);
+      right(step);
+    };
+  }
+
+  // Zero if it is not constant along the variable.
+  static Expr stride_of(const loops::Access& access, int var) {
+    const Expr stride = slope(access.index, VarKind::Loop, var).value_or(0);
+    return stride.uses(VarKind::Loop) || stride.uses(VarKind::Value) ? 0 : stride;
   }
 
   Emitter& emitter_;
@@ -160,12 +288,15 @@ class PairEmitter {
   std::vector<int> row_vars_;
   Shape rows_shape_;
   PairMultiplier multiplier_;
-  Pointer second_;  // The copy of the task's panels.
+  Pointer first_;
+  Pointer exponents_;  // The least of each tile that is kept, or of all panels.
+  Pointer second_;
   Pointer sums_;
 
   // Where the code that is being emitted stands.
   Coords vars_;
-  Expr first_panel_;
+  Span tiles_;
+  Span panels_;
   Expr run_;
   Expr steps_;  // In this run.
 };

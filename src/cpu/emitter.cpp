@@ -135,6 +135,29 @@ Expr Emitter::for_each_grain(const Shape& grid, const Expr& grain, const GrainBo
   return tasks;
 }
 
+Expr Emitter::for_each_keeping_grain(const Shape& grid, const Expr& grain, const GrainBody& body) {
+  if (part_) return for_each_grain(grid, grain, body);  // Other stages use the same scratch memory.
+  const Pointer held = allocate_scratch(DType::I64, 1);
+  function_.when(~function_.resumes(), [&] { function_.store(held, function_.index(-1)); });
+  const Expr tasks = for_each_grain(grid, grain, [&](const Coords& at, const Expr& first, const Expr& end) {
+    kept_ = {held, linearize(at, grid)};
+    body(at, first, end);
+  });
+  kept_.reset();
+  grain_ = 1;
+  return tasks;
+}
+
+void Emitter::unless_kept(const std::function<void()>& fill) {
+  if (!kept_) return fill();
+  const Pointer held = kept_->held;
+  const Vec wanted = scalar(kept_->wanted);
+  function_.when(function_.load(held, 1) != wanted, [&] {
+    fill();
+    function_.store(held, wanted);
+  });
+}
+
 void Emitter::when_positive(const Expr& condition, const std::function<void()>& body) {
   if (condition.range().lo > 0) return body();
   if (condition.range().hi > 0) function_.when(scalar(condition) > 0, body);

@@ -50,6 +50,10 @@ class Emitter {
   // [first, end) of one grain together, so that they can share work.
   using GrainBody = std::function<void(const Coords& at, const Expr& first, const Expr& end)>;
   Expr for_each_grain(const Shape& grid, const Expr& grain, const GrainBody& body);
+  // For grains whose tasks share only what `body` puts in scratch memory inside `unless_kept`. That lasts from one of a
+  // thread's calls to the next, so threads can steal single tasks.
+  Expr for_each_keeping_grain(const Shape& grid, const Expr& grain, const GrainBody& body);
+  void unless_kept(const std::function<void()>& fill);  // In other grains, it always fills.
   const Expr& grain() const { return grain_; }
   const Expr& first_task() const { return first_task_; }  // Within those two loops.
   void when_positive(const Expr& condition, const std::function<void()>& body);
@@ -85,6 +89,11 @@ class Emitter {
     Pointer buffer;
     Variable position;  // In bytes.
     int64_t bytes = 0;
+  };
+
+  struct Kept {
+    Pointer held;  // The number of the grain that the scratch memory is filled for, or -1.
+    Expr wanted;
   };
 
   // base + offsets, where the offsets change from lane to lane.
@@ -132,6 +141,7 @@ class Emitter {
   Expr scratch_bytes_ = 0;
   Expr grain_ = 1;
   Expr first_task_ = 0;
+  std::optional<Kept> kept_;
   std::optional<Part> part_;  // Of a stage.
   std::vector<Stream> streams_;
 };

@@ -63,6 +63,7 @@ class Function {
   Pointer scratch(int64_t byte_offset, DType dtype);
   Vec first_task();
   Vec end_task();
+  Vec resumes();  // Whether the scratch memory is as an earlier call in this launch left it.
 
   Vec constant(Scalar value, int lanes = 1);
   Vec constants(std::span<const Scalar> lanes);

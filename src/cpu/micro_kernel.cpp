@@ -162,8 +162,10 @@ std::string_view name_of(MicroKernel kernel) {
   return kNames.at(static_cast<size_t>(kernel));
 }
 
-op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target) {
-  op::Tile tile = target.amx && rows >= kMinAmxRows ? op::Tile{Amx::kSide, Amx::kSide} : full_tile(kernel, target);
+op::Tile tile_for(const loops::ins::ByteProduct& product, int64_t rows, int64_t columns, const Target& target) {
+  op::Tile tile = target.amx && rows >= min_amx_rows(product.bits)
+                      ? op::Tile{Amx::kSide, Amx::kSide}
+                      : full_tile(choose_micro_kernel(product, target), target);
   // One row runs at the memory's speed. On Zen 3, one prefetched stream of weights reads 1.3 times as fast as four.
   if (rows == 1) tile.lanes = op::kStripColumns;
   // A last tile of few rows has too few sums to hide the instruction's latency.
@@ -178,7 +180,7 @@ op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Targe
   return tile;
 }
 
-bool is_for_amx(const op::Tile& tile, const Target& target) { return target.amx && tile.rows >= kMinAmxRows; }
+bool is_for_amx(const op::Tile& tile, const Target& target) { return target.amx && tile.rows >= min_amx_rows(8); }
 
 std::vector<Vec> multiply_group(const loops::ins::ByteProduct& product, const GroupOperands& group,
                                 const Target& target) {

@@ -25,10 +25,10 @@ enum class MicroKernel : uint8_t {
 MicroKernel choose_micro_kernel(const loops::ins::ByteProduct& product, const Target& target);
 std::string_view name_of(MicroKernel kernel);
 // The tile that fills the registers best, for a result of `rows` by `columns`.
-op::Tile tile_for(MicroKernel kernel, int64_t rows, int64_t columns, const Target& target);
-// With AMX that is a tile for its registers, unless it has few rows. The micro-kernel then only takes what is left
-// over.
-constexpr int kMinAmxRows = 8;
+op::Tile tile_for(const loops::ins::ByteProduct& product, int64_t rows, int64_t columns, const Target& target);
+// With AMX that is a tile for its registers, unless it has fewer rows than this. The micro-kernel then only takes what
+// is left over. Four bits must be unpacked first. Both are where the two tie on Emerald Rapids.
+constexpr int min_amx_rows(int bits) { return bits == 4 ? 12 : 8; }
 bool is_for_amx(const op::Tile& tile, const Target& target);
 
 // The operands of one group, for a tile. A step is four of the group's elements.

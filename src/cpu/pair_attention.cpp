@@ -28,7 +28,8 @@ PairAttention::PairAttention(Emitter& emitter, int64_t block)
       width_(kernel_.tile.value().lanes),
       depth_steps_(ceil_div(kernel_.extents.back(), kPairStep).value()),
       multiplier_(emitter, function_.target().amx ? Pairs::Amx : Pairs::DotProduct, Amx::kSide,
-                  std::max(depth_steps_, block / kPairStep)),
+                  std::max(depth_steps_, block / kPairStep), Amx::Passing::Neither),
+      tile_(emitter.allocate_scratch(DType::I32, multiplier_.tile_length())),
       queries_(emitter.allocate_scratch(DType::I32, width_ / kPairLanes * multiplier_.strip_length())),
       weights_(emitter.allocate_scratch(DType::I32, width_ / kPairLanes * multiplier_.strip_length())),
       sums_(emitter.allocate_scratch(DType::F32, Amx::kSide * width_)) {}
@@ -69,11 +70,11 @@ void PairAttention::multiply_keys(const Expr& first, const Expr& end, const Poin
         const int active = static_cast<int>(length_of(step, kernel_.extents.back()).value());
         at.back() = step * kPairStep + lane(active);
         Point point = emitter_.point(at, kPairStep, active);
-        multiplier_.store_row(row, step, multiplier_.pairs_along(point, operand(product_, 0)), least);
+        multiplier_.store_row(tile_, row, step, multiplier_.pairs_along(point, operand(product_, 0)), least);
       }
     });
     const Pointer sums = scores + emitter_.scalar(tile * Amx::kSide * width_);
-    multiplier_.multiply({height, depth_steps_, queries_, count_, sums, width_}, least.get(), query_exponent_);
+    multiplier_.multiply({height, depth_steps_, tile_, queries_, count_, sums, width_}, least.get(), query_exponent_);
   });
 }
 
@@ -95,7 +96,8 @@ Vec PairAttention::copy_values(const Expr& first, const Expr& keys, const Step& 
       std::vector<Vec> pairs;
       for (int64_t k = 0; k < kPairStep; k += 2) pairs.push_back(bits(k) | bits(k + 1) << 16);
       const std::vector<Vec> rows = transpose(pairs);
-      for (int64_t row = 0; row < part.width; ++row) multiplier_.store_row(part.start + row, step, rows[row], least);
+      for (int64_t row = 0; row < part.width; ++row)
+        multiplier_.store_row(tile_, part.start + row, step, rows[row], least);
     });
   });
   return least.get();
@@ -119,7 +121,8 @@ void PairAttention::mix_values(const Expr& first, const Expr& end, const Pointer
   const Axis tiles = uniform_axis(kernel_.extents[kernel_.parallel - 2], Amx::kSide);
   for_each_step(emitter_, tiles, 0, tiles.steps(), [&](const Step& features) {
     const Vec value_exponent = copy_values(first, keys, features);
-    multiplier_.multiply({features.width, steps, weights_, count_, sums_, width_}, value_exponent, weight_exponent);
+    multiplier_.multiply({features.width, steps, tile_, weights_, count_, sums_, width_}, value_exponent,
+                         weight_exponent);
     emitter_.loop(features.width, [&](const Expr& row) {
       for (int64_t strip = 0; strip < count_; ++strip) {
         const Pointer total = mixed + emitter_.scalar((features.start + row) * width_ + strip * kPairLanes);

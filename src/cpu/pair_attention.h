@@ -36,6 +36,7 @@ class PairAttention {
   int64_t width_;
   int64_t depth_steps_;
   PairMultiplier multiplier_;
+  Pointer tile_;     // Of keys or of values.
   Pointer queries_;  // Strips.
   Pointer weights_;  //
   Pointer sums_;     // [feature in tile, query]

@@ -42,15 +42,11 @@ std::optional<Id> bfloat16_behind(const loops::Kernel& kernel, Id id) {
   return widens ? std::optional(instr.operands[0]) : std::nullopt;
 }
 
-PairMultiplier::PairMultiplier(Emitter& emitter, Pairs pairs, int64_t rows, int64_t steps)
-    : emitter_(emitter),
-      function_(emitter.function()),
-      rows_(rows),
-      steps_(steps),
-      first_(emitter.allocate_scratch(DType::I32, steps * rows * kPairLanes)) {
+PairMultiplier::PairMultiplier(Emitter& emitter, Pairs pairs, int64_t rows, int64_t steps, Amx::Passing passing)
+    : emitter_(emitter), function_(emitter.function()), rows_(rows), steps_(steps) {
   if (pairs != Pairs::Amx) return;
   ensure(rows == Amx::kSide, "a tile fills AMX's registers");
-  amx_.emplace(emitter, amx::kRowBytes);
+  amx_.emplace(emitter, amx::kRowBytes, passing);
   run_sums_ = emitter.allocate_scratch(DType::F32, Amx::kSide * Amx::kSide);
 }
 
@@ -58,9 +54,10 @@ void PairMultiplier::release() const {
   if (amx_) amx_->release();
 }
 
-void PairMultiplier::store_row(const Expr& row, const Expr& step, const Vec& pairs, const LeastExponent& least) const {
+void PairMultiplier::store_row(const Pointer& tile, const Expr& row, const Expr& step, const Vec& pairs,
+                               const LeastExponent& least) const {
   least.note(pairs);
-  function_.store(first_ + emitter_.scalar((step * rows_ + row) * kPairLanes), pairs);
+  function_.store(tile + emitter_.scalar((step * rows_ + row) * kPairLanes), pairs);
 }
 
 Vec PairMultiplier::pairs_along(Point& point, Id id) const {
@@ -89,6 +86,14 @@ void PairMultiplier::store_strips(const Pointer& strips, int64_t count, const Ex
   });
 }
 
+void PairMultiplier::store_columns(const Pointer& strip, const Expr& step, const std::function<Vec(int)>& pairs,
+                                   const LeastExponent& least) const {
+  std::vector<Vec> columns;
+  for (int column = 0; column < kPairLanes; ++column) least.note(columns.emplace_back(pairs(column)));
+  const Pointer to = strip + emitter_.scalar(step * kPairLanes * kPairLanes);
+  for (int64_t pair = 0; const Vec& row : transpose(columns)) function_.store(to + kPairLanes * pair++, row);
+}
+
 Vec PairMultiplier::bits_of(Point& point, Id id) const {
   return cast(bitcast(broadcast(emitter_.value(point, id), kPairLanes), DType::I16), DType::I32) & 0xffff;
 }
@@ -107,9 +112,10 @@ void PairMultiplier::multiply_tiles(const Product& product) const {
     const Pointer sums = product.sums + first * kPairLanes;
     amx.clear(extent);
     emitter_.loop(product.steps, [&](const Expr& step) {
-      const Pointer rows = first_ + emitter_.scalar(step * (rows_ * kPairLanes));
+      const Pointer rows = product.tile + emitter_.scalar(step * (rows_ * kPairLanes));
       const Pointer columns = product.strips + emitter_.scalar(step * kPairLanes * kPairLanes + first * strip_length());
       amx.multiply(extent, {&function_, rows.ir, DType::BF16}, std::array{columns, columns + strip_length()});
+      if (first == 0) product.prefetch(step);
     });
     emitter_.when_positive(1 - product.run, [&] { amx.store(extent, sums, product.row_length); });
     emitter_.when_positive(product.run, [&] {
@@ -133,8 +139,10 @@ void PairMultiplier::multiply_vectors(const Product& product, bool in_pairs) con
   emitter_.loop(ceil_div(product.height, height), [&](const Expr& part) {
     RegisterTile tile(function_, DType::F32, height, product.count, kPairLanes);
     emitter_.loop(product.steps, [&](const Expr& step) {
+      if (in_pairs) emitter_.when_positive(1 - part, [&] { product.prefetch(step); });
       emitter_.loop(kPairLanes / unroll, [&](const Expr& turn) {
-        const Pointer rows = first_ + emitter_.scalar((step * rows_ + part * height) * kPairLanes + turn * unroll);
+        const Pointer rows =
+            product.tile + emitter_.scalar((step * rows_ + part * height) * kPairLanes + turn * unroll);
         const Pointer columns = product.strips + emitter_.scalar((step * kPairLanes + turn * unroll) * kPairLanes);
         for (int64_t k = 0; k < unroll; ++k) {
           tile.for_each([&](int64_t row, int64_t strip, const Variable& sum) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "cpu/amx.h"
 #include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/plan_decoding.h"
@@ -16,6 +17,7 @@ namespace {
 constexpr int64_t kMinPanelQueries = 8;  // Fewer would fill too little of a vector.
 // Decoding keeps partial results for each query, so it does not suit a size that may grow past this.
 constexpr int64_t kMaxDecodedQueries = 32;
+constexpr int64_t kMaxAmxQueries = 128;  // Of a panel. Their running softmax takes half of the vector registers.
 constexpr int kMaxComputedSideOps = 64;
 constexpr int64_t kMaxCachedSide = 1 << 20;  // Elements of one head's scores. Beyond, memory matters more than time.
 
@@ -31,6 +33,14 @@ bool attends_in_pairs(const Builder& builder, std::span<const Value> operands, c
          keys.back().is_constant() && features.is_constant() &&
          choose_pairs(DType::BF16, ample_extent(keys.end()[-2]), features.value(), keys.back().value(), target) !=
              Pairs::None;
+}
+
+// Keys and values are copied for each panel, which takes longer than AMX's products unless the panel is wide.
+// With dynamic shapes, each vector of its width is another copy of the code.
+op::Tile tile_for_amx(const Expr& queries) {
+  const int64_t blocks = ceil_div(ample_extent(queries), Amx::kSide).value();
+  const int64_t panels = ceil_div(blocks, kMaxAmxQueries / Amx::kSide / (queries.is_constant() ? 1 : 2)).value();
+  return {1, static_cast<int>(ceil_div(blocks, panels).value() * Amx::kSide)};
 }
 
 // Whether few enough ops compute a side from positions, from vectors along the queries or the keys, and by looking up
@@ -77,11 +87,13 @@ std::vector<Value> plan_attention(Builder& builder, LayoutGuesser& layouts, cons
   const Shape keys = builder.shape(operands[1]);
   const int rank = static_cast<int>(keys.size());
   op::Attention attention = *op.as<op::Attention>();
-  const op::Tile tile = choose_tile(ample_extent(keys[rank - 2]), ample_extent(builder.shape(operands[0])[rank - 2]),
-                                    arithmetic_type(builder.dtype(operands[0])), 0, target)
-                            .tile;
-  attention.tile = tile;
+  const Expr queries = builder.shape(operands[0])[rank - 2];
   const bool in_pairs = attends_in_pairs(builder, operands, target);
+  const op::Tile tile = in_pairs && target.amx ? tile_for_amx(queries)
+                                               : choose_tile(ample_extent(keys[rank - 2]), ample_extent(queries),
+                                                             arithmetic_type(builder.dtype(operands[0])), 0, target)
+                                                     .tile;
+  attention.tile = tile;
   const auto as_read = [&](Value operand) { return in_pairs ? operand : widen(builder, operand); };
   for (size_t k = 0; k < operands.size() - (attention.spans ? 2 : 0); ++k) {
     const Shape shape = builder.shape(operands[k]);

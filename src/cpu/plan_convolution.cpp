@@ -1,6 +1,7 @@
 // Convolutions run with channels innermost, so that a tile's lanes are output channels and its rows are pixels.
 #include <algorithm>
 
+#include "cpu/amx.h"
 #include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/panels.h"
@@ -170,7 +171,11 @@ class ConvolutionPlanner {
     const bool is_stored = has_stored_panels();
     const int64_t rows = ample_extent(loops.back());
     const int64_t columns = ample_extent(group_channels_);
-    const op::Tile tile = choose_tile(rows, columns, dtype, row_stride, target,
+    const Pairs pairs = planar ? Pairs::None
+                               : choose_pairs(builder_.dtype(input_), ample_extent(element_count(pixels)), columns,
+                                              contiguous_depth(), target);
+    const int64_t widest = pairs == Pairs::Amx ? std::min<int64_t>(columns, Amx::kSide) : columns;
+    const op::Tile tile = choose_tile(rows, widest, dtype, row_stride, target,
                                       is_stored ? stored_panel_width(dtype) : 1, kRaggedPanelCost)
                               .tile;
 
@@ -181,10 +186,7 @@ class ConvolutionPlanner {
     order.push_back(1);
     const Value ordered = builder_.permute(weight_by_group(), order);
     const Value panels = is_stored ? ordered : pack_panels(builder_, ordered, 1, tile.lanes);
-    const bool in_pairs =
-        !planar && choose_pairs(builder_.dtype(input_), ample_extent(element_count(pixels)),
-                                ample_extent(group_channels_), contiguous_depth(), target) != Pairs::None;
-    const Value image = pack_dense(builder_, in_pairs ? input_ : widen(builder_, input_),
+    const Value image = pack_dense(builder_, pairs != Pairs::None ? input_ : widen(builder_, input_),
                                    planar ? sequence(0, spatial_ + 2) : channels_last());
 
     const int64_t parts = batch_parts();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "cpu/amx.h"
 #include "cpu/blocking.h"
 #include "cpu/packing.h"
 #include "cpu/panels.h"
@@ -19,9 +20,9 @@ namespace {
 constexpr double kPackCyclesPerVector = 8;  // A read from the last-level cache, a transpose and a write.
 constexpr int64_t kCacheLineBytes = 64;
 constexpr int64_t kFarStrideBytes = 1024;
-constexpr double kFarStrideCost = 1.3;      // GPT-2 measured 1.1 on Zen 5, and loses more on older cores.
-constexpr double kAmxGain = 8;              // Over multiply-adds: half of its peak. It has not been measured.
-constexpr int64_t kMinTiledProducts = 512;  // Below this, a plain reduction has less code and is no slower.
+constexpr double kFarStrideCost = 1.3;        // GPT-2 measured 1.1 on Zen 5, and loses more on older cores.
+constexpr double kAmxProductsPerCycle = 256;  // Half of its peak, as on Emerald Rapids.
+constexpr int64_t kMinTiledProducts = 512;    // Below this, a plain reduction has less code and is no slower.
 // Sequential reads that one core's prefetchers follow at once. From memory, eight measured 1.3 times as fast as one.
 constexpr int64_t kStreams = 8;
 constexpr int64_t kStreamMultiple = 16;  // Elements: whole vectors on every target.
@@ -65,6 +66,40 @@ int64_t choose_interleave(const Graph& graph, Value first, const LayoutGuess& la
   return steps;
 }
 
+// A task for AMX copies its second operand, along rows or columns. Frozen weights are packed, which makes that cheaper.
+bool amx_reads_in_place(const LayoutGuess& second, int rank) {
+  return second.exact && !second.constant && second.is_regular(rank) &&
+         (second.stride(rank - 1) == 1 || second.stride(rank - 2) == 1);
+}
+
+Product plan_for_amx(const Graph& graph, const Product& operands, const LayoutGuess& a, const LayoutGuess& b,
+                     const Target& target, bool second_is_stored) {
+  const Shape& shape = graph.type(operands.second).shape;
+  const int rank = static_cast<int>(shape.size());
+  const int64_t rows = ample_extent(graph.type(operands.first).shape[rank - 2]);
+  const int64_t columns = ample_extent(shape.back());
+  const auto padded = [](int64_t length) {
+    return static_cast<double>(ceil_div(length, amx::kRows).value() * amx::kRows);
+  };
+  const auto packing = [&](int64_t length) {
+    return kPackCyclesPerVector * static_cast<double>(4 * length) / target.vector_bytes();
+  };
+  const bool along_columns = b.stride(rank - 1) == 1;
+  const bool in_place = amx_reads_in_place(b, rank);
+  Product product = operands;
+  product.tile = choose_tile(rows, std::min<int64_t>(columns, Amx::kSide), DType::F32, 0, target,
+                             second_is_stored ? stored_panel_width(DType::BF16) : 1)
+                     .tile;
+  product.packs_first = !a.is_regular(rank) || a.stride(rank - 1) != 1;
+  product.packs_second = !in_place && !second_is_stored;
+  product.in_pairs = true;
+  product.cycles = static_cast<double>(ample_extent(shape[rank - 2])) *
+                   (padded(rows) * padded(columns) / kAmxProductsPerCycle +
+                    (product.packs_first && !a.constant ? packing(rows) : 0) +
+                    (in_place || b.constant || along_columns ? 0 : packing(columns)));
+  return product;
+}
+
 Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Value second, const Target& target,
                      bool second_is_stored = false) {
   const Type& type = graph.type(second);
@@ -77,6 +112,9 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
       a.constant || b.constant ? 1 : choose_interleave(graph, first, a, type.shape[last], target);
   const int64_t depth = ample_extent(type.shape[last - 1]) / interleave;
   const int64_t columns = ample_extent(type.shape[last]) * interleave;
+  const Pairs pairs =
+      choose_pairs(type.dtype, rows, columns, depth, target, amx_reads_in_place(b, type.rank()) && b.stride(last) != 1);
+  if (pairs == Pairs::Amx) return plan_for_amx(graph, {first, second}, a, b, target, second_is_stored);
   const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
   // The run may have few columns. A tile of two vectors is as fast as a wider one, and high enough to do well on one.
   // With AVX2, a wider tile would also leave no register to widen half types in.
@@ -100,9 +138,8 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
       b.constant && !a.constant && !graph.type(first).shape[last - 1].is_constant() && a.stride(last) != 1;
   const double vectors = static_cast<double>(columns * byte_size(dtype)) / target.vector_bytes();
   // Pairs of BF16 lie along the depth.
-  const Pairs pairs = choose_pairs(type.dtype, rows, columns, depth, target);
   const bool pairs_first = pairs != Pairs::None && a.stride(last) != 1;
-  if (pairs != Pairs::None) choice.cycles /= pairs == Pairs::Amx ? kAmxGain : 2;
+  if (pairs != Pairs::None) choice.cycles /= 2;
   if (pairs_first && !a.constant)
     choice.cycles += kPackCyclesPerVector * static_cast<double>(rows * byte_size(dtype)) / target.vector_bytes();
   return {first,

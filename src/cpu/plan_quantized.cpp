@@ -3,6 +3,7 @@
 #include "cpu/micro_kernel.h"
 #include "cpu/packing.h"
 #include "cpu/tile.h"
+#include "graph/repeats.h"
 
 namespace spotweld::cpu {
 
@@ -16,9 +17,16 @@ std::vector<Value> plan_quantize(Builder& builder, LayoutGuesser& layouts, Value
 Value plan_quantized_dot(Builder& builder, op::QuantizedDot dot, std::vector<Value> operands, const Target& target) {
   Shape outer = builder.shape(operands[2]);
   outer.resize(outer.size() - dot.group_axes);
-  const int64_t rows = outer.size() > 1 ? ample_extent(outer.end()[-2]) : 1;
-  dot.tile =
-      tile_for(choose_micro_kernel({dot.bits, operands.size() > 3}, target), rows, ample_extent(outer.back()), target);
+  int64_t rows = outer.size() > 1 ? ample_extent(outer.end()[-2]) : 1;
+  // AMX takes all rows that share their weights together, such as those of a small image.
+  if (target.amx) {
+    const int last = static_cast<int>(outer.size()) - 1;
+    const Shape weights = builder.shape(without_repeats(builder, operands[1], 0, last));
+    Expr all = 1;
+    for (int dim = 0; dim < last; ++dim) all = all * (weights[dim] == 1 ? outer[dim] : 1);
+    if (ample_extent(all) >= min_amx_rows(dot.bits)) rows = ample_extent(all);
+  }
+  dot.tile = tile_for({dot.bits, operands.size() > 3}, rows, ample_extent(outer.back()), target);
   return builder.quantized_dot(std::move(operands), dot);
 }
 

@@ -32,8 +32,9 @@ struct SortItem {
 constexpr int64_t kBufferAlignment = 64;  // Bytes: a cache line. Holds for arenas and scratch, not for host tensors.
 
 // Runs tasks [begin, end), with begin < end. `scratch` belongs to the calling thread. Returns 0, or 1 plus the number
-// of a fault that it met; it touches no memory out of bounds either way.
+// of a fault that it met; it touches no memory out of bounds either way. If `resumes` is not 0, `scratch` is as an
+// earlier call in this launch left it.
 using KernelFunction = int32_t (*)(void* const* buffers, int64_t begin, int64_t end, void* scratch,
-                                   const void* const* routines);
+                                   const void* const* routines, int64_t resumes);
 
 }  // namespace spotweld

@@ -85,7 +85,9 @@ std::string_view dot_product_feature(Isa isa) {
 std::optional<bool> has_feature(std::string_view name) {
   // These are probed when they are first asked for.
   if (name == kBfloat16Feature) {
-    static const bool works = bfloat16_dot_product_works();
+    // On Emerald Rapids the instruction takes twice as long as multiply-adds, so there it only comes along with AMX.
+    static const bool works = bfloat16_dot_product_works() &&
+                              (!SPOTWELD_ON_X86(__builtin_cpu_is("intel")) || has_feature(kAmxFeature) == true);
     return works;
   }
   if (name == kAmxFeature) {

@@ -9,7 +9,8 @@ namespace spotweld::runtime {
 
 void HostThreads::run(int64_t count, int64_t cycles, Function function, const void* context) {
   const auto task = [&](int64_t k) { function(context, k); };
-  const KernelFunction kernel = [](void* const* buffers, int64_t begin, int64_t end, void*, const void* const*) {
+  const KernelFunction kernel = [](void* const* buffers, int64_t begin, int64_t end, void*, const void* const*,
+                                   int64_t) {
     try {
       for (int64_t k = begin; k < end; ++k) (*static_cast<decltype(&task)>(buffers[0]))(k);
     } catch (const std::bad_alloc&) {

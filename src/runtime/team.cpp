@@ -37,8 +37,8 @@ bool is_shared(const Job& job) { return useful_threads(job) > 1; }
 __attribute__((no_sanitize("function")))
 #endif
 int32_t
-call_kernel(KernelFunction kernel, void* const* buffers, int64_t begin, int64_t end, void* scratch) {
-  return kernel(buffers, begin, end, scratch, routine_table());
+call_kernel(KernelFunction kernel, void* const* buffers, int64_t begin, int64_t end, void* scratch, bool resumes) {
+  return kernel(buffers, begin, end, scratch, routine_table(), resumes ? 1 : 0);
 }
 
 template <class T>
@@ -141,6 +141,7 @@ class Team {
     Group& group;
     Turn turn;
     int64_t earlier_pieces = 0;  // Of the jobs before this turn.
+    bool has_begun = false;      // On this turn's job.
 
     bool is_dismissed() const { return thread >= size; }
     bool is_behind() const { return group.turn.load().job != turn.job; }
@@ -172,11 +173,11 @@ class Team {
     if (!ends_.empty()) ends_[job] = Clock::now();
   }
 
-  void run_tasks(size_t index, int64_t begin, int64_t end, int thread) {
+  void run_tasks(size_t index, int64_t begin, int64_t end, int thread, bool resumes = false) {
     if (begin >= end) return;
     const Job& job = batch_.jobs[index];
     const int32_t status = call_kernel(job.function, batch_.arguments.data() + job.first_argument, begin, end,
-                                       batch_.scratch[thread] + job.scratch_offset);
+                                       batch_.scratch[thread] + job.scratch_offset, resumes);
     if (status == 0) return;
     const uint64_t fault = index << 32 | static_cast<uint32_t>(status);
     uint64_t first = kNoFault;
@@ -184,8 +185,8 @@ class Team {
     }
   }
 
-  void run_pieces(size_t job, int64_t begin, int64_t end, int thread) {
-    run_tasks(job, pieces(job).first_task(begin), pieces(job).first_task(end), thread);
+  void run_pieces(size_t job, int64_t begin, int64_t end, int thread, bool resumes = false) {
+    run_tasks(job, pieces(job).first_task(begin), pieces(job).first_task(end), thread, resumes);
   }
 
   bool work(int thread, const TeamSize& size) {
@@ -197,6 +198,7 @@ class Team {
       if (turn.job == end_) return true;
       for (size_t job = self.turn.job; job < turn.job; ++job) self.earlier_pieces += pieces(job).count();
       self.turn = turn;
+      self.has_begun = false;
       share(self);
       if (turn.job + 1 == end_) return !self.is_dismissed();  // The join waits for the last job.
       self.group.next_turn.wait_until([&] { return self.is_behind() || self.is_dismissed(); }, kTurnPatience);
@@ -206,7 +208,7 @@ class Team {
 
   // Each thread starts on its own contiguous share, which tends to be the data that it wrote in the last job. One that
   // has joined since the job began has no share, and only steals.
-  void share(const Member& self) {
+  void share(Member& self) {
     const Job& job = batch_.jobs[self.turn.job];
     const int64_t full_team = threads_for(self.turn.job, seats_);
     if (self.thread >= full_team) return;
@@ -221,7 +223,7 @@ class Team {
     steal(self, claims);
   }
 
-  void steal(const Member& self, const Claims& claims) {
+  void steal(Member& self, const Claims& claims) {
     const int groups = groups_of(self.turn.shares);
     for (int hop = 0; hop < groups; ++hop) {
       const int group = (self.thread / kGroupSize + hop) % groups;
@@ -242,7 +244,7 @@ class Team {
 
   // Runs what is left of one share. Claims halve that: there are few of them, yet the threads finish together. False if
   // this thread should take no more of the job.
-  bool take(const Member& self, int share, const Claims& claims) {
+  bool take(Member& self, int share, const Claims& claims) {
     const int group = share / kGroupSize;
     std::atomic<int64_t>& cursor = groups_[group].cursors[share % kGroupSize].value;
     const int64_t start = start_of_share(self.turn, share);
@@ -254,7 +256,7 @@ class Team {
       if (from >= end || self.is_dismissed()) break;
       const int64_t to = std::min(end, from + std::max(claims.least, std::min(claims.most, (end - from) / 2)));
       if (!cursor.compare_exchange_weak(seen, self.earlier_pieces + to, std::memory_order_relaxed)) continue;
-      run_pieces(self.turn.job, from, to, self.thread);
+      run_pieces(self.turn.job, from, to, self.thread, std::exchange(self.has_begun, true));
       taken += to - from;
       seen = cursor.load(std::memory_order_relaxed);
     }

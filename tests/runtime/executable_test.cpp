@@ -31,7 +31,8 @@ CompiledKernel jump_to(KernelFunction function) {
 int64_t* numbers(void* buffer) { return static_cast<int64_t*>(buffer); }
 
 // buffers[2] = buffers[0] + buffers[1], which faults if it is negative.
-int32_t add(void* const* buffers, int64_t begin, int64_t end, void* scratch, const void* const* /*routines*/) {
+int32_t add(void* const* buffers, int64_t begin, int64_t end, void* scratch, const void* const* /*routines*/,
+            int64_t /*resumes*/) {
   EXPECT_EQ(reinterpret_cast<uintptr_t>(scratch) % kBufferAlignment, 0U);
   for (int64_t i = begin; i < end; ++i) {
     numbers(buffers[2])[i] = *numbers(scratch) = numbers(buffers[0])[i] + numbers(buffers[1])[i];
@@ -40,7 +41,8 @@ int32_t add(void* const* buffers, int64_t begin, int64_t end, void* scratch, con
   return 0;
 }
 
-int32_t fill(void* const* buffers, int64_t begin, int64_t end, void* /*scratch*/, const void* const* /*routines*/) {
+int32_t fill(void* const* buffers, int64_t begin, int64_t end, void* /*scratch*/, const void* const* /*routines*/,
+             int64_t /*resumes*/) {
   std::fill(numbers(buffers[1]) + begin, numbers(buffers[1]) + end, *numbers(buffers[0]));
   return 0;
 }

@@ -25,6 +25,7 @@ using testing::IsEmpty;
 struct Tally {
   std::vector<int> runs;  // Of each task.
   std::atomic<int64_t> done = 0;
+  std::atomic<int64_t> resumed = 0;  // Calls.
   std::atomic<bool> began_early = false;
   std::atomic<bool> shared_scratch = false;
   std::atomic<bool> had_other_mode = false;
@@ -34,10 +35,18 @@ struct Tally {
   std::function<void()> pause;  // Within each call of the kernel.
 };
 
-int32_t count_tasks(void* const* buffers, int64_t begin, int64_t end, void* scratch, const void* const* /*routines*/) {
+struct Scratch {
+  int users = 0;
+  const Tally* last = nullptr;
+};
+
+int32_t count_tasks(void* const* buffers, int64_t begin, int64_t end, void* scratch, const void* const* /*routines*/,
+                    int64_t resumes) {
   Tally& tally = *static_cast<Tally*>(buffers[0]);
-  int& users = *static_cast<int*>(scratch);
-  if (++users != 1) tally.shared_scratch = true;
+  auto& [users, last] = *static_cast<Scratch*>(scratch);
+  if (++users != 1 || (resumes != 0 && last != &tally)) tally.shared_scratch = true;
+  last = &tally;
+  tally.resumed.fetch_add(resumes, std::memory_order_relaxed);
   if (float_mode() != tally.mode) tally.had_other_mode = true;
   if (tally.previous != nullptr && std::ranges::count(tally.previous->runs, 0) > 0) tally.began_early = true;
   if (tally.pause) tally.pause();
@@ -63,10 +72,10 @@ struct Jobs {
     }
   }
   std::optional<JobFault> run(int threads, std::span<int64_t> nanoseconds = {}) {
-    std::vector<int> users(threads);
+    std::vector<Scratch> memory(threads);
     std::vector<std::byte*> scratch;
     scratch.reserve(threads);
-    for (int& one : users) scratch.push_back(reinterpret_cast<std::byte*>(&one));
+    for (Scratch& one : memory) scratch.push_back(reinterpret_cast<std::byte*>(&one));
     return run_batch({jobs, arguments, scratch, nanoseconds}, host);
   }
   void expect_all_done() const {
@@ -92,6 +101,13 @@ std::vector<Size> random_sizes(std::mt19937& random) {
     size = {grains * grain, int64_t{1} << random() % 26, grain};
   }
   return sizes;
+}
+
+TEST(Team, TellsAKernelThatItsScratchIsAsItLeftIt) {
+  Jobs jobs({{64, 1 << 24}, {64, 1 << 24}});
+  jobs.run(2);
+  jobs.expect_all_done();
+  for (const Tally& tally : jobs.tallies) EXPECT_GT(tally.resumed, 0);
 }
 
 TEST(Team, RunsEveryTaskOnceAndEveryJobAfterTheLast) {
@@ -227,7 +243,7 @@ TEST(Team, LendsWorkersTheCallersFloatModeAndGivesThemTheirsBack) {
       body.run(context, 0, TeamSize(2));
     }
   } host;
-  const KernelFunction note_mode = [](void* const* buffers, int64_t, int64_t, void*, const void* const*) {
+  const KernelFunction note_mode = [](void* const* buffers, int64_t, int64_t, void*, const void* const*, int64_t) {
     *static_cast<FloatMode*>(buffers[0]) = float_mode();
     return 0;
   };

@@ -27,8 +27,9 @@ void release(Function& function) { issue(function, llvm::Intrinsic::x86_tilerele
 
 void zero(Function& function, int tile) { issue(function, llvm::Intrinsic::x86_tilezero, {tile}); }
 
-void load(int tile, const Pointer& from, int64_t stride) {
-  issue(*from.function, llvm::Intrinsic::x86_tileloadd64, {tile}, {from.ir, from.function->index(stride).ir});
+void load(int tile, const Pointer& from, int64_t stride, bool passes) {
+  issue(*from.function, passes ? llvm::Intrinsic::x86_tileloaddt164 : llvm::Intrinsic::x86_tileloadd64, {tile},
+        {from.ir, from.function->index(stride).ir});
 }
 
 void store(int tile, const Pointer& to, int64_t stride) {

@@ -15,7 +15,7 @@ namespace spotweld::cpu {
 namespace {
 
 // The parameters of a KernelFunction.
-enum Parameter : uint8_t { kBuffers, kFirstTask, kEndTask, kScratch, kRoutines };
+enum Parameter : uint8_t { kBuffers, kFirstTask, kEndTask, kScratch, kRoutines, kResumes };
 
 constexpr int kNoFault = std::numeric_limits<int32_t>::max();
 constexpr uint32_t kRareOdds = 1U << 20;  // Long enough odds that registers spill in the rare block and not before it.
@@ -87,7 +87,7 @@ Function::Function(const Target& target) : state_(std::make_unique<State>(target
   State& s = *state_;
   llvm::Type* pointer = s.builder.getPtrTy();
   llvm::Type* task = s.type(DType::I64);
-  auto* signature = llvm::FunctionType::get(s.type(DType::I32), {pointer, task, task, pointer, pointer}, false);
+  auto* signature = llvm::FunctionType::get(s.type(DType::I32), {pointer, task, task, pointer, pointer, task}, false);
   s.kernel = llvm::Function::Create(signature, llvm::Function::ExternalLinkage, "kernel", s.module);
   add_attributes(*s.kernel, target);
 
@@ -122,6 +122,7 @@ Pointer Function::scratch(int64_t byte_offset, DType dtype) {
 }
 
 Vec Function::first_task() { return {this, state_->kernel->getArg(kFirstTask)}; }
+Vec Function::resumes() { return Vec{this, state_->kernel->getArg(kResumes)} != 0; }
 Vec Function::end_task() { return {this, state_->kernel->getArg(kEndTask)}; }
 
 Vec Function::constant(Scalar value, int lanes) {
