@@ -37,8 +37,9 @@ constexpr int64_t kMinPairedSide = 8;  // Fewer rows or columns would not repay 
 constexpr int64_t kMaxAmxSteps = 64;
 constexpr int64_t kMaxDotProductSteps = 16;
 // Rows or columns that a task keeps. The other operand is copied once for this many.
-constexpr int64_t kMaxKeptSide = 512;
-constexpr int64_t kMinKeptSide = 64;
+constexpr int64_t kMaxAmxKept = 512;
+constexpr int64_t kMaxDotProductKept = 256;
+constexpr int64_t kMinKept = 64;
 
 class Blocker {
  public:
@@ -149,9 +150,10 @@ class Blocker {
       *side.in_task = clamp(ceil_div(side.count, ceil_div(side.count, most)), 1, most);
       return likely_extent(ceil_div(side.count, most));
     };
-    int64_t length = std::min(kMaxKeptSide, cache_ / (2 * chosen_.run_depth));
+    int64_t length =
+        std::min(chosen_.pairs == Pairs::Amx ? kMaxAmxKept : kMaxDotProductKept, cache_ / (2 * chosen_.run_depth));
     const int64_t batch = likely_extent(element_count(chosen_.batch_shape));
-    while (batch * divide(kept, length) < kMinTasks && length >= 2 * kMinKeptSide &&
+    while (batch * divide(kept, length) < kMinTasks && length >= 2 * kMinKept &&
            likely_extent(streamed.count) * streamed.unit < std::max(length, kMinTasks * streamed.unit)) {
       length /= 2;
     }

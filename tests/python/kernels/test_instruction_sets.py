@@ -31,6 +31,11 @@ def randn(*shape):
     return torch.randn(shape).bfloat16()
 
 
+def whole_numbers(*shape):
+    """Their sums are exact in any order."""
+    return torch.randint(-2, 3, shape).bfloat16()
+
+
 def test_bfloat16_products_of_any_size_and_layout(paired):
     def f(a, b, c, d, e, bias):
         return a @ b, functional.linear(a, c, bias).relu(), d.mT @ e, b.T @ c.T
@@ -53,8 +58,26 @@ def test_bfloat16_products_of_dynamic_sizes(paired):
     shapes = [{0: rows, 1: depth}, {0: depth, 1: columns}]
     program = spotweld.capture(lambda a, b: a @ b, (randn(40, 64), randn(64, 48)), dynamic_shapes=shapes)
     for m, k, n in (2, 3, 2), (33, 530, 17), (270, 33, 275):
-        a, b = (torch.randint(-2, 3, shape).bfloat16() for shape in [(m, k), (k, n)])
+        a, b = (whole_numbers(*shape) for shape in [(m, k), (k, n)])
         assert torch.equal(program(a, b), (a.float() @ b.float()).bfloat16())
+    assert paired() == 1
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(9, 70, 333), (333, 70, 40), (40, 4200, 70)])
+def test_either_operand_streams_past_the_other(paired, rows, depth, columns, freeze):
+    """A thread keeps its copy of the smaller one within a launch, and must not keep it for the next."""
+    layer = nn.Linear(depth, columns, bias=False).bfloat16().requires_grad_(False)
+    layer.weight.copy_(whole_numbers(columns, depth))
+    program = spotweld.capture(lambda a, b: (layer(a), layer(b)), tuple(whole_numbers(2, rows, depth)), freeze=freeze)
+    for pair in whole_numbers(2, 2, rows, depth):
+        assert torch.equal(torch.stack(program(*pair)), (pair.float() @ layer.weight.float().T).bfloat16())
+    assert paired() >= 1
+
+
+def test_each_matrix_of_a_batch_is_copied(paired):
+    a, b = whole_numbers(5, 33, 64), whole_numbers(5, 100, 64)
+    assert torch.equal(spotweld.capture(lambda a, b: a @ b.mT, (a, b))(a, b), (a.float() @ b.float().mT).bfloat16())
     assert paired() == 1
 
 
@@ -104,7 +127,7 @@ class Mixed(nn.Module):
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_amx_gives_the_bits_of_avx2(quantize, monkeypatch):
-    model, x, image = Mixed(), torch.randn(85, 128), torch.randn(1, 64, 2, 35)
+    model, x, image = Mixed(), torch.randn(85, 128), torch.randn(2, 64, 7, 5)
     shapes = [{0: Dim("n")}, None] if quantize == "int8" else None
     results = []
     for target in "avx2", "emulated-amx", *([""] if "AMX" in _FEATURES else []):
@@ -113,6 +136,12 @@ def test_amx_gives_the_bits_of_avx2(quantize, monkeypatch):
         results.append([program(x[:rows], image) for rows in ([85, 39, 9] if shapes else [85])])
         assert ("by AMX" in str(spotweld.explain(program, x, image))) == (target != "avx2")
         torch.testing.assert_close(results[-1], results[0], atol=0, rtol=0)
+
+
+def test_amx_takes_the_rows_of_a_small_image_together(monkeypatch):
+    monkeypatch.setenv("SPOTWELD_TARGET", "emulated-amx")
+    model, image = nn.Conv2d(64, 32, 3, padding=1), torch.randn(1, 64, 4, 4)
+    assert "by AMX" in str(spotweld.explain(spotweld.capture(model, (image,), quantize="int8"), image))
 
 
 def test_a_saved_file_has_code_with_and_without_each_feature(tmp_path):
