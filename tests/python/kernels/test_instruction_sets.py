@@ -64,7 +64,7 @@ def test_bfloat16_products_of_dynamic_sizes(paired):
 
 
 @pytest.mark.parametrize("freeze", [False, True])
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(9, 70, 333), (333, 70, 40), (40, 4200, 70)])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(9, 90, 333), (333, 90, 40), (40, 4200, 70)])
 def test_either_operand_streams_past_the_other(paired, rows, depth, columns, freeze):
     """A thread keeps its copy of the smaller one within a launch, and must not keep it for the next."""
     layer = nn.Linear(depth, columns, bias=False).bfloat16().requires_grad_(False)
