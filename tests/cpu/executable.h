@@ -58,7 +58,7 @@ class Executable {
 #undef SPOTWELD_UNARY
 #undef SPOTWELD_BINARY
     const auto kernel = reinterpret_cast<KernelFunction>(memory_.data() + image_.entry);
-    return kernel(buffers.data(), 0, tasks, scratch, routines.data());
+    return kernel(buffers.data(), 0, tasks, scratch, routines.data(), 0);
   }
 
  private:
