@@ -35,7 +35,7 @@ constexpr int64_t kMaxWidenedRows = 192;
 constexpr int64_t kMinPairedSide = 8;  // Fewer rows or columns would not repay copying the operands.
 // In a run. On Emerald Rapids, AMX is a seventh faster on 16, but adding up the runs costs more than that.
 constexpr int64_t kMaxAmxSteps = 64;
-constexpr int64_t kMaxDotProductSteps = 16;
+constexpr int64_t kMaxDotProductSteps = 32;
 // Rows or columns that a task keeps. The other operand is copied once for this many.
 constexpr int64_t kMaxAmxKept = 512;
 constexpr int64_t kMaxDotProductKept = 256;
@@ -125,7 +125,7 @@ class Blocker {
     chosen_.run_depth = chosen_.run_steps * kPairStep;
     chosen_.transposes_panels = transposes;
     // The larger operand streams, unless its panels would be a cache line from each of many pages.
-    chosen_.streams_panels = amx && columns > likely_extent(rows) && second_->strides.back() <= chosen_.width;
+    chosen_.streams_panels = columns > likely_extent(rows) && second_->strides.back() <= chosen_.width;
     if (chosen_.streams_panels) {
       chosen_.cold = second_;
     } else if (first_->bytes > kMaxResidentBytes && chosen_.depth_shape.size() == 1) {
