@@ -4,6 +4,7 @@
 // layout. Packing the smaller operand is cheaper, so a linear layer usually packs its activations and reads its weights
 // where they lie. Its result then comes out transposed, and stays so for as long as its consumers let it.
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 
 #include "cpu/amx.h"
@@ -27,8 +28,9 @@ constexpr int64_t kMinTiledProducts = 512;    // Below this, a plain reduction h
 constexpr int64_t kStreams = 8;
 constexpr int64_t kStreamMultiple = 16;  // Elements: whole vectors on every target.
 constexpr int64_t kMaxInterleave = 4;    // Elements: the shortest vector of any target.
-constexpr int64_t kMinInterleavedDepth =
-    256;  // Adding up the sums takes a kernel, which a shorter depth does not repay.
+// Adding up the sums takes a kernel, which a shorter depth does not repay, nor do more columns.
+constexpr int64_t kMinInterleavedDepth = 256;
+constexpr int64_t kMaxInterleavedHalfColumns = 12;
 constexpr double kMinInterleaveGain = 1.25;
 
 // A product whose first operand is [batch..., rows, depth] and second [batch..., depth, columns].
@@ -50,14 +52,20 @@ int64_t choose_interleave(const Graph& graph, Value first, const LayoutGuess& la
                           const Target& target) {
   const Type& type = graph.type(first);
   const Expr& depth = type.shape.back();
-  if (type.dtype != DType::F32 || !layout.exact || layout.stride(type.rank() - 1) != 1 ||
+  if (arithmetic_type(type.dtype) != DType::F32 || !layout.exact || layout.stride(type.rank() - 1) != 1 ||
       !layout.is_regular(type.rank()) || !columns.is_constant() || !depth.is_constant() ||
       depth.value() < kMinInterleavedDepth) {
     return 1;
   }
+  const int64_t lanes = target.vector_bytes() / 4;
+  // Half types take up to a whole vector of steps, since widening fewer costs as much.
+  if (is_half(type.dtype)) {
+    const Pairs pairs =
+        choose_pairs(type.dtype, ample_extent(type.shape.end()[-2]), columns.value(), depth.value(), target, true);
+    return pairs == Pairs::None && columns.value() <= kMaxInterleavedHalfColumns ? std::gcd(depth.value(), lanes) : 1;
+  }
   const auto vectors = [&](int64_t steps) {
-    return static_cast<double>(ceil_div(columns * steps, target.vector_bytes() / 4).value()) /
-           static_cast<double>(steps);
+    return static_cast<double>(ceil_div(columns * steps, lanes).value()) / static_cast<double>(steps);
   };
   int64_t steps = 1;
   while (steps < kMaxInterleave && mod(depth, 2 * steps) == 0 &&
@@ -112,8 +120,9 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
       a.constant || b.constant ? 1 : choose_interleave(graph, first, a, type.shape[last], target);
   const int64_t depth = ample_extent(type.shape[last - 1]) / interleave;
   const int64_t columns = ample_extent(type.shape[last]) * interleave;
+  const bool along_depth = amx_reads_in_place(b, type.rank()) && b.stride(last) != 1;
   const Pairs pairs =
-      choose_pairs(type.dtype, rows, columns, depth, target, amx_reads_in_place(b, type.rank()) && b.stride(last) != 1);
+      interleave > 1 ? Pairs::None : choose_pairs(type.dtype, rows, columns, depth, target, along_depth);
   if (pairs == Pairs::Amx) return plan_for_amx(graph, {first, second}, a, b, target, second_is_stored);
   const int64_t row_stride = a.stride(last - 1).value_or(depth) * byte_size(type.dtype);
   // The run may have few columns. A tile of two vectors is as fast as a wider one, and high enough to do well on one.

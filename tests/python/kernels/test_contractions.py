@@ -254,3 +254,11 @@ def test_few_tokens_share_their_vectors_between_steps_of_the_depth(tokens, featu
     program = checked(f, randn(tokens, depth), randn(features, depth), randn(features))
     if tokens == 2 and features == 3000:
         assert any("x8x75" in name for name in program.launches)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "depth"), [(2, 256), (3, 258), (5, 4100), (7, 264), (12, 272)])
+def test_few_tokens_widen_half_weights_along_the_depth(dtype, tokens, depth):
+    x, w = torch.randint(-3, 4, (tokens, depth)).to(dtype), torch.randint(-3, 4, (70, depth)).to(dtype)
+    program = spotweld.capture(F.linear, (x, w), fallback=False)
+    assert torch.equal(program(x, w), F.linear(x.float(), w.float()).to(dtype))
