@@ -74,8 +74,9 @@ int64_t choose_interleave(const Graph& graph, Value first, const LayoutGuess& la
   return steps;
 }
 
-// A task for AMX copies its second operand, along rows or columns. Frozen weights are packed, which makes that cheaper.
-bool amx_reads_in_place(const LayoutGuess& second, int rank) {
+// A task copies its second operand to pairs, along rows or columns. Frozen weights are packed, which makes that
+// cheaper.
+bool pairs_read_in_place(const LayoutGuess& second, int rank) {
   return second.exact && !second.constant && second.is_regular(rank) &&
          (second.stride(rank - 1) == 1 || second.stride(rank - 2) == 1);
 }
@@ -93,7 +94,7 @@ Product plan_for_amx(const Graph& graph, const Product& operands, const LayoutGu
     return kPackCyclesPerVector * static_cast<double>(4 * length) / target.vector_bytes();
   };
   const bool along_columns = b.stride(rank - 1) == 1;
-  const bool in_place = amx_reads_in_place(b, rank);
+  const bool in_place = pairs_read_in_place(b, rank);
   Product product = operands;
   product.tile = choose_tile(rows, std::min<int64_t>(columns, Amx::kSide), DType::F32, 0, target,
                              second_is_stored ? stored_panel_width(DType::BF16) : 1)
@@ -120,7 +121,7 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
       a.constant || b.constant ? 1 : choose_interleave(graph, first, a, type.shape[last], target);
   const int64_t depth = ample_extent(type.shape[last - 1]) / interleave;
   const int64_t columns = ample_extent(type.shape[last]) * interleave;
-  const bool along_depth = amx_reads_in_place(b, type.rank()) && b.stride(last) != 1;
+  const bool along_depth = pairs_read_in_place(b, type.rank()) && b.stride(last) != 1;
   const Pairs pairs =
       interleave > 1 ? Pairs::None : choose_pairs(type.dtype, rows, columns, depth, target, along_depth);
   if (pairs == Pairs::Amx) return plan_for_amx(graph, {first, second}, a, b, target, second_is_stored);
@@ -138,8 +139,10 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   if (a.constant && a.stride(last).value_or(0) * byte_size(type.dtype) >= kFarStrideBytes)
     choice.cycles *= kFarStrideCost;
   // Packing costs more than it saves if few tiles would read the result.
-  const bool in_place = interleave == 1 && b.exact && !b.constant && b.is_regular(type.rank()) && b.stride(last) == 1 &&
-                        (rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes);
+  const bool has_few_readers = rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes;
+  const bool in_place = along_depth ? pairs != Pairs::None && !graph.type(first).shape[last - 1].is_constant()
+                                    : interleave == 1 && b.exact && !b.constant && b.is_regular(type.rank()) &&
+                                          b.stride(last) == 1 && has_few_readers;
   // A computed operand that runs along the columns already is written straight into its panels.
   const bool free = in_place || b.constant || (!b.exact && b.stride(last) == 1);
   // A step along the depth that sizes decide could land on another page each time, for every panel.
@@ -318,8 +321,9 @@ Value plan_matmul(Builder& builder, LayoutGuesser& layouts, Value a, Value b, bo
   const Value a_transposed = swap_last(builder, a);
   const Product direct = plan_product(builder.graph(), layouts, a, b, target);
   const Product swapped = plan_product(builder.graph(), layouts, b_transposed, a_transposed, target);
-  // Lanes along frozen weights are always full, however few rows the run has.
-  if (direct.second_is_constant && !shape[last - 1].is_constant() && columns >= direct.tile.value().lanes) {
+  // Lanes along weights that no call has to pack are always full, however few rows the run has.
+  const bool is_ready = direct.second_is_constant || (direct.in_pairs && !direct.packs_second);
+  if (is_ready && !shape[last - 1].is_constant() && columns >= direct.tile.value().lanes) {
     return build_product(builder, direct);
   }
   // A result that lies otherwise than the first operand may have to be turned back. One that the host takes must be,
