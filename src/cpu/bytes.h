@@ -15,7 +15,7 @@ Vec multiply_pairs(const Vec& bytes, const Vec& four);
 Vec multiply_words(const Vec& a, const Vec& b);
 // On x86: the I32 sums of neighbouring pairs of I16s.
 inline Vec add_pairs(const Vec& shorts) { return multiply_words(shorts, broadcast(like(shorts, 1), shorts.lanes)); }
-// On x86: the same register, which is computed before any that is pinned later. It emits no code.
+// The same register, which is computed before any that is pinned later. It emits no code.
 Vec pinned(const Vec& a);
 // With Target::dot_product: adds four products to each I32 of `sums`. On Arm, `bytes` is read as signed.
 Vec dot_product(const Vec& sums, const Vec& bytes, const Vec& four);

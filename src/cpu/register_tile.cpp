@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cpu/bytes.h"
 #include "cpu/schedule.h"
 #include "cpu/vec.h"
 
@@ -26,7 +27,10 @@ void RegisterTile::add_products(const std::function<Vec(int64_t)>& element, cons
   for (int64_t row = 0; row < rows_; ++row) {
     const Vec factor = element(row);
     for (const Vec& vector : vectors) {
-      sum->set(fma(factor, vector, sum->get()));
+      const Vec total = fma(factor, vector, sum->get());
+      // LLVM may otherwise load the operands of several steps first, and spill them, which halves the speed.
+      const bool is_register = total.lanes * byte_size(total.dtype) == total.function->target().vector_bytes();
+      sum->set(is_register ? pinned(total) : total);
       ++sum;
     }
   }
