@@ -126,8 +126,8 @@ TEST(Team, ASimulatedOneRunsEveryShareInTurn) {
   Jobs jobs({{64, 1'000'000'000, 16}, {5, 10}});
   std::array<int, 2> calls = {};
   for (size_t job = 0; job < calls.size(); ++job) jobs.tallies[job].pause = [&calls, job] { ++calls[job]; };
-  int users = 0;
-  const std::array scratch = {reinterpret_cast<std::byte*>(&users)};
+  Scratch memory;
+  const std::array scratch = {reinterpret_cast<std::byte*>(&memory)};
   std::array<int64_t, 2> nanoseconds = {};
   EXPECT_FALSE(simulate_batch({jobs.jobs, jobs.arguments, scratch, nanoseconds}, 16));
   jobs.expect_all_done();
@@ -208,8 +208,8 @@ TEST(Team, ThreadsThatJoinDuringAJobHelpWithIt) {
   } host;
   Jobs jobs({kLarge, kLarge});
   jobs.tallies[1].pause = [&] { meet(host.inside, host.inside, 2); };
-  std::array<int, 2> users{};
-  const std::array scratch{reinterpret_cast<std::byte*>(users.data()), reinterpret_cast<std::byte*>(&users[1])};
+  std::array<Scratch, 2> memory{};
+  const std::array scratch{reinterpret_cast<std::byte*>(memory.data()), reinterpret_cast<std::byte*>(&memory[1])};
   run_batch({jobs.jobs, jobs.arguments, scratch}, host);
   jobs.expect_all_done();
 }
