@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from spotweld._torch.api.symints import example, expression, has_example
 from spotweld._torch.api.tensors import suggests_channels_last
+from spotweld._torch.patches.gaps import closes_to_contiguous, conditions_for_copy, guard_copy
 
 aten = torch.ops.aten
 
@@ -50,7 +51,7 @@ class _Request:
 
 class Copies:
     def __init__(self) -> None:
-        self._made: list[tuple[list[torch.Tensor], list[int]]] = []
+        self._made: list[tuple[list[torch.Tensor], list[int], _Request]] = []
 
     @staticmethod
     def _writes(tensors: list[Any]) -> list[int]:
@@ -59,7 +60,7 @@ class Copies:
     def make(self, source: torch.Tensor, order: torch.memory_format, shape: Sequence[Any] | None = None) -> Any:
         copy = source.clone(memory_format=order)
         if isinstance(source, FunctionalTensor) and source._has_symbolic_sizes_strides:
-            self._made.append(([source, copy], self._writes([source, copy])))
+            self._made.append(([source, copy], self._writes([source, copy]), _Request(order, shape)))
             if (mode := get_proxy_mode()) is not None:
                 latest = next(iter(reversed(mode.tracer.graph.nodes)), None)
                 if latest is not None and latest.target is aten.clone.default:
@@ -68,10 +69,11 @@ class Copies:
 
     def guard_written(self) -> None:
         """A write to either tensor would give other values."""
-        for tensors, writes in self._made:
+        for tensors, writes, request in self._made:
             if self._writes(tensors) != writes:
                 for size in filter(has_example, tensors[0].shape):
                     bool(size > 1)
+                guard_copy(tensors[0], request.memory_format, request.shape)
 
 
 def _is_view(node: torch.fx.Node) -> bool:
@@ -134,7 +136,7 @@ def _views(source: torch.Tensor, request: _Request) -> Iterator[tuple[Sequence[A
 
 
 def conditions_for_layouts(graph: torch.fx.Graph) -> list[Any]:
-    """Where these hold, no size of 1 gives eager's results another layout."""
+    """Where these hold, no size gives eager's results another layout."""
     return [*conditions_for_copies(graph), *conditions_for_formats(graph)]
 
 
@@ -157,6 +159,11 @@ def conditions_for_copies(graph: torch.fx.Graph) -> list[Any]:
                 shows = len(shape) in (4, 5) and shows and min(steps) == strides[1]
             if would_share or (shows and request.shape is not None):
                 conditions.append(sympy.Ne(math.prod(ones), 1))
+        reshapes = request.shape is not None
+        if would_share or (reshapes and copy in followed and not closes_to_contiguous(source)):
+            conditions += conditions_for_copy(source, request.memory_format, request.shape)
+        elif reshapes and copy in viewed:
+            conditions += conditions_for_copy(source, request.memory_format, request.shape, may_close=True)
     return [condition for condition in conditions if condition is not sympy.true]
 
 
