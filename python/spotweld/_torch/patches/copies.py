@@ -62,7 +62,9 @@ class Copies:
         if isinstance(source, FunctionalTensor) and source._has_symbolic_sizes_strides:
             self._made.append(([source, copy], self._writes([source, copy]), _Request(order, shape)))
             if (mode := get_proxy_mode()) is not None:
-                latest = next(iter(reversed(mode.tracer.graph.nodes)), None)
+                # PyTorch 2.11 may record the copy's sizes after it.
+                nodes = reversed(mode.tracer.graph.nodes)
+                latest = next((x for x in nodes if isinstance(x.meta.get("val"), torch.Tensor)), None)
                 if latest is not None and latest.target is aten.clone.default:
                     latest.meta["request"] = _Request(order, shape)
         return copy if shape is None else aten._unsafe_view(copy, shape)

@@ -48,6 +48,14 @@ def index_by_sign(usual: Callable[..., Any], mode: Any, op: Any, types: Any, arg
         return usual(mode, op, types, args, kwargs)
 
 
+def slice_index(usual: Callable[[Any, Any], Any], size: Any, index: Any) -> Any:
+    """PyTorch 2.11 gives up on an index that may lie past the end, and makes up a size too."""
+    found = usual(size, index)
+    if found is not None or example(size) is None or example(index) is None:
+        return found
+    return torch.sym_min(index, size) if index >= 0 else torch.sym_max(index + size, 0)
+
+
 def guard_or(usual: Callable[[Any, bool], bool], condition: Any, default: bool) -> bool:
     if not has_example(condition) or not _config.backed_size_oblivious:
         return usual(condition, default)

@@ -510,6 +510,7 @@ TABLE = [
         _SMALL,
         "An index such as `n - 1` would give a size that data decides.",
         Override(f"{_FAKE}.dispatch", FakeMode.operators, sizes.index_by_sign),
+        Wrap("torch._subclasses.fake_impls._compute_slice_index", sizes.slice_index),
     ),
     Patch(
         "copies for any size",
