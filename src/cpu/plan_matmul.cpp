@@ -74,9 +74,8 @@ int64_t choose_interleave(const Graph& graph, Value first, const LayoutGuess& la
   return steps;
 }
 
-// A task copies its second operand to pairs, along rows or columns. Frozen weights are packed, which makes that
-// cheaper.
-bool pairs_read_in_place(const LayoutGuess& second, int rank) {
+// Along columns, or along the depth if a task copies it to pairs anyway. Frozen weights are cheaper to read packed.
+bool can_read_in_place(const LayoutGuess& second, int rank) {
   return second.exact && !second.constant && second.is_regular(rank) &&
          (second.stride(rank - 1) == 1 || second.stride(rank - 2) == 1);
 }
@@ -94,7 +93,7 @@ Product plan_for_amx(const Graph& graph, const Product& operands, const LayoutGu
     return kPackCyclesPerVector * static_cast<double>(4 * length) / target.vector_bytes();
   };
   const bool along_columns = b.stride(rank - 1) == 1;
-  const bool in_place = pairs_read_in_place(b, rank);
+  const bool in_place = can_read_in_place(b, rank);
   Product product = operands;
   product.tile = choose_tile(rows, std::min<int64_t>(columns, Amx::kSide), DType::F32, 0, target,
                              second_is_stored ? stored_panel_width(DType::BF16) : 1)
@@ -121,7 +120,8 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
       a.constant || b.constant ? 1 : choose_interleave(graph, first, a, type.shape[last], target);
   const int64_t depth = ample_extent(type.shape[last - 1]) / interleave;
   const int64_t columns = ample_extent(type.shape[last]) * interleave;
-  const bool along_depth = pairs_read_in_place(b, type.rank()) && b.stride(last) != 1;
+  const bool is_readable = can_read_in_place(b, type.rank());
+  const bool along_depth = is_readable && b.stride(last) != 1;
   const Pairs pairs =
       interleave > 1 ? Pairs::None : choose_pairs(type.dtype, rows, columns, depth, target, along_depth);
   if (pairs == Pairs::Amx) return plan_for_amx(graph, {first, second}, a, b, target, second_is_stored);
@@ -141,8 +141,7 @@ Product plan_product(const Graph& graph, LayoutGuesser& layouts, Value first, Va
   // Packing costs more than it saves if few tiles would read the result.
   const bool has_few_readers = rows <= int64_t{2} * choice.tile.rows || columns <= choice.tile.lanes;
   const bool in_place = along_depth ? pairs != Pairs::None && !graph.type(first).shape[last - 1].is_constant()
-                                    : interleave == 1 && b.exact && !b.constant && b.is_regular(type.rank()) &&
-                                          b.stride(last) == 1 && has_few_readers;
+                                    : is_readable && interleave == 1 && has_few_readers;
   // A computed operand that runs along the columns already is written straight into its panels.
   const bool free = in_place || b.constant || (!b.exact && b.stride(last) == 1);
   // A step along the depth that sizes decide could land on another page each time, for every panel.

@@ -60,13 +60,14 @@ class Copies:
     def make(self, source: torch.Tensor, order: torch.memory_format, shape: Sequence[Any] | None = None) -> Any:
         copy = source.clone(memory_format=order)
         if isinstance(source, FunctionalTensor) and source._has_symbolic_sizes_strides:
-            self._made.append(([source, copy], self._writes([source, copy]), _Request(order, shape)))
+            request = _Request(order, shape)
+            self._made.append(([source, copy], self._writes([source, copy]), request))
             if (mode := get_proxy_mode()) is not None:
                 # PyTorch 2.11 may record the copy's sizes after it.
                 nodes = reversed(mode.tracer.graph.nodes)
                 latest = next((x for x in nodes if isinstance(x.meta.get("val"), torch.Tensor)), None)
                 if latest is not None and latest.target is aten.clone.default:
-                    latest.meta["request"] = _Request(order, shape)
+                    latest.meta["request"] = request
         return copy if shape is None else aten._unsafe_view(copy, shape)
 
     def guard_written(self) -> None:
@@ -154,14 +155,14 @@ def conditions_for_copies(graph: torch.fx.Graph) -> list[Any]:
         while _is_view(root):
             root = root.all_input_nodes[0]
         would_share = copy in viewed and (root.op == "placeholder" or root in viewed)
+        reshapes = request.shape is not None
         for ones, shape, strides in _views(source, request):
             steps = [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride]
             shows = not is_contiguous(shape, strides) if copy in viewed else steps != sorted(steps, reverse=True)
             if copy not in followed:
                 shows = len(shape) in (4, 5) and shows and min(steps) == strides[1]
-            if would_share or (shows and request.shape is not None):
+            if would_share or (shows and reshapes):
                 conditions.append(sympy.Ne(math.prod(ones), 1))
-        reshapes = request.shape is not None
         if would_share or (reshapes and copy in followed and not closes_to_contiguous(source)):
             conditions += conditions_for_copy(source, request.memory_format, request.shape)
         elif reshapes and copy in viewed:
