@@ -9,7 +9,8 @@ namespace spotweld::aten {
 namespace {
 
 std::string full_name(std::string_view name) {
-  for (const std::string_view library : {"operator.", "spotweld.", "torch.", "torchvision.", "transformers."}) {
+  for (const std::string_view library :
+       {"builtins.", "math.", "operator.", "spotweld.", "torch.", "torchvision.", "transformers."}) {
     if (name.starts_with(library)) return std::string(name);
   }
   const std::string qualified = name.starts_with("prims.") ? std::string(name) : "aten." + std::string(name);

@@ -247,6 +247,7 @@ class Recording:
             max(self.values.floats_assumed(), default=-1) >= len(inputs)
         )
         inputs += self.settings.inputs * self.steps
+        self.values.copies.note_use([traced, [x.input.traced for x in self._tracer.lifted.values()], outputs])
         self.needs_strides = self.values.layouts.arguments(traced, outputs)
         self.differentiable = [k for k, output in enumerate(outputs) if getattr(output, "requires_grad", False)]
         return inputs + self._place_lifted(), outputs

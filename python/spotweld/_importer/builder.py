@@ -258,7 +258,7 @@ def _obstacle(site: Site, results: Results) -> str | None:
         return results.error
     if site.is_bookkeeping:
         gives_int = any(isinstance(x, torch.SymInt) or type(x) is int for x in results.known)  # It may pass 64 bits.
-        return "only Python gets it right" if gives_int or site.may_raise_in_python else None
+        return "only Python gets it right" if gives_int or site.differs_in_kernels else None
     if not is_operator(site.target):
         return "it has side effects or holds a graph"
     for operand in site.operands:

@@ -102,10 +102,11 @@ class Site:
         return is_operator(self.target) and decompositions.may_compile(self.target)
 
     @property
-    def may_raise_in_python(self) -> bool:
-        """Kernels have no ZeroDivisionError or OverflowError."""
+    def differs_in_kernels(self) -> bool:
+        """Kernels have no ZeroDivisionError or OverflowError, and their math functions may differ in the last bit."""
         divides = self.target in (operator.truediv, operator.floordiv, operator.mod)
-        return self.target is operator.pow or (divides and isinstance(self.args[1], Value))
+        is_inexact = self.name.startswith("torch._sym_") and self.name != "torch._sym_sqrt"
+        return self.target is operator.pow or is_inexact or (divides and isinstance(self.args[1], Value))
 
     def has_effect(self, result_count: int) -> bool:
         if not is_operator(self.target):

@@ -75,6 +75,6 @@ def test_every_row_runs_and_every_rule_has_a_row_and_the_manual_lists_them():
     assert [
         name
         for name in testing.operator_names()
-        if name not in covered and not name.startswith(("operator.", "torch."))
+        if name not in covered and not name.startswith(("builtins.", "math.", "operator.", "torch."))
     ] == []
     assert manual.page() == manual.PATH.read_text(), "run ./dev operators"

@@ -331,6 +331,22 @@ def _():
         assert_close(capture(adding(step), x)(x), x + step)
 
 
+@needs("guards of bodies")
+def _():
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1 if x.shape[0] % 2 else x * 3, torch.neg, (x,))
+
+    program = capture(f, torch.ones(7), dynamic_shapes=[{0: Dim.AUTO}])
+    assert_close(program(torch.ones(8)), torch.full((8,), 3.0))
+
+
+@needs("rounding to tens")
+def _():
+    program = capture(lambda x: x + round(x.shape[0], -1), torch.ones(7), dynamic_shapes=[{0: Dim.AUTO}])
+    for size in (7, 25, 35):
+        assert_close(program(torch.zeros(size)), torch.zeros(size) + round(size, -1))
+
+
 @needs("inference mode")
 def _():
     captured_like_eager(torch.inference_mode()(lambda x: x[1:].mul_(2) + x[:-1]), small(3))

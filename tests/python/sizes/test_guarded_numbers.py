@@ -1,9 +1,12 @@
 """No call gets a program that was made for another value of an int or a float."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from programs import native, partly_eager
+from torch._higher_order_ops import scan
 from torch.export import Dim
 
 import spotweld
@@ -182,3 +185,42 @@ def test_a_dynamic_int_as_a_scale_factor():
     agrees(f, spotweld.capture(f, calls[0], dynamic_shapes=(None, Dim.AUTO), fallback=False), calls)
     with pytest.raises(spotweld.CaptureError, match="'k' is marked as dynamic, but the function works only where it"):
         spotweld.capture(f, calls[0], dynamic_shapes=(None, Dim.DYNAMIC))
+
+
+QUESTIONS = {
+    "parity": lambda x, k: 1 if x.shape[0] % 2 else 5,
+    "bound": lambda x, k: 1 if x.shape[0] / 2 < 3.9 else 5,
+    "whole": lambda x, k: (x.shape[0] / 2).is_integer(),
+    "range": lambda x, k: len(range(x.shape[0])),
+    "pieces": lambda x, k: len(x.split(4)),
+    "int": lambda x, k: 1 if k > 3 else 5,
+    "int's range": lambda x, k: sum(range(k)),
+    "both": lambda x, k: 1 if x.shape[0] == k + 4 else 5,
+    "stride": lambda x, k: x.stride(0),
+}
+BODIES = {
+    "cond": lambda g, x: torch.cond(x.sum() > 0, g, torch.sum, (x,)),
+    "nested": lambda g, x: torch.cond(x.sum() > 0, lambda x: BODIES["cond"](g, x), torch.sum, (x,)),
+    "while_loop": lambda g, x: torch.while_loop(lambda t: t < 9, lambda t: (t + g(x),), (torch.zeros(()),))[0],
+    "scan": lambda g, x: scan(lambda t, _: (t + g(x), t.clone()), torch.zeros(()), torch.ones(2))[0],
+}
+
+
+@pytest.mark.parametrize(("question", "body"), [*zip(QUESTIONS, itertools.cycle(BODIES), strict=False)])
+def test_a_body_that_asks_about_a_size(question, body):
+    def f(x, k):
+        return BODIES[body](lambda x: x.sum() + QUESTIONS[question](x, k), x)
+
+    calls = [(torch.ones(n, m), k) for n, m, k in [(7, 2, 3), (8, 3, 3), (9, 2, 5), (7, 4, 4), (7, 2, 3)]]
+    marks = ({0: Dim.AUTO, 1: Dim.AUTO}, Dim.AUTO)
+    agrees(f, spotweld.capture(f, calls[0], dynamic_shapes=marks, fallback=False), calls)
+
+
+def test_a_body_that_asks_nothing_serves_every_size():
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda a, b: a * 2 + b.sum(), lambda a, b: a - 1, (x[:, 0], (x + 1).t()))
+
+    program = spotweld.capture(f, (torch.ones(4, 5),), dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}], fallback=False)
+    with testing.record() as record:
+        agrees(f, program, [(torch.randn(n, m),) for n, m in [(4, 5), (6, 3), (9, 9)]])
+    assert len(record.compiled) <= 1

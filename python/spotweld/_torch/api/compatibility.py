@@ -52,7 +52,7 @@ class PatchError(RuntimeError):
 # Targets of patches that only some versions have. The newest has all but the last, whose patch it has outgrown.
 _OPTIONAL = re.compile(r".*\.switch(\.\w+)?|.*\.(ProcessGroup|Backend)\.\w+_single|torch\.compiler\._is_compiling_flag")
 # Patches for faults that the newest version no longer has.
-_OUTGROWN = ("one_hot", "compiling flag")
+_OUTGROWN = ("one_hot", "rounding to tens", "compiling flag")
 
 
 def may_lack(target: str) -> bool:

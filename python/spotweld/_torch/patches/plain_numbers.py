@@ -19,7 +19,7 @@ from spotweld._torch.patches.shadows import Shadows
 
 PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 # The functions through which Python code takes a number's value.
-_CONVERSIONS = re.compile(r"__(bool|float|int|hash)__|number_(attribute|text|hash|r?divmod|compare)")
+_CONVERSIONS = re.compile(r"__(bool|float|int|hash)__|number_(attribute|text|hash|r?divmod|compare|is_integer)")
 
 
 class ReadsData(Exception):
@@ -116,6 +116,14 @@ def number_text(usual: Callable[..., str], number: Any, *specification: str) -> 
 
 def number_hash(usual: Callable[[Any], int], number: Any) -> int:
     return hash(_value(number)) if _asker() else usual(number)
+
+
+def number_is_integer(usual: Callable[[Any], Any], number: Any) -> bool:
+    return bool(usual(number))
+
+
+def no_inverse(_number: Any) -> Any:
+    raise TypeError("bad operand type for unary ~: 'SymInt'")
 
 
 def number_divmod(a: Any, b: Any) -> Any:

@@ -153,6 +153,11 @@ def divide_reflected(usual: Callable[[Any, Any], Any], number: torch.SymInt, oth
     return usual(number, other)
 
 
+def round_to_tens(usual: Callable[[Any], Any], number: torch.SymInt, ndigits: int | None = None) -> Any:
+    """With a guard on the number."""
+    return usual(number) if ndigits is None or ndigits >= 0 else round(int(number), ndigits)
+
+
 def with_plain_scales(resize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`interpolate` passes its scale factors last, and PyTorch's parser refuses symbolic ones. This guards them."""
     *others, scales = args

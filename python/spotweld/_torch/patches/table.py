@@ -16,6 +16,7 @@ from spotweld._torch.patches import (
     autocast,
     batch_norm,
     bodies,
+    body_guards,
     checks,
     composites,
     custom_operators,
@@ -161,6 +162,12 @@ TABLE = [
         Wrap("torch.fx.Node.is_impure", checks.is_impure),
     ),
     Patch(
+        "rounding to tens",
+        _EVERY_TRACE,
+        "`round(n, -1)` would leave a symbolic int as it is.",
+        Wrap("torch.SymInt.__round__", sizes.round_to_tens),
+    ),
+    Patch(
         "one_hot",
         _EVERY_TRACE,
         "Older versions of PyTorch trace it without its checks.",
@@ -288,6 +295,12 @@ TABLE = [
         Setting("torch._dynamo.config.specialize_float", True),
     ),
     Patch(
+        "guards of bodies",
+        Stage.TRACER,
+        "A test of a size inside a branch or a loop would keep the example's answer at every size.",
+        Wrap("torch._dynamo.guards.CheckFunctionManager.__init__", body_guards.evaluate),
+    ),
+    Patch(
         "inference mode",
         Stage.TRACER,
         "Inference tensors cannot be traced, so `inference_mode` acts as `no_grad`.",
@@ -393,6 +406,8 @@ TABLE = [
         Wrap("torch.Sym{Int,Float,Bool}.__{repr,str,format}__", plain_numbers.number_text),
         Wrap("torch.Sym{Int,Float,Bool}.__hash__", plain_numbers.number_hash),
         Wrap("torch.Sym{Int,Float}.__{eq,ne,lt,le,gt,ge}__", plain_numbers.number_compare),
+        Wrap("torch.SymFloat.is_integer", plain_numbers.number_is_integer),
+        Add("torch.SymInt.__invert__", lambda number: -number - 1, plain_numbers.no_inverse),
         Add("torch.Sym{Int,Float}.__divmod__", plain_numbers.number_divmod, lambda *_: NotImplemented),
         Add("torch.Sym{Int,Float}.__rdivmod__", plain_numbers.number_rdivmod, lambda *_: NotImplemented),
     ),

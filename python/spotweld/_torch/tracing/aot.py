@@ -31,6 +31,7 @@ from spotweld._torch.patches.patching import Stage
 from spotweld._torch.patches.table import patched
 from spotweld._torch.tracing.retyped_views import keep_retyped_views
 from spotweld._torch.tracing.saved_layouts import save_channels_last
+from spotweld._torch.tracing.uncertain_copies import checking_copies
 
 
 def _partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +157,7 @@ def functionalize(
     adopt(torch._guards.TracingContext.get().fake_mode)  # Dynamo makes one for the back end.
     with patched(Stage.AOT, autocasts), _as_a_whole_graph():
         wrapped = aot_module_simplified(
-            module,
+            checking_copies(module),
             examples,
             fw_compiler=forward,  # type: ignore[arg-type]
             bw_compiler=backward,  # type: ignore[arg-type]

@@ -26,6 +26,7 @@ from spotweld._torch.tracing.layout_questions import QUESTIONS, LayoutQuestions
 from spotweld._torch.tracing.repeated_calls import RepeatedCalls
 from spotweld._torch.tracing.sparse_products import SparseProducts
 from spotweld._torch.tracing.tracer import Input, Tracer
+from spotweld._torch.tracing.uncertain_copies import UncertainCopies
 
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
@@ -60,6 +61,7 @@ class PythonValues(TorchFunctionMode):
         self.reads_requires_grad = False
         self.seen: set[int] = set()  # The ids of all that PyTorch's functions were given.
         self.layouts = LayoutQuestions()
+        self.copies = UncertainCopies()
         self.numbers = PlainNumbers()
         self.repeats = RepeatedCalls(tracer)
         self._tracer = tracer
@@ -159,6 +161,7 @@ class PythonValues(TorchFunctionMode):
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.seen.update(map(id, (*args, *kwargs.values())))
+        self.copies.note_use((args, kwargs), func)
         self.reads_requires_grad |= getattr(func, "__self__", func) in _REQUIRES_GRAD
         if getattr(func, "__self__", None) is torch.Tensor.data and len(args) == 2:
             raise Untraceable("it assigns to a tensor's .data; use copy_ instead")
@@ -182,4 +185,5 @@ class PythonValues(TorchFunctionMode):
         result = self.repeats.run(func, args, kwargs)
         self._sparse.note(func, args, kwargs, result)
         self.layouts.note_call(func, args, kwargs, result)
+        self.copies.note_call(func, args, kwargs, result)
         return result
