@@ -14,6 +14,11 @@ from fuzz import inputs
 NUMBER = re.compile(r"(?<![\w.])\d+(?![\w.])")
 GIVEN = re.compile(r"given\(([^()]*)\)")
 _NAME = re.compile(r"\b[xv]\d+\b")
+_PUBLIC = {
+    "cond": "torch.cond",
+    "switch": "torch._higher_order_ops.switch",
+    "while_loop": "(lambda t, b, s, e: torch.while_loop(lambda *c: t(*c, *e), lambda *c: b(*c, *e), s))",
+}
 _MAKERS = (inputs.data, inputs.indices, inputs.distinct)
 
 
@@ -95,6 +100,14 @@ class Program:
         exec(self.source(), namespace)
         function: Callable[..., list[torch.Tensor]] = namespace["f"]
         return function
+
+    def with_public_control_flow(self) -> "Program":
+        """With the wrappers that users call, which have Dynamo trace the bodies. It must have no scans."""
+
+        def public(step: Step) -> Step:
+            return dataclasses.replace(step, code=re.sub(r"hop\.(\w+)", lambda call: _PUBLIC[call[1]], step.code))
+
+        return dataclasses.replace(self, steps=tuple(map(public, self.steps)))
 
     def pruned(self) -> "Program":
         """Without what neither an output nor a write needs."""

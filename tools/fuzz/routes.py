@@ -38,6 +38,7 @@ class Route:
     guard_pages: str = ""
     seed: int = 0  # For the new values of a series.
     saves: bool = False  # A captured program is also saved and loaded.
+    is_public: bool = False  # It uses the public wrappers of control flow.
 
     @property
     def environment(self) -> dict[str, str]:
@@ -54,13 +55,16 @@ def tracer_for(seed: int) -> str:
 
 def route_for(seed: int, program: Program) -> Route:
     tracer = tracer_for(seed)
-    if any("scan(" in step.code or "map_impl(" in step.code for step in program.steps):
+    scans = any("scan(" in step.code or "map_impl(" in step.code for step in program.steps)
+    if scans:
         # Dynamo takes these only from their public wrappers, which would make eager call Dynamo as well.
         tracer = "sizes" if tracer in DYNAMIC_ARGUMENT else "backend" if tracer == "dynamo" else tracer
     if tracer == "sizes" and any(step.operands for step in program.inputs):
         tracer = "aten"  # `capture` refuses to write to an argument that shares memory.
     target = _TARGET or ("", "avx2")[seed % 2]
-    return Route(tracer, target, {0: "after", 1: "before"}.get(seed % 9, ""), seed, tracer == "sizes" and seed % 7 == 0)
+    saves = tracer == "sizes" and seed % 7 == 0
+    is_public = tracer == "sizes" and program.has_control_flow and not scans and seed % 13 < 6
+    return Route(tracer, target, {0: "after", 1: "before"}.get(seed % 9, ""), seed, saves, is_public)
 
 
 def _through_aten(f: Function, *args: torch.Tensor) -> Any:
@@ -120,6 +124,16 @@ def dynamo_rejects(tracer: str, f: Function, calls: Iterable[Iterable[Any]]) -> 
         except Exception as error:
             rejected = isinstance(error, torch._dynamo.exc.TorchDynamoException)
     return rejected
+
+
+def dynamo_rejects_body(f: Function, args: Iterable[Any]) -> bool:
+    """Whether a public wrapper of control flow fails in PyTorch's own symbolic trace."""
+    torch.compiler.reset()
+    try:
+        make_fx(f, tracing_mode="symbolic")(*args)
+    except Exception as error:
+        return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    return False
 
 
 def pytorch_rejects(program: Program, tracer: str, mismatch: Mismatch) -> bool:

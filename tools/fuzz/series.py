@@ -14,7 +14,16 @@ from fuzz import oracle, promise
 from fuzz.comparison import Mismatch, check_addresses
 from fuzz.oracle import Function
 from fuzz.program import Program, Step, script
-from fuzz.routes import DYNAMIC_ARGUMENT, OPTIONS, Route, compile_by, dynamo_rejects, is_verdict, make_fx_rejects
+from fuzz.routes import (
+    DYNAMIC_ARGUMENT,
+    OPTIONS,
+    Route,
+    compile_by,
+    dynamo_rejects,
+    dynamo_rejects_body,
+    is_verdict,
+    make_fx_rejects,
+)
 from fuzz.rules import Undefined
 from fuzz.variation import Call, Variation, shapes_of
 
@@ -30,7 +39,9 @@ class Series:
     def __init__(self, program: Program, route: Route) -> None:
         self._route = route
         self.variation = Variation(program, route.seed, signed=route.tracer in DYNAMIC_ARGUMENT)
-        self._function = self.variation.general.function()
+        general = self.variation.general
+        self._general = general.with_public_control_flow() if route.is_public else general
+        self._function = self._general.function()
         self._compiled: Any = None
         self._made: list[Call] = []
 
@@ -80,10 +91,12 @@ class Series:
     def _pytorch_rejects(self, mismatch: Mismatch) -> bool:
         if is_verdict(mismatch):
             return False
-        if self._route.tracer not in DYNAMIC_ARGUMENT:
-            return make_fx_rejects(self._made[-1].program)
         calls = (self._arguments(call, list(call.program.arguments().values())) for call in self._made)
-        return dynamo_rejects(self._route.tracer, self._function, calls)
+        if self._route.tracer in DYNAMIC_ARGUMENT:
+            return dynamo_rejects(self._route.tracer, self._function, calls)
+        return make_fx_rejects(self._made[-1].program) or (
+            self._route.is_public and dynamo_rejects_body(self._function, [*calls][-1])
+        )
 
     def check(self) -> Counts:
         """Raises as `oracle.check` does."""
@@ -153,5 +166,5 @@ class Series:
 
         calls = [*map(arguments, self.variation.calls())]
         if self._route.tracer in DYNAMIC_ARGUMENT:
-            return script(self.variation.general, calls, dynamic=DYNAMIC_ARGUMENT[self._route.tracer])
-        return script(self.variation.general, calls, dynamic_shapes=self._marks())
+            return script(self._general, calls, dynamic=DYNAMIC_ARGUMENT[self._route.tracer])
+        return script(self._general, calls, dynamic_shapes=self._marks())

@@ -29,7 +29,8 @@ def _strides_like(example: torch.Tensor, shape: Sequence[Any]) -> list[Any]:
         if dense or example.stride(dim) == next_example:
             strides[dim] = following
         if dense or example.stride(dim):
-            next_example, following = example.stride(dim) * example.shape[dim], strides[dim] * shape[dim]
+            next_example = example.stride(dim) * example.shape[dim]
+            following = strides[dim] * (1 if expression(shape[dim]) == 0 else shape[dim])
         if example.shape[dim] > 1:
             steps[example.stride(dim) * example.shape[dim]] = strides[dim] * shape[dim]
     # The stride of a size of 1 moves to no element, but eager takes it for a hint of the memory format.

@@ -11,7 +11,13 @@ from torch.fx.experimental import sym_node
 from spotweld._tools import testing
 
 ON_NUMBERS = ("builtins.", "math.", "operator.", "torch.")
-UNARY = {"abs": abs, "pos": operator.pos, "neg": operator.neg, "float": torch.sym_float, "_sym_sqrt": lambda a: math.sqrt(abs(a))}
+UNARY = {
+    "abs": abs,
+    "pos": operator.pos,
+    "neg": operator.neg,
+    "float": torch.sym_float,
+    "_sym_sqrt": lambda a: math.sqrt(abs(a)),
+}
 BINARY = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")},
     "truediv": lambda a, _: a / 4,

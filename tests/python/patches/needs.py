@@ -340,6 +340,25 @@ def _():
     assert_close(program(torch.ones(8)), torch.full((8,), 3.0))
 
 
+@needs("slices as operands")
+def _():
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1, torch.neg, (x,))
+
+    program = capture(f, torch.ones(5, 4)[:, 1:3], dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}])
+    for x in (torch.ones(5, 4)[:, 1:3], torch.arange(28.0).view(7, 4)[:, 1:]):
+        assert_close(program(x), x + 1)
+
+
+@needs("sizes of 0 in bodies")
+def _():
+    def f(x):
+        return torch.cond(x.sum() >= 0, lambda x: x.sum() + (1 if x.numel() else 5), torch.sum, (x,))
+
+    program = capture(f, torch.ones(3), dynamic_shapes=[{0: Dim.AUTO(min=0)}])
+    assert program(torch.ones(3)) == 4 and program(torch.ones(0)) == 5
+
+
 @needs("rounding to tens")
 def _():
     program = capture(lambda x: x + round(x.shape[0], -1), torch.ones(7), dynamic_shapes=[{0: Dim.AUTO}])

@@ -224,3 +224,11 @@ def test_a_body_that_asks_nothing_serves_every_size():
     with testing.record() as record:
         agrees(f, program, [(torch.randn(n, m),) for n, m in [(4, 5), (6, 3), (9, 9)]])
     assert len(record.compiled) <= 1
+
+
+def test_a_body_calls_a_method_that_is_patched():
+    def f(x):
+        return torch.cond(x.sum() > 0, lambda x: x.contiguous() * 2, lambda x: x.contiguous() - 1, (x,))
+
+    calls = [(torch.randn(n, 3).t(),) for n in (4, 6)]
+    agrees(f, spotweld.capture(f, calls[0], dynamic_shapes=[{1: Dim.AUTO}], fallback=False), calls)

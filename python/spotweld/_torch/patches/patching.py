@@ -185,6 +185,7 @@ class Wrap(Change):
 
     def applied(self, owner: Any, name: str) -> contextlib.AbstractContextManager[object]:
         own = functools.partial(self.replacement, getattr(owner, name))
+        vars(own)["__name__"] = name  # Dynamo asks a tensor's methods for it.
         return _for_this_thread(owner, name, staticmethod(own) if type(_stored(owner, name)) is staticmethod else own)
 
 

@@ -16,7 +16,7 @@ from spotweld._torch.patches import (
     autocast,
     batch_norm,
     bodies,
-    body_guards,
+    body_symbols,
     checks,
     composites,
     custom_operators,
@@ -298,7 +298,13 @@ TABLE = [
         "guards of bodies",
         Stage.TRACER,
         "A test of a size inside a branch or a loop would keep the example's answer at every size.",
-        Wrap("torch._dynamo.guards.CheckFunctionManager.__init__", body_guards.evaluate),
+        Wrap("torch._dynamo.guards.CheckFunctionManager.__init__", body_symbols.guard_outer_trace),
+    ),
+    Patch(
+        "slices as operands",
+        Stage.SIZES,
+        "A branch or a loop could not take an operand of dynamic size that has gaps or an offset.",
+        Wrap("torch._subclasses.meta_utils.MetaTensorDescriber.describe_storage", body_symbols.describe_storage),
     ),
     Patch(
         "inference mode",
@@ -513,6 +519,12 @@ TABLE = [
         _SMALL,
         "Operators would assume that no size is 0 or 1.",
         Setting("torch.fx.experimental._config.backed_size_oblivious", True),
+    ),
+    Patch(
+        "sizes of 0 in bodies",
+        Stage.SMALL_SIZES,
+        "Inside a branch or a loop, Python would be told that no size is 0.",
+        Wrap(f"{_SHAPES}.ShapeEnv.create_symbol", body_symbols.create_symbol),
     ),
     Patch(
         "computed sizes of 0 and 1",
