@@ -232,3 +232,12 @@ def test_a_body_calls_a_method_that_is_patched():
 
     calls = [(torch.randn(n, 3).t(),) for n in (4, 6)]
     agrees(f, spotweld.capture(f, calls[0], dynamic_shapes=[{1: Dim.AUTO}], fallback=False), calls)
+
+
+def test_a_body_closes_over_a_comparison_of_sizes():
+    def f(x):
+        is_long = x.shape[0] > 4
+        return torch.cond(x.sum() > 0, lambda x: x * 2 if is_long else x * 3, torch.neg, (x,))
+
+    calls = [(torch.ones(n),) for n in (5, 3, 7)]
+    agrees(f, spotweld.capture(f, calls[0], dynamic_shapes=[{0: Dim.AUTO}], fallback=False), calls)

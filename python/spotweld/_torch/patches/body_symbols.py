@@ -35,6 +35,7 @@ def guard_outer_trace(
     """
     usual(checker, code, graph, *args, **kwargs)
     scope = {**SYMPY_INTERP, **_get_closure_vars(), "L": graph.local_scope, "G": graph.global_scope}
+    scope |= {"__name__": __name__, "cast_symbool_to_symint_guardless": bool}  # PyTorch's own fails on a symbol.
     for guard in _guards(graph):
         with contextlib.suppress(GuardOnDataDependentSymNode):  # Such a size has no example to follow.
             bool(eval(guard, scope))
