@@ -108,3 +108,14 @@ def test_the_caller_would_see_a_write_through_a_gap_that_data_closes():
         assert compiled(torch.ones(2, 4), torch.tensor(3)) == 12
         with pytest.raises(RuntimeError, match="contiguous gives a view in eager"):
             compiled(torch.ones(2, 4), torch.tensor(4))
+
+
+@torch.enable_grad()
+def test_gradients_pass_a_gap_that_data_may_close():
+    def f(x, k):
+        return (x * 2)[:, : k.item()].flatten().relu_().sum()
+
+    compiled = native(f)
+    for k in map(torch.tensor, (3, 4)):
+        x = torch.randn(2, 4, requires_grad=True)
+        torch.testing.assert_close(*(torch.autograd.grad(g(x, k), x) for g in (compiled, f)))

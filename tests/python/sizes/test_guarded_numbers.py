@@ -241,3 +241,11 @@ def test_a_body_closes_over_a_comparison_of_sizes():
 
     calls = [(torch.ones(n),) for n in (5, 3, 7)]
     agrees(f, spotweld.capture(f, calls[0], dynamic_shapes=[{0: Dim.AUTO}], fallback=False), calls)
+
+
+def test_an_int_that_is_an_index_only_in_a_body():
+    def f(x, other, k):
+        return torch.cond(x.sum() > 0, lambda x: x[k - other.shape[0]].clone(), torch.sum, (x,))
+
+    calls = [(torch.arange(50.0), torch.ones(n), k) for n, k in [(3, 2), (7, 4), (4, -5), (3, 9)]]
+    agrees(f, native(f, dynamic=True), calls)

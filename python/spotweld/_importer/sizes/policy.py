@@ -31,9 +31,9 @@ class Sizing:
         self._symbols = symbols
         self._conditions = [symbols.simplest(condition) for condition in conditions]
         self._inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        tensors = [
-            x for node in module.graph.nodes for x in leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)
-        ]
+        graphs = (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+        values = (x for graph in graphs for node in graph.nodes for x in leaves(node.meta.get("val")))
+        tensors = [x for x in values if isinstance(x, torch.Tensor)]
         used = symbols_in([*tensors, *(x.storage_offset() for x in tensors if x.layout == torch.strided)])
         # The integer arguments that are sizes. Any other is only a number, which may be of any magnitude.
         self.numbers = {

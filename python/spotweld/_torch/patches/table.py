@@ -301,12 +301,6 @@ TABLE = [
         Wrap("torch._dynamo.guards.CheckFunctionManager.__init__", body_symbols.guard_outer_trace),
     ),
     Patch(
-        "slices as operands",
-        Stage.SIZES,
-        "A branch or a loop could not take an operand of dynamic size that has gaps or an offset.",
-        Wrap("torch._subclasses.meta_utils.MetaTensorDescriber.describe_storage", body_symbols.describe_storage),
-    ),
-    Patch(
         "inference mode",
         Stage.TRACER,
         "Inference tensors cannot be traced, so `inference_mode` acts as `no_grad`.",
@@ -486,6 +480,12 @@ TABLE = [
         Stage.SIZES,
         "`interpolate` would refuse a scale factor that is computed from sizes.",
         Wrap("torch._C._nn.*upsample*", sizes.with_plain_scales),
+    ),
+    Patch(
+        "slices as operands",
+        Stage.SIZES,
+        "A branch or a loop could not take an operand of dynamic size that has gaps or an offset.",
+        Wrap("torch._subclasses.meta_utils.MetaTensorDescriber.describe_storage", body_symbols.describe_storage),
     ),
     Patch(
         "generic scans",

@@ -155,9 +155,9 @@ def functionalize(
         return _boxed(boxed)
 
     adopt(torch._guards.TracingContext.get().fake_mode)  # Dynamo makes one for the back end.
-    with patched(Stage.AOT, autocasts), _as_a_whole_graph():
+    with patched(Stage.AOT, autocasts), _as_a_whole_graph(), checking_copies(module):
         wrapped = aot_module_simplified(
-            checking_copies(module),
+            module,
             examples,
             fw_compiler=forward,  # type: ignore[arg-type]
             bw_compiler=backward,  # type: ignore[arg-type]

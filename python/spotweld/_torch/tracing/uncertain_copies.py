@@ -4,12 +4,12 @@
 before the call. So once either tensor is written and the other is then used, the program asserts that eager would copy.
 """
 
-import copy
+import contextlib
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,27 +113,31 @@ def _reads_size(node: torch.fx.Node) -> bool:
     return _has_size_from_data(value) or (node.target == "item" and isinstance(value, torch.SymInt))
 
 
-def _after_first_size(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    later = itertools.dropwhile(lambda node: not _reads_size(node), graph.nodes)
-    return [node for node in later if node.op != "placeholder"]
-
-
-def checking_copies(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """For Dynamo's graph: one that tells an `UncertainCopies` of its calls, if there is a need."""
-    if not any(_name(node.target) in _MAY_COPY for node in _after_first_size(module.graph)):
-        return module
-    module = copy.copy(module)
-    graph = copy.deepcopy(module.graph)
-    inputs = graph.find_nodes(op="placeholder")
-    later = _after_first_size(graph)
-    with graph.inserting_before(later[0]):
-        copies = graph.call_function(UncertainCopies)
-    for node in later:
-        used = [*node.all_input_nodes, *(inputs if node.op == "output" else ())]
+def _add_notes(graph: torch.fx.Graph, calls: Sequence[torch.fx.Node]) -> Iterator[torch.fx.Node]:
+    with graph.inserting_before(calls[0]):
+        yield (copies := graph.call_function(UncertainCopies))
+    for node in calls:
+        used = [*node.all_input_nodes, *(graph.find_nodes(op="placeholder") if node.op == "output" else ())]
         with graph.inserting_before(node):
-            graph.call_method("note_use", (copies, used, _name(node.target)))
+            yield graph.call_method("note_use", (copies, used, _name(node.target)))
         if _name(node.target) in _MAY_COPY:
             with graph.inserting_after(node):
-                graph.call_method("note_call", (copies, _name(node.target), node.args, node.kwargs, node))
-    module.graph = graph
-    return module
+                yield graph.call_method("note_call", (copies, _name(node.target), node.args, node.kwargs, node))
+
+
+@contextlib.contextmanager
+def checking_copies(module: torch.fx.GraphModule) -> Iterator[None]:
+    """Meanwhile Dynamo's graph tells an `UncertainCopies` of its calls. A copy of it would lack Dynamo's sources."""
+    later = itertools.dropwhile(lambda node: not _reads_size(node), module.graph.nodes)
+    calls = [node for node in later if node.op != "placeholder"]
+    if not any(_name(node.target) in _MAY_COPY for node in calls):
+        yield
+        return
+    notes = [*_add_notes(module.graph, calls)]
+    module.recompile()
+    try:
+        yield
+    finally:
+        for note in reversed(notes):
+            module.graph.erase_node(note)
+        module.recompile()
