@@ -239,6 +239,8 @@ Vec select(const Vec& mask, const Vec& a, const Vec& b) {
   if (const std::optional<Scalar> known = constant_value(mask)) {
     return same_type(in.model, in.values[known->as_int() != 0 ? 0 : 1]);
   }
+  // For AVX2, LLVM 19 selects between masks lane by lane, and may then rewrite the result without end.
+  if (a.dtype == DType::Bool && in.model.lanes > 1) return (mask & a) | (~mask & b);
   // A scalar condition would become a branch in the middle of vector code.
   return same_type(in.model, in.builder.CreateSelect(broadcast(mask, in.model.lanes).ir, in.values[0], in.values[1]));
 }

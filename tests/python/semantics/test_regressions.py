@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from programs import assert_identical, native
+from torch.export import Dim
 
 import spotweld
 
@@ -192,3 +193,24 @@ def test_writing_slices_along_an_empty_dimension(write):
 
 def test_the_top_zero_of_a_scalar_is_the_scalar():
     assert_identical(lambda x: x.topk(0), torch.tensor(2.5))
+
+
+def test_a_choice_between_masks_compiles_for_avx2(monkeypatch):
+    def f(x, rows):
+        padded = F.pad(x, (1, 2, 1, 2), value=True)[:, 344:775]
+        return padded.index_put((rows,), padded, accumulate=True)
+
+    monkeypatch.setenv("SPOTWELD_TARGET", "avx2")
+    args = small(384, 1030) > 0, torch.randint(387, (387,))
+    compiled = spotweld.capture(f, args, dynamic_shapes=[{0: Dim.AUTO}, {0: Dim.AUTO}], fallback=False)
+    assert_identical(f, *args, compiled=compiled)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_resizing_keeps_channels_last_at_dynamic_sizes(mode):
+    def f(x, size):
+        return F.interpolate(x, size=size, mode=mode, antialias=True)
+
+    x = small(2, 2, 2, 2).movedim(-1, 1)
+    compiled = spotweld.capture(f, (x, 5), dynamic_shapes=[dict.fromkeys(range(4), Dim.AUTO), Dim.AUTO], fallback=False)
+    torch.testing.assert_close(compiled(x, 5), f(x, 5), check_stride=True)

@@ -216,6 +216,7 @@ _OPERATORS: dict[Layout, str] = {
         _batch_norm_no_update _native_batch_norm_legit_no_training channel_shuffle reflection_pad3d replication_pad3d
         upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
         _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+        _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
         avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d max_pool2d_with_indices max_pool3d_with_indices
         reflection_pad2d replication_pad2d max_unpool2d
     """,
