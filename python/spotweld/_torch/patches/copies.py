@@ -49,19 +49,20 @@ class _Request:
     shape: Sequence[Any] | None
 
 
+def write_counts(tensors: Sequence[Any]) -> list[int]:
+    """How often each traced tensor's memory has been written."""
+    return [torch._functionalize_mutation_counter(x.elem) for x in tensors]
+
+
 class Copies:
     def __init__(self) -> None:
         self._made: list[tuple[list[torch.Tensor], list[int], _Request]] = []
-
-    @staticmethod
-    def _writes(tensors: list[Any]) -> list[int]:
-        return [torch._functionalize_mutation_counter(x.elem) for x in tensors]
 
     def make(self, source: torch.Tensor, order: torch.memory_format, shape: Sequence[Any] | None = None) -> Any:
         copy = source.clone(memory_format=order)
         if isinstance(source, FunctionalTensor) and source._has_symbolic_sizes_strides:
             request = _Request(order, shape)
-            self._made.append(([source, copy], self._writes([source, copy]), request))
+            self._made.append(([source, copy], write_counts([source, copy]), request))
             if (mode := get_proxy_mode()) is not None:
                 # PyTorch 2.11 may record the copy's sizes after it.
                 nodes = reversed(mode.tracer.graph.nodes)
@@ -73,7 +74,7 @@ class Copies:
     def guard_written(self) -> None:
         """A write to either tensor would give other values."""
         for tensors, writes, request in self._made:
-            if self._writes(tensors) != writes:
+            if write_counts(tensors) != writes:
                 for size in filter(has_example, tensors[0].shape):
                     bool(size > 1)
                 guard_copy(tensors[0], request.memory_format, request.shape)

@@ -14,6 +14,11 @@ import torch
 from spotweld._torch.api.symints import example, expression
 
 
+def memory_order(rank: int, order: torch.memory_format) -> Sequence[int]:
+    """The dimensions, from the outermost in memory."""
+    return range(rank) if order == torch.contiguous_format else [0, *range(2, rank), 1]
+
+
 def conditions_for_copy(
     source: torch.Tensor, order: torch.memory_format, shape: Sequence[Any] | None, may_close: bool = False
 ) -> list[Any]:
@@ -52,9 +57,7 @@ def _environment(source: torch.Tensor, shape: Sequence[Any] | None) -> Any:
 
 def _reasons(source: torch.Tensor, order: torch.memory_format, shape: Sequence[Any] | None) -> Iterator[list[Any]]:
     """Each is a list of terms that starts with a gap, and forces a copy if none of them is 0."""
-    rank = source.dim()
-    dims = range(rank) if order == torch.contiguous_format else [0, *range(2, rank), 1]
-    long = [dim for dim in dims if example(source.shape[dim]) != 1]
+    long = [dim for dim in memory_order(source.dim(), order) if example(source.shape[dim]) != 1]
     sizes, strides = ([sympy.sympify(expression(x[dim])) for dim in long] for x in (source.shape, source.stride()))
     if shape is None:
         for k, stride in enumerate(strides):

@@ -18,6 +18,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from spotweld._base.nests import leaves
 from spotweld._torch.api.symints import example
 from spotweld._torch.api.tensors import storage_id
+from spotweld._torch.patches.copies import write_counts
+from spotweld._torch.patches.gaps import memory_order
 
 _RESHAPES = ("reshape", "reshape_as", "flatten")
 _MAY_COPY = (*_RESHAPES, "contiguous", "ravel")
@@ -45,7 +47,7 @@ def _all(conditions: Iterable[Any]) -> Any:
 
 
 def _contiguous_copies(source: torch.Tensor, order: torch.memory_format) -> Any:
-    dims = range(source.dim()) if order == torch.contiguous_format else [0, *range(2, source.dim()), 1]
+    dims = memory_order(source.dim(), order)
     sizes, strides = ([x[dim] for dim in dims] for x in (source.shape, source.stride()))
     return _any((sizes[k] != 1) & (strides[k] != math.prod(sizes[k + 1 :])) for k in range(len(sizes)))
 
@@ -61,10 +63,6 @@ def _reshape_copies(source: torch.Tensor, shape: Sequence[Any]) -> Any:
     )
 
 
-def _writes(tensor: FunctionalTensor) -> int:
-    return torch._functionalize_mutation_counter(tensor.elem)
-
-
 class _Copy(NamedTuple):
     name: str
     order: torch.memory_format
@@ -72,8 +70,8 @@ class _Copy(NamedTuple):
     writes: list[int]
 
     def is_told_from_view(self, used: set[int | None]) -> bool:
-        pairs = zip(self.tensors, self.writes, reversed(self.tensors), strict=True)
-        return any(_writes(one) != writes and storage_id(other) in used for one, writes, other in pairs)
+        pairs = zip(write_counts(self.tensors), self.writes, reversed(self.tensors), strict=True)
+        return any(now != before and storage_id(other) in used for now, before, other in pairs)
 
     def assert_copied(self) -> None:
         source, result = self.tensors
@@ -104,7 +102,7 @@ class UncertainCopies:
             return
         if None in map(example, (*source.shape, *source.stride())) and storage_id(source) != storage_id(result):
             order = kwargs.get("memory_format", torch.contiguous_format)
-            self._copies.append(_Copy(name, order, (source, result), [_writes(source), _writes(result)]))
+            self._copies.append(_Copy(name, order, (source, result), write_counts((source, result))))
 
 
 def _reads_size(node: torch.fx.Node) -> bool:
